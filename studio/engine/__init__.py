@@ -1,0 +1,1 @@
+"""The only part of Whetstone that imports torch, transformers and peft."""

@@ -1,0 +1,33 @@
+"""Failures that a user can act on."""
+
+import errno
+
+
+class StudioError(Exception):
+    """What went wrong and what to do about it. `field` is the setting at fault, such as "data.path"."""
+
+    def __init__(self, cause: str, remedy: str = "", *, field: str | None = None) -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause = cause
+        self.remedy = remedy
+        self.field = field
+
+
+class Cancelled(Exception):
+    """The user stopped the job."""
+
+
+def explain(error: BaseException) -> StudioError | None:
+    """The failure in a user's terms, or None when it is a fault in the program."""
+    if isinstance(error, StudioError):
+        return error
+    # safetensors reports the system's error only as text.
+    if getattr(error, "errno", None) == errno.ENOSPC or "No space left on device" in str(error):
+        return StudioError(
+            "The disk is full.", "Free some space and try again; saved checkpoints are intact."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return StudioError(
+            f"Cannot use {error.filename}: {error.strerror}.", "Check the path and its permissions."
+        )
+    return None

@@ -1,0 +1,165 @@
+"""Plain records that flow up from a job, and the monitor that carries them."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from studio.errors import Cancelled
+
+__all__ = [
+    "CheckpointSaved",
+    "Evaluation",
+    "Event",
+    "Log",
+    "Monitor",
+    "Paused",
+    "Progress",
+    "RunStarted",
+    "Samples",
+    "Step",
+    "Text",
+]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Later releases may add kinds of event and fields: ignore those that you don't know."""
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    """A stage of long work. `total` is 0 when its length is unknown."""
+
+    label: str
+    done: int = 0
+    total: int = 0
+    unit: str = ""  # "bytes", or a plural noun
+
+
+@dataclass(frozen=True)
+class Log(Event):
+    text: str
+    level: Literal["info", "warning"] = "info"
+
+
+@dataclass(frozen=True)
+class RunStarted(Event):
+    """Training begins after step `step`, which is 0 unless the run is resumed."""
+
+    run_dir: Path
+    step: int
+    total_steps: int
+
+
+@dataclass(frozen=True)
+class Step(Event):
+    """One optimizer step. `extra` holds the objective's metrics, such as `reward_margin`."""
+
+    step: int
+    epoch: float
+    loss: float
+    learning_rate: float
+    grad_norm: float
+    tokens: int
+    elapsed_s: float
+    memory_bytes: int = 0
+    extra: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Evaluation(Event):
+    """The validation loss after `step` steps; step 0 is the model as the run starts."""
+
+    step: int
+    eval_loss: float
+    extra: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class CheckpointSaved(Event):
+    step: int
+    path: Path
+
+
+@dataclass(frozen=True)
+class Paused(Event):
+    paused: bool
+
+
+@dataclass(frozen=True)
+class Samples(Event):
+    """The answers to the pinned prompts after `step` steps."""
+
+    step: int
+    prompts: tuple[str, ...]
+    answers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Text(Event):
+    """The next piece of a streamed answer, from the source numbered `side`."""
+
+    text: str
+    side: int = 0
+
+
+class Monitor:
+    """The link to a running job. The listener is called on the job's thread; any thread may cancel."""
+
+    def __init__(self, listener: Callable[[Event], None] | None = None) -> None:
+        self._listener = listener
+        self._cancelled = threading.Event()
+        self._going = threading.Event()
+        self._going.set()
+
+    def cancel(self) -> None:
+        """Training saves a checkpoint and returns; other jobs raise `Cancelled`."""
+        self._cancelled.set()
+        self._going.set()
+
+    def pause(self) -> None:
+        self._going.clear()
+
+    def resume(self) -> None:
+        self._going.set()
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    @property
+    def paused(self) -> bool:
+        return not self._going.is_set() and not self.cancelled
+
+    def emit(self, event: Event) -> None:
+        if self._listener:
+            self._listener(event)
+
+    def log(self, text: str) -> None:
+        self.emit(Log(text))
+
+    def warn(self, text: str) -> None:
+        self.emit(Log(text, "warning"))
+
+    def progress(self, label: str, done: int = 0, total: int = 0, unit: str = "") -> None:
+        """Reports progress, and is a point at which the job can be cancelled."""
+        self.check()
+        self.emit(Progress(label, done, total, unit))
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise Cancelled
+
+    def wait_while_paused(self) -> None:
+        if self.paused:
+            self.emit(Paused(True))
+            self._going.wait()
+            self.emit(Paused(False))
+
+    def relay(self, listener: Callable[[Event], None]) -> "Monitor":
+        """A monitor with another listener, which is cancelled and paused together with this one."""
+        other = Monitor(listener)
+        other._cancelled, other._going = self._cancelled, self._going
+        return other

@@ -1,0 +1,1 @@
+"""Run folders: their settings, status, metrics and checkpoints."""

@@ -1,0 +1,49 @@
+import os
+
+import pytest
+
+from tests import tiny
+
+os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run in parallel, one to a core.
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """Keeps every test away from the user's own runs and settings."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("WHETSTONE_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny Llama. It is shared: don't write to it."""
+    return tiny.save(tmp_path_factory.mktemp("models") / "tiny-llama")
+
+
+@pytest.fixture
+def run_config(tmp_path, tiny_model):
+    """Makes the settings of a short run; takes dotted changes, as in {"training.max_steps": 2}."""
+    from studio.config import RunConfig
+
+    def make(changes=None):
+        changes = changes or {}
+        uses_pairs = changes.get("objective.kind") in ("dpo", "orpo")
+        name, rows = ("pairs", tiny.pairs()) if uses_pairs else ("questions", tiny.questions())
+        return RunConfig.parse(
+            {
+                "model": str(tiny_model),
+                "device": "cpu",
+                "output_dir": str(tmp_path / "run"),
+                "data": {
+                    "path": str(tiny.write_jsonl(tmp_path / f"{name}.jsonl", rows)),
+                    "validation_split": 0.2,
+                },
+                "tuning": {"rank": 4},
+                "training": {"max_steps": 4, "batch_size": 4, "learning_rate": 5e-3, "precision": "fp32"},
+                "evaluation": {"verdict": False},
+            }
+        ).changed(changes)
+
+    return make
