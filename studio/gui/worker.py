@@ -1,0 +1,166 @@
+"""Runs jobs off the window's thread, and brings their events and results back to it."""
+
+import gc
+import logging
+import queue
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from PySide6.QtCore import QObject, QThread, QTimer, Signal
+
+from studio.errors import Cancelled, StudioError, explain
+from studio.events import Event, Monitor, Progress
+
+log = logging.getLogger(__name__)
+STACK_BYTES = 16 * 2**20  # macOS gives a thread 512 KB, too little to import torch.
+
+
+@dataclass(eq=False)
+class Task:
+    """A submitted job. Exactly one of `on_done`, `on_error` and `on_cancel` ends it."""
+
+    job: Callable[[Monitor], Any] | None
+    light: bool
+    callbacks: dict[str, Callable[..., Any] | None]
+    monitor: Monitor = field(default_factory=Monitor)
+    finished: bool = False
+
+    def cancel(self) -> None:
+        self.monitor.cancel()
+
+    def abandon(self) -> None:
+        """Cancels, and calls nothing back: for work whose answer has gone stale."""
+        self.callbacks = {}
+        self.cancel()
+
+
+_Message = tuple[Task, str, tuple[Any, ...]]
+
+
+class _Lane(QThread):
+    def __init__(self, tasks: "queue.SimpleQueue[Task | None]", outbox: deque[_Message], parent: QObject):
+        super().__init__(parent)
+        self.tasks = tasks
+        self._outbox = outbox
+        self.setStackSize(STACK_BYTES)
+
+    def run(self) -> None:
+        while task := self.tasks.get():
+            self._outbox.append((task, *_outcome(task)))
+
+
+def _outcome(task: Task) -> tuple[str, tuple[Any, ...]]:
+    job, task.job = task.job, None
+    assert job
+    try:
+        task.monitor.check()
+        return "done", (job(task.monitor),)
+    except Cancelled:
+        return "cancel", ()
+    except BaseException as error:  # Even a library's sys.exit() must not end the thread.
+        # A new error has no frames, which would pin GPU memory.
+        if known := explain(error):
+            return "error", (StudioError(known.cause, known.remedy, field=known.field),)
+        log.exception("A job failed")
+        cause = f"Something went wrong ({type(error).__name__}: {error!s:.400})."
+        return "error", (StudioError(cause, "“Copy diagnostics” in Settings has the details."),)
+
+
+class Worker(QObject):
+    """One thread for all torch work, in order, and two for light work that must not wait behind it."""
+
+    idle = Signal()
+
+    def __init__(self, parent: QObject | None = None) -> None:
+        super().__init__(parent)
+        self._outbox: deque[_Message] = deque()
+        self._tasks: list[Task] = []
+        self._heavy: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._light: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
+        self._lanes = [_Lane(tasks, self._outbox, self) for tasks in (self._heavy, self._light, self._light)]
+        for lane in self._lanes:
+            lane.start()
+        self._post = QTimer(self, interval=25)
+        self._post.timeout.connect(self._deliver)
+        # A collection on another thread would destroy the window's objects there.
+        gc.disable()
+        self._collector = QTimer(self, interval=1000)
+        self._collector.timeout.connect(_collect)
+        self._collector.start()
+
+    @property
+    def busy(self) -> bool:
+        """Whether torch work is running or waiting."""
+        return any(not task.light for task in self._tasks)
+
+    @property
+    def pending(self) -> int:
+        return len(self._tasks)
+
+    def submit(
+        self,
+        job: Callable[[Monitor], Any],
+        *,
+        on_event: Callable[[Event], Any] | None = None,
+        on_done: Callable[[Any], Any] | None = None,
+        on_error: Callable[[StudioError], Any] | None = None,
+        on_cancel: Callable[[], Any] | None = None,
+        light: bool = False,
+    ) -> Task:
+        """Queues `job(monitor)`. The callbacks are called on the window's thread."""
+        task = Task(job, light, {"event": on_event, "done": on_done, "error": on_error, "cancel": on_cancel})
+        task.monitor = Monitor(lambda event: self._outbox.append((task, "event", (event,))))
+        if self.busy and not light:
+            task.monitor.emit(Progress("Waiting for other work to finish"))
+        self._tasks.append(task)
+        (self._light if light else self._heavy).put(task)
+        self._post.start()
+        return task
+
+    def cancel_all(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def shutdown(self) -> None:
+        """Cancels everything and waits for the threads: Qt aborts if one outlives its object."""
+        for task in self._tasks:
+            task.abandon()
+        for lane in self._lanes:
+            lane.tasks.put(None)
+        for lane in self._lanes:
+            lane.wait()
+        self._post.stop()
+        self._collector.stop()
+        gc.enable()
+
+    def _deliver(self) -> None:
+        # A callback may open a dialog, whose event loop comes back here.
+        for _ in range(len(self._outbox)):
+            if not self._outbox:
+                break
+            message = self._outbox.popleft()
+            if self._outbox and _is_progress(message) and _is_progress(self._outbox[0], of=message[0]):
+                continue
+            task, kind, arguments = message
+            callback = task.callbacks.get(kind)
+            if kind != "event":
+                task.finished, task.callbacks = True, {}
+                self._tasks.remove(task)
+            if callback:
+                callback(*arguments)
+        if not self._tasks:
+            self._post.stop()
+            self.idle.emit()
+
+
+def _is_progress(message: _Message, of: Task | None = None) -> bool:
+    task, kind, arguments = message
+    return kind == "event" and isinstance(arguments[0], Progress) and of in (None, task)
+
+
+def _collect() -> None:
+    due = [count > limit for count, limit in zip(gc.get_count(), gc.get_threshold(), strict=True)]
+    if due[0]:
+        gc.collect(2 if due[2] else 1 if due[1] else 0)
