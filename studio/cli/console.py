@@ -1,0 +1,86 @@
+"""Shows a job's events in a terminal: answers on standard output, all else on standard error."""
+
+import sys
+from typing import Any, Self
+
+from tqdm import tqdm
+
+from studio.events import CheckpointSaved, Evaluation, Event, Log, Progress, RunStarted, Step, Text
+from studio.results.training import RunResult
+
+_TRAINING = "Training"
+
+
+class Console:
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._label = ""
+        self._total_steps = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self._label = None, ""
+
+    def _progress(self, event: Progress, note: str = "") -> None:
+        if event.label != self._label:
+            self._close()
+            self._label = event.label
+            self._bar = tqdm(
+                desc=event.label,
+                initial=event.done,
+                unit="B" if event.unit == "bytes" else f" {event.unit}",
+                unit_scale=event.unit == "bytes",
+                bar_format=None if event.total or event.unit else "{desc}...",
+                leave=False,
+                disable=None,  # no bars in a log file
+                file=sys.stderr,
+            )
+        self._bar.total = event.total or None
+        self._bar.set_postfix_str(note, refresh=False)
+        self._bar.update(event.done - self._bar.n)
+        if event.total and event.done >= event.total:
+            self._close()
+
+    def _say(self, text: str) -> None:
+        tqdm.write(text, file=sys.stderr)
+
+    def show(self, event: Event) -> None:
+        match event:
+            case Progress():
+                self._progress(event)
+            case Log():
+                self._say(f"Warning: {event.text}" if event.level == "warning" else event.text)
+            case Text():
+                self._close()
+                print(event.text, end="", flush=True)
+            case RunStarted():
+                self._total_steps = event.total_steps
+                self._say(f"Training in {event.run_dir}")
+            case Step():
+                note = f"loss {event.loss:.4f}"
+                self._progress(Progress(_TRAINING, event.step, self._total_steps, "steps"), note)
+                if not sys.stderr.isatty() and event.step % max(1, self._total_steps // 100) == 0:
+                    self._say(f"Step {event.step}/{self._total_steps}: {note}")
+            case Evaluation():
+                self._say(f"Step {event.step}: validation loss {event.eval_loss:.4f}")
+            case CheckpointSaved():
+                self._say(f"Saved {event.path}")
+
+
+def print_run(result: RunResult) -> None:
+    figures = [
+        (label, result.metrics.get(key))
+        for label, key in (("loss", "loss"), ("validation loss", "eval_loss"))
+    ]
+    summary = "".join(f", {label} {value:.4f}" for label, value in figures if value is not None)
+    print(f"{result.state.capitalize()} at step {result.step}{summary}.")
+    print(f"Run folder: {result.run_dir}")
+    if result.state == "stopped":
+        print("Continue it with `whetstone resume` and that folder.")

@@ -1,0 +1,131 @@
+"""The CPU, the GPUs and Apple's MPS, found without importing torch."""
+
+import importlib.util
+import os
+import platform
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import pynvml
+
+_AMD_VENDOR = "0x1002"
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str  # the value for `device` in a run file
+    label: str
+    kind: Literal["cpu", "cuda", "mps"]
+    total_bytes: int
+    free_bytes: int
+    usable: bool = True
+    note: str = ""  # why it is not usable, and the remedy
+    name: str = ""
+    capability: tuple[int, int] | None = None  # NVIDIA's compute capability
+
+
+def number_gpus_as_listed() -> None:
+    """CUDA numbers cards by speed unless told otherwise; the driver's list goes by bus."""
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+
+
+def list_devices() -> list[Device]:
+    """The CPU first, then every accelerator, usable or not."""
+    memory = psutil.virtual_memory()
+    cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    ram = f"{memory.total >> 20} MB RAM"
+    devices = [
+        Device("cpu", f"CPU ({cores} cores, {ram})", "cpu", memory.total, memory.available, name="CPU")
+    ]
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        devices.append(
+            Device("mps", f"Apple MPS ({ram}, shared)", "mps", memory.total, memory.available, name="MPS")
+        )
+    return devices + (_nvidia() or _amd())
+
+
+def best_device(devices: list[Device]) -> Device:
+    """What "auto" stands for: the usable accelerator with the most free memory, or else the CPU."""
+    return max((d for d in devices if d.usable), key=lambda d: (d.kind != "cpu", d.free_bytes))
+
+
+def _torch_build(runtime: str) -> str | None:
+    """The version of "cuda" or "hip" that the installed torch was built for."""
+    spec = importlib.util.find_spec("torch")
+    text = Path(spec.origin).with_name("version.py").read_text() if spec and spec.origin else ""
+    match = re.search(rf"^{runtime}\b.*= ['\"]([\d.]+)", text, re.MULTILINE)
+    return match[1] if match else None
+
+
+def nvidia_problem(build: str | None, driver: int, capability: tuple[int, int]) -> str:
+    """Why torch, built for CUDA `build`, cannot use a card whose driver supports CUDA `driver` (major)."""
+    remedy = "Run Whetstone's set-up again to get the right build."
+    if not build:
+        return f"The installed torch has no CUDA support, so it cannot use this GPU. {remedy}"
+    major = int(build.split(".")[0])
+    if driver < major:
+        return (
+            f"The installed torch needs CUDA {major}, and the driver has {driver}. Update the NVIDIA driver."
+        )
+    if major >= 13 and capability < (7, 5):
+        return f"This card is too old for the installed torch, which is built for CUDA {build}. {remedy}"
+    if capability >= (10, 0) and tuple(map(int, build.split(".")[:2])) < (12, 8):
+        return f"This card is too new for the installed torch, which is built for CUDA {build}. {remedy}"
+    return ""
+
+
+def _gpu(
+    index: int, name: str, total: int, free: int, note: str, capability: tuple[int, int] | None
+) -> Device:
+    label = f"GPU:{index} ({name}, {total >> 20} MB VRAM)"
+    return Device(f"cuda:{index}", label, "cuda", total, free, not note, note, name, capability)
+
+
+def _nvidia() -> list[Device]:
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return []
+    try:
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            handles = [
+                handle
+                for key in filter(None, map(str.strip, visible.split(",")))
+                for number, handle in enumerate(handles)
+                if key == str(number) or pynvml.nvmlDeviceGetUUID(handle).startswith(key)
+            ]
+        driver = pynvml.nvmlSystemGetCudaDriverVersion() // 1000
+        devices = []
+        for index, handle in enumerate(handles):
+            try:
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+                total, free = memory.total, memory.free
+            except pynvml.NVMLError_NotSupported:  # The card shares the computer's memory.
+                total, free = psutil.virtual_memory()[:2]
+            capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+            note = nvidia_problem(_torch_build("cuda"), driver, capability)
+            devices.append(_gpu(index, pynvml.nvmlDeviceGetName(handle), total, free, note, capability))
+        return devices
+    except pynvml.NVMLError:
+        return []
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _amd(root: Path = Path("/sys/class/drm")) -> list[Device]:
+    """AMD cards on Linux. A ROCm build of torch calls them cuda too."""
+    note = "The installed torch has no ROCm support, so it cannot use this GPU. Run Whetstone's set-up again."
+    devices: list[Device] = []
+    for total_file in sorted(root.glob("card[0-9]/device/mem_info_vram_total")):
+        card = total_file.parent
+        if (card / "vendor").read_text().strip() == _AMD_VENDOR:
+            total, used = int(total_file.read_text()), int((card / "mem_info_vram_used").read_text())
+            devices.append(
+                _gpu(len(devices), "AMD", total, total - used, "" if _torch_build("hip") else note, None)
+            )
+    return devices

@@ -1,0 +1,102 @@
+"""Choosing the torch device and number format, and measuring memory."""
+
+import gc
+from contextlib import AbstractContextManager
+
+import psutil
+import torch
+
+from studio import devices
+from studio.errors import StudioError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+devices.number_gpus_as_listed()
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """Also makes it the current device of this thread. Of several GPUs, it picks the first."""
+    name = name.split(",")[0]
+    listed = devices.list_devices()
+    if name == "auto":
+        name = devices.best_device(listed).id
+        if not _available(torch.device(name)):
+            name = "cpu"
+        if name == "cpu" and torch.cuda.is_available():  # a card that only torch knows how to find
+            name = "cuda:0"
+    device = torch.device(name)
+    if not _available(device):
+        note = next((d.note for d in listed if d.id == name), "")
+        choices = ", ".join(d.id for d in listed if d.usable and d.id != name)
+        raise StudioError(
+            f"The device {name} cannot be used. {note}".strip(), f"Choose from: {choices}.", field="device"
+        )
+    if device.type == "cuda":
+        device = torch.device("cuda", device.index or 0)
+        torch.cuda.set_device(device)
+    return device
+
+
+def _available(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
+    return device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_available())
+
+
+def is_modern_gpu(device: torch.device) -> bool:
+    """Ampere and later cards have both bf16 and flash attention."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "bf16" and device.type == "cuda" and not is_modern_gpu(device):
+        raise StudioError(
+            "This GPU has no bf16.", "Set precision to auto or fp16.", field="training.precision"
+        )
+    if precision != "auto":
+        return DTYPES[precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if is_modern_gpu(device) else torch.float16
+    # On a CPU, bf16 pays only with AMX matrix units; emulated, it is four times slower than fp32.
+    amx = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    return torch.bfloat16 if amx else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[None]:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
+def memory_in_use(device: torch.device) -> int:
+    """On a GPU, the peak since the last call; on a CPU, the size of the process."""
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak
+    return torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
+
+
+def memory_available(device: torch.device) -> int:
+    """What new tensors can still take."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    free, total = torch.cuda.mem_get_info(device)
+    cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA has an exception class for it.
+    marks = ("out of memory", "can't allocate memory", "not enough memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
+        isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
+    )
+
+
+def release_memory() -> None:
+    """Frees models that nothing uses any more, and hands cached GPU memory back."""
+    # The window turns automatic collection off and collects on its own thread, where Qt's objects may die.
+    if gc.isenabled():
+        gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    elif torch.backends.mps.is_available():
+        torch.mps.empty_cache()

@@ -1,0 +1,48 @@
+"""How features such as pruning and sample answers join the one training loop."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from studio.config import RunConfig
+from studio.events import Monitor
+from studio.runs.folder import RunFolder
+from studio.sources import Source
+
+if TYPE_CHECKING:
+    from studio.engine.corpus import Prepared
+    from studio.engine.encoding import Encoder
+    from studio.engine.network import Network
+
+
+@dataclass(frozen=True)
+class Session:
+    """A run that is ready to train."""
+
+    config: RunConfig
+    folder: RunFolder
+    source: Source
+    network: "Network"
+    encoder: "Encoder"
+    data: "Prepared"
+    total_steps: int
+    monitor: Monitor
+
+
+class Hook:
+    """Steps count from 1."""
+
+    def before_step(self, step: int) -> None:
+        pass
+
+    def after_step(self, step: int) -> None:
+        """The optimizer has changed the weights."""
+
+    def after_evaluation(self, step: int) -> None:
+        """Also before the first step, with 0, and after the last; also without validation data."""
+
+    def save(self, folder: Path, step: int, epoch: float, loss: float | None) -> None:
+        """The weights of a checkpoint, or the final ones, have been written to `folder`."""
+
+    def load(self, folder: Path) -> None:
+        """The weights have been set from the checkpoint in `folder`."""
