@@ -1,0 +1,64 @@
+"""Running other programs, and reporting to whoever is watching."""
+
+import logging
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+# A line of text, and the share of the work that is done if that is known.
+Report = Callable[[str, float | None], None]
+
+log = logging.getLogger("whetstone_setup")
+NO_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+_running: set[subprocess.Popen[str]] = set()
+
+
+class SetupError(Exception):
+    """What went wrong and what to do about it."""
+
+
+def run(
+    command: Sequence[str | Path],
+    *,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    on_line: Callable[[str], None] | None = None,
+) -> tuple[bool, str]:
+    """Whether the command succeeded, and all that it printed."""
+    log.info("$ %s", " ".join(map(str, command)))
+    lines = []
+    with subprocess.Popen(
+        command,
+        cwd=cwd,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        creationflags=NO_CONSOLE,
+    ) as process:
+        _running.add(process)
+        for line in process.stdout or ():
+            lines.append(line)
+            log.info("%s", line.rstrip())
+            if on_line:
+                on_line(line.strip())
+    _running.discard(process)
+    return process.returncode == 0, "".join(lines).strip()
+
+
+def stop_all() -> None:
+    for process in list(_running):
+        process.terminate()
+
+
+def say(text: str, done: float | None = None) -> None:
+    """Reports in the terminal. Standard output is left to the command that runs after set-up."""
+    log.info("%s", text)
+    print(text if done is None else f"[{done:4.0%}] {text}", file=sys.stderr)
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 2**30:.1f} GB" if size >= 2**30 else f"{size / 2**20:.0f} MB"
