@@ -1,0 +1,64 @@
+"""What an export would write, what it wrote, and what its check found."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Verdict = Literal["passed", "degraded", "failed", "skipped"]
+METADATA = "export_metadata.json"
+
+
+@dataclass(frozen=True)
+class Check:
+    """The reloaded files against the trained model. Figures are None where they were not measured."""
+
+    verdict: Verdict
+    summary: str
+    same_tokens: bool | None = None
+    same_prompt: bool | None = None
+    kl_divergence: float | None = None  # mean, in nats per token
+    top_token_agreement: float | None = None
+    perplexity: float | None = None
+    trained_perplexity: float | None = None
+    tokens: int = 0
+    measured_on: str = ""
+
+
+@dataclass(frozen=True)
+class Exported:
+    """One model: a GGUF file, or the whole folder. `kind` is its GGUF type or its precision."""
+
+    kind: str
+    path: Path
+    size_bytes: int
+    check: Check
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    folder: Path
+    format: str
+    models: tuple[Exported, ...]
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst among the models."""
+        order: tuple[Verdict, ...] = ("failed", "degraded", "skipped", "passed")
+        return min((model.check.verdict for model in self.models), key=order.index)
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """`sizes` is in bytes, by GGUF type, precision or adapter format; `obstacles` by format."""
+
+    name: str
+    folder: Path  # where exports of this source belong
+    sizes: Mapping[str, int]
+    obstacles: Mapping[str, str]
+    default_quant: str
+
+
+def modelfile_name(kind: str, first: bool) -> str:
+    """The first type's is the one that `ollama create` finds by itself."""
+    return "Modelfile" if first else f"Modelfile.{kind}"
