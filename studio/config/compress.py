@@ -1,4 +1,4 @@
-"""Making models smaller: the [quantization] and [pruning] sections, pruning and merging jobs, size presets."""
+"""The [quantization] and [pruning] sections, the pruning and merging jobs, and the size presets."""
 
 import re
 from dataclasses import dataclass
@@ -198,6 +198,13 @@ class MergeConfig(Section):
         le=100,
     )
     seed: int = setting(42, "Seed", "The same seed drops the same changes.", only=("dare",), ge=0, lt=2**31)
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_lower)] = setting(
+        "auto",
+        "Precision",
+        "Auto rounds nothing away: fp32 with adapters, else as the models are.",
+        advanced=True,
+    )
+    trust_remote_code: bool = setting(False, "Run the models' own code", _TRUST_HELP, advanced=True)
 
     @field_validator("sources")
     @classmethod

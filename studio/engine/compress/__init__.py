@@ -1,0 +1,1 @@
+"""Making models smaller: fake quantization, pruning, merging, and new models from presets."""

@@ -1,0 +1,54 @@
+"""What pruning and merging produced."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from studio.config import RunConfig
+from studio.config.compress import PruneConfig
+
+
+@dataclass(frozen=True)
+class PruneResult:
+    config: PruneConfig  # with the paths made absolute, and the data that was used
+    path: Path
+    parameters_before: int
+    parameters_after: int
+    size_bytes: int
+    global_sparsity: float  # of every tensor written, embeddings too
+    layers: tuple[str, ...]
+    sparsity: tuple[tuple[float, ...], ...]  # for each remaining block, the share of zeros in each layer
+    block_changes: tuple[float, ...]  # depth only: each original block's mean 1 - cosine
+    dropped_blocks: tuple[int, ...]
+    calibration_tokens: int
+    held_out_tokens: int
+    perplexity_before: float | None
+    perplexity_after: float | None
+
+    def recovery(self, *, distill: bool, data: str | None = None) -> RunConfig:
+        """A run that wins back quality with the zeros kept: by SFT, or by imitating the unpruned model."""
+        config = self.config
+        # A high temperature weighs the unlikely tokens, and recovery is after the likely ones.
+        teacher = {"kind": "distill", "teacher": config.source, "temperature": 1.0}
+        return RunConfig.parse(
+            {
+                "model": str(self.path),
+                "device": config.device,
+                "trust_remote_code": config.trust_remote_code,
+                "data": {
+                    "path": data or config.data,
+                    "columns": config.columns,
+                    "max_length": config.max_length,
+                },
+                "objective": teacher if distill else {"kind": "sft"},
+                "training": {"epochs": 1},
+            }
+        )
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    path: Path
+    base: str | None
+    tensors: int
+    parameters: int
+    size_bytes: int
