@@ -1,10 +1,27 @@
 """The [data] section of a run file."""
 
+import io
 from typing import Literal
+
+from pydantic import field_validator
 
 from studio.config.base import Section, setting
 
 HUB_DATASET = "hf://datasets/"
+PARTS = (
+    "prompt",
+    "response",
+    "input",
+    "system",
+    "history",
+    "messages",
+    "tools",
+    "chosen",
+    "rejected",
+    "text",
+)
+
+Filter = Literal["duplicates", "overlap", "truncated", "special_tokens"]
 
 
 class DataConfig(Section):
@@ -28,3 +45,35 @@ class DataConfig(Section):
     train_on: Literal["answers", "all"] = setting(
         "answers", "Train on", "Learn only the answers, or the prompts too.", advanced=True
     )
+    leave_out: list[Filter] = setting(
+        [],
+        "Leave out",
+        "Kinds of example to skip: duplicates, overlap, truncated, special_tokens.",
+        advanced=True,
+    )
+    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = setting(
+        {}, "Roles", "What each unusual speaker name in the conversations stands for.", advanced=True
+    )
+    header: bool = setting(
+        True, "Header row", "Off: a table has no row of names, and its columns are 1, 2, 3…", advanced=True
+    )
+    encoding: str | None = setting(
+        None, "Text encoding", "Such as utf-8 or cp1252. Empty: detected.", advanced=True
+    )
+
+    @field_validator("columns")
+    @classmethod
+    def _known_parts(cls, columns: dict[str, str]) -> dict[str, str]:
+        named = {part.strip().lower(): column for part, column in columns.items()}
+        if unknown := [part for part in named if part not in PARTS]:
+            raise ValueError(f"An example has no part named {unknown[0]!r:.60}. Use {', '.join(PARTS)}.")
+        return named
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            io.TextIOWrapper(io.BytesIO(), name or "utf-8")
+        except LookupError:
+            raise ValueError(f"There is no text encoding named {name!r:.60}. Try utf-8 or cp1252.") from None
+        return name or None

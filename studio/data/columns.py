@@ -1,0 +1,55 @@
+"""Which column holds which part of an example: the usual names, and the user's own choices."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+
+# The names of each part, likeliest first, in lower case without spaces or punctuation.
+NAMES = {
+    "messages": "messages conversations conversation chat dialog dialogue turns",
+    "chosen": "chosen chosenmessages chosenresponse preferredoutput preferred accepted responsechosen",
+    "rejected": "rejected rejectedmessages rejectedresponse nonpreferredoutput dispreferred responserejected",
+    "prompt": "instruction prompt question query problem user human request input inputtext inputs usermessage "
+    "instructions prompts questions q",
+    "response": "output response completion answer solution assistant reply target outputtext targettext targets "
+    "bot gpt outputs responses completions answers a",
+    "input": "input context",
+    "system": "system systemprompt systemmessage",
+    "history": "history",
+    "tools": "tools functions",
+    "text": "text content document body",
+}
+_USUAL = {part: names.split() for part, names in NAMES.items()}
+_KNOWN = {name for names in _USUAL.values() for name in names}
+# Beside a column of text, one of these makes the table a task rather than prose.
+LABELS = ("label", "category", "intent", "class", "sentiment", "summary", "translation")
+_FIELD = re.compile(r'\{([^{}"\n]+)\}')
+
+
+@functools.lru_cache(4096)
+def plain(name: str) -> str:
+    """The name without case, spaces or punctuation, so that "System Prompt" matches system_prompt."""
+    return re.sub(r"[\W_]+", "", name.casefold()) or name
+
+
+def find(wanted: str, names: Iterable[str]) -> str | None:
+    names = list(names)
+    return wanted if wanted in names else next((name for name in names if plain(name) == plain(wanted)), None)
+
+
+def guess(part: str, names: Iterable[str]) -> str | None:
+    by_plain = {plain(name): name for name in reversed(list(names))}
+    return next((by_plain[usual] for usual in _USUAL[part] if usual in by_plain), None)
+
+
+def pieces(choice: str, names: Iterable[str]) -> list[str]:
+    """A column or a template, as text and column names by turns: ["Classify: ", "text", ""]."""
+    split = _FIELD.split(choice)
+    return ["", choice, ""] if choice in names or len(split) == 1 else split
+
+
+def recognised(names: list[str], chosen: Mapping[str, str]) -> int:
+    """How many of a table's would-be column names are usual ones, or were named by the user."""
+    wanted = {plain(name) for choice in chosen.values() for name in pieces(choice, names)[1::2]}
+    found = {plain(name) for name in names if len(name) <= 200}
+    return len(found & (_KNOWN | wanted | set(LABELS)))

@@ -1,0 +1,110 @@
+"""The rows of a user's data, read once into the cache and then reached by number."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from studio import files
+from studio.config import DataConfig
+from studio.data.cache import cached, mapped
+from studio.data.examples import Example, from_record
+from studio.data.locate import locate
+from studio.data.scan import INDEX, scan
+from studio.errors import StudioError
+from studio.events import Monitor
+
+
+class Dataset:
+    """Every row, usable or not. It holds 37 bytes a row in memory, and leaves the text on the disk."""
+
+    def __init__(self, folder: Path, paths: list[Path], notes: list[str]) -> None:
+        self.folder = folder
+        self.paths = paths
+        self.about = files.read_json(folder / "about.json")
+        self.notes: list[str] = notes + self.about["notes"]
+        self.shape: str = self.about["shape"]
+        self.kind: str = self.about["kind"]  # "conversations", "pairs" or "text"
+        self.fingerprint: str = self.about["fingerprint"]
+        self.index = np.fromfile(folder / "index.bin", INDEX)
+        self.usable: np.ndarray = self.index["fault"] == 0
+        self._bytes = mapped(folder / "rows.jsonl", np.uint8)
+
+    @classmethod
+    def open(
+        cls, config: DataConfig, monitor: Monitor, *, validation: bool = False, limit: int | None = None
+    ) -> "Dataset":
+        """Reads the training data or the validation file; with `limit`, only that many rows."""
+        notes: list[str] = []
+        try:
+            paths = locate(config.validation_path or [] if validation else config.path, monitor, notes.append)
+            identity = (
+                [_identity(path) for path in paths],
+                config.columns,
+                config.roles,
+                config.header,
+                config.encoding,
+            )
+            folder = cached((identity, limit), lambda new: scan(paths, config, limit, new, monitor), monitor)
+        except StudioError as error:
+            error.field = "data.validation_path" if validation else error.field or "data.path"
+            raise
+        return cls(folder, paths, notes)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def record(self, row: int) -> dict[str, Any]:
+        """A usable row's example, or a bad row's `reason` and text."""
+        start = self.index["end"][row - 1] if row else 0
+        return json.loads(self._bytes[start : self.index["end"][row]].tobytes())
+
+    def example(self, row: int) -> Example:
+        return from_record(self.record(row))
+
+    def place(self, row: int) -> tuple[str, int]:
+        """The row's file and line."""
+        return self.about["files"][self.index["file"][row]], int(self.index["line"][row])
+
+    def lines(self) -> Iterator[bytes]:
+        """Every row's record, in order, without keeping any in memory."""
+        with (self.folder / "rows.jsonl").open("rb") as file:
+            yield from file
+
+    def examples(self, wanted: np.ndarray | None = None) -> Iterator[Example]:
+        for keep, line in zip(self.usable if wanted is None else wanted, self.lines(), strict=True):
+            if keep:
+                yield from_record(json.loads(line))
+
+    def duplicates(self) -> np.ndarray:
+        """Marks the rows that repeat an earlier one."""
+        repeats = self.usable.copy()
+        repeats[np.unique(self.index["digest"], return_index=True)[1]] = False
+        return repeats
+
+    def overlap(self, other: "Dataset") -> np.ndarray:
+        """Marks the rows whose prompt is also in `other`."""
+        prompts = self.index["prompt"][self.usable]
+        key = "prompt" if (prompts != prompts[:1]).any() else "digest"  # One prompt for all tells nothing.
+        return self.usable & np.isin(self.index[key], other.index[key][other.usable])
+
+    def require_examples(self, field: str = "data.path") -> None:
+        if not self.usable.any():
+            file, line = self.place(0)
+            raise StudioError(
+                f"No row of {file} can be used. Line {line}: {self.record(0)['reason']}",
+                "Correct the file, or choose other columns.",
+                field=field,
+            )
+
+
+def _identity(path: Path) -> tuple[object, ...]:
+    """Changes when the file does. The first megabyte covers file systems with coarse clocks."""
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        start = hashlib.sha256(file.read(2**20)).hexdigest()
+    return str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns, start

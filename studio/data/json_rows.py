@@ -1,0 +1,192 @@
+"""JSON Lines, JSON arrays, and arrays under a key. Each row keeps its line, and a broken one spoils no other."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from studio.data.rows import (
+    MAX_DEPTH,
+    MAX_DOCUMENT_BYTES,
+    MAX_ROW_CHARS,
+    BadRow,
+    Fault,
+    Row,
+    quoted,
+    too_long,
+)
+from studio.data.text import lines
+from studio.errors import StudioError
+
+_MAX_SYNTAX_ERRORS = 1000  # in one array, where the parser counts lines from the top for each
+_GAP = re.compile(r"[\s,]*")
+_KEY = re.compile(r'[\s,]*"((?:[^"\\]|\\.)*)"\s*:\s*')
+_LIST_OF_ROWS = re.compile(r"\[\s*[\[{]")
+_OBJECT_LINE = re.compile(r'^\{\s*".*\}[ \t,]*$', re.MULTILINE)
+# Lists of objects that belong to one example.
+_OWN_LIST = re.compile(r'\[\s*\{[^{}\[\]]{0,2000}?"(role|from|speaker)"\s*:', re.IGNORECASE)
+
+
+class Number(float):
+    """Remembers its spelling, so that an answer of 1.50 is not trained as 1.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+# pandas writes NaN for an empty cell. Not strict: people type real tabs inside strings.
+_DECODER = json.JSONDecoder(parse_float=Number, parse_constant=lambda _: None, strict=False)
+
+
+def parse(text: str) -> Any:
+    """One JSON value, or a `BadRow` that says what is wrong with it."""
+    try:
+        return _within_limits(_DECODER.decode(text), text)
+    except (ValueError, RecursionError) as error:
+        return _unreadable(error, text)
+
+
+def read_json(text: IO[str], head: str, name: str) -> Iterator[Row]:
+    if _is_lines(head):
+        for number, line in enumerate(lines(text), 1):
+            if len(line) > MAX_ROW_CHARS:
+                yield Row(number, too_long(line))
+            elif line := line.strip().strip("\ufeff\x1a").removesuffix(","):  # Joined files keep their BOMs.
+                yield Row(number, parse(line))
+        return
+    document = text.read(MAX_DOCUMENT_BYTES + 1)
+    if len(document) > MAX_DOCUMENT_BYTES:
+        raise StudioError(
+            f"{name} is one JSON document of over {MAX_DOCUMENT_BYTES // 2**20} MB.",
+            "Save it as JSON Lines, one example a line, which can be of any size.",
+        )
+    start = _skip(document, 0)
+    if document.startswith("[", start):
+        yield from _values(document, start + 1, name, closer="]")
+    elif (inside := _wrapped_list(document, start, name)) is not None:
+        yield from _values(document, inside + 1, name, closer="]", wrapped=True)
+    else:
+        for row in _values(document, start, name):
+            yield from _by_columns(row) or [row]
+
+
+def _is_lines(head: str) -> bool:
+    first, _, rest = head.strip().partition("\n")
+    if not rest:
+        return False
+    if first.rstrip().endswith(("[", "{")) or (first.startswith("[") and first.rstrip().endswith(",")):
+        return False
+    return not isinstance(parse(first), BadRow) or (
+        bool(_OBJECT_LINE.search(rest))
+        and not (first.rstrip().endswith("},") and _LIST_OF_ROWS.search(first) and rest.endswith(("]", "]}")))
+    )
+
+
+def _skip(document: str, at: int) -> int:
+    gap = _GAP.match(document, at)
+    return gap.end() if gap else at
+
+
+def _wrapped_list(document: str, at: int, name: str) -> int | None:
+    """Where the rows start in an object such as {"version": 2, "data": [...]}. None: it is itself a row."""
+    found: dict[str, int] = {}
+    at += 1
+    while key := _KEY.match(document, at):
+        at = key.end()
+        own = key[1].lower() in ("tools", "functions", "history") or _OWN_LIST.match(document, at)
+        if _LIST_OF_ROWS.match(document, at) and not own:
+            found[key[1]] = at
+        try:
+            at = _DECODER.raw_decode(document, at)[1]
+        except (ValueError, RecursionError):
+            break
+    else:
+        if document[at:].strip().removeprefix("}").strip():  # More objects follow.
+            return None
+    usual = [key for key in found if key.lower() in ("data", "rows", "examples", "items", "records")]
+    if len(found) > 1 and len(usual) != 1:
+        raise StudioError(
+            f"{name} holds several lists: {', '.join(map(quoted, list(found)[:8]))}.",
+            "Save the one to train on in a file of its own.",
+        )
+    return found[(usual or list(found))[0]] if found else None
+
+
+def _values(document: str, at: int, name: str, closer: str = "", wrapped: bool = False) -> Iterator[Row]:
+    line, counted, errors = 1, 0, 0
+    while (at := _skip(document, at)) < len(document):
+        if document[at] == closer:
+            at = _skip(document, at + 1)
+            if wrapped:
+                return
+            at += document.startswith("[", at)  # Arrays written one after another
+            continue
+        line += document.count("\n", counted, at)
+        counted = at
+        try:
+            value, end = _DECODER.raw_decode(document, at)
+            value = _within_limits(value, document[at:end])
+        except (ValueError, RecursionError) as error:
+            errors += 1
+            end = _next_row(document, at)
+            value = _unreadable(error, document[at:end])
+            if errors > _MAX_SYNTAX_ERRORS:
+                raise StudioError(
+                    f"{name} is not valid JSON, in over {errors - 1:,} places.", "Export it again."
+                ) from None
+            if end == len(document):
+                value.reason += " Nothing after it could be read."
+        yield Row(line, value)
+        at = end
+
+
+def _next_row(document: str, broken: int) -> int:
+    """The next object that is indented like the broken one or, on a single line, starts with the same key."""
+    indent = document[document.rfind("\n", 0, broken) + 1 : broken]
+    if not indent.strip():
+        found = document.find(f"\n{indent}{{", broken)
+    else:
+        key = _KEY.match(document, broken + 1)
+        found = document.find(document[broken : key.end()], broken + 1) if key else -1
+    return found if found >= 0 else len(document)
+
+
+def _by_columns(row: Row) -> list[Row]:
+    """The rows of {"prompt": {"0": ...}, ...} or {"prompt": [...], ...}, as pandas and datasets write tables."""
+    columns = list(row.value.values()) if isinstance(row.value, dict) else []
+    if columns and all(isinstance(c, dict) and c and all(map(str.isdigit, c)) for c in columns):
+        return [Row(row.line, {name: c.get(key) for name, c in row.value.items()}) for key in columns[0]]
+    if columns and all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns):
+        if not any(isinstance(column[0], dict) for column in columns):
+            return [
+                Row(row.line, dict(zip(row.value, cells, strict=True)))
+                for cells in zip(*columns, strict=True)
+            ]
+    return []
+
+
+def _within_limits(value: Any, source: str) -> Any:
+    if len(source) > MAX_ROW_CHARS:
+        return too_long(source)
+    if source.count("[") + source.count("{") > MAX_DEPTH:
+        level = [value]
+        for _ in range(MAX_DEPTH):
+            inside = (
+                one.values() if isinstance(one, dict) else one
+                for one in level
+                if isinstance(one, dict | list)
+            )
+            level = [child for children in inside for child in children]
+        if any(isinstance(one, dict | list) for one in level):
+            return _unreadable(RecursionError(), source)
+    return value
+
+
+def _unreadable(error: Exception, source: str) -> BadRow:
+    if isinstance(error, RecursionError):
+        reason = f"The row is nested deeper than the limit of {MAX_DEPTH} levels."
+    elif isinstance(error, json.JSONDecodeError):
+        reason = f"Not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+    else:
+        reason = "The row holds a number too long to read."
+    return BadRow(reason, Fault.UNREADABLE, source)

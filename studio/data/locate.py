@@ -1,0 +1,103 @@
+"""From what the user named (files, folders, a Hub dataset) to the files to read."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
+
+from studio.config.data import HUB_DATASET
+from studio.errors import StudioError
+from studio.events import Monitor
+
+TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet")
+PROSE_SUFFIXES = (".txt", ".md", ".markdown")
+_ABOUT = re.compile(r"(readme|licen[sc]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
+_TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
+
+
+def locate(named: str | list[str], monitor: Monitor, note: Callable[[str], None]) -> list[Path]:
+    found: list[Path] = []
+    for name in [named] if isinstance(named, str) else named:
+        path = Path(name).expanduser()
+        if name.startswith(HUB_DATASET):
+            found += _download(name, monitor, note)
+        elif path.is_dir():
+            inside = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
+            found += [path / file for file in _choose(inside, name, note)]
+        elif path.is_file():
+            found.append(path)
+        else:
+            raise StudioError(
+                f"There is no file or folder at {name}.",
+                f"Check the path. A dataset on the Hub is written {HUB_DATASET}OWNER/NAME.",
+            )
+    return list(dict.fromkeys(found))
+
+
+def _choose(names: list[str], where: str, note: Callable[[str], None]) -> list[str]:
+    """A folder's data files: its tables, or else its prose, without the splits that are held out."""
+    visible = [
+        name
+        for name in sorted(names)
+        if not any(part.startswith((".", "~$", "__MACOSX")) for part in name.split("/"))
+        and not _ABOUT.fullmatch(PurePosixPath(name).name)
+    ]
+    tables, prose = (
+        [name for name in visible if name.lower().removesuffix(".gz").endswith(suffixes)]
+        for suffixes in (TABLE_SUFFIXES, PROSE_SUFFIXES)
+    )
+    chosen = tables or prose
+    if not chosen:
+        raise StudioError(
+            f"{where} holds no data files.", f"Whetstone reads {', '.join(TABLE_SUFFIXES + PROSE_SUFFIXES)}."
+        )
+    if any(_TRAIN.search(name) for name in chosen):
+        chosen = [name for name in chosen if _TRAIN.search(name) or not _HELD_OUT.search(name)]
+    if unread := sorted(set(visible) - set(chosen)):
+        more = f" and {len(unread) - 5:,} more" if len(unread) > 5 else ""
+        note(f"Not read from the folder: {', '.join(unread[:5])}{more}. Name a file to use it.")
+    return chosen
+
+
+def _download(name: str, monitor: Monitor, note: Callable[[str], None]) -> list[Path]:
+    import huggingface_hub as hub
+
+    parts = name.removeprefix(HUB_DATASET).strip("/").split("/")
+    repo, _, revision = "/".join(parts[:2]).partition("@")
+    inner = "/".join(parts[2:])
+    monitor.progress(f"Looking up {repo}")
+    try:
+        listed = hub.list_repo_files(repo, repo_type="dataset", revision=revision or None)
+        names = [inner] if inner in listed else _one_subset(listed, inner, name, note)
+        found = []
+        for done, file in enumerate(names):
+            monitor.progress(f"Downloading {repo}", done, len(names), "files")
+            found.append(
+                Path(hub.hf_hub_download(repo, file, repo_type="dataset", revision=revision or None))
+            )
+    except StudioError:
+        raise
+    except hub.errors.GatedRepoError:
+        raise StudioError(
+            f"The dataset {repo} is gated.",
+            f"Accept its terms at huggingface.co/datasets/{repo}, then sign in with `hf auth login`.",
+        ) from None
+    except Exception as error:  # The HTTP library, and so its errors, differ between hub versions.
+        monitor.check()
+        raise StudioError(
+            f"Cannot fetch the dataset {repo}: {str(error).strip().partition(chr(10))[0]:.200}",
+            "Check its name and your connection. A private one needs `hf auth login`.",
+        ) from None
+    return found
+
+
+def _one_subset(listed: list[str], inner: str, name: str, note: Callable[[str], None]) -> list[str]:
+    prefix = f"{inner}/" if inner else ""
+    chosen = _choose([file.removeprefix(prefix) for file in listed if file.startswith(prefix)], name, note)
+    subsets = sorted({file.partition("/")[0] for file in chosen if "/" in file and _TRAIN.search(file)})
+    if len(subsets) > 1:
+        raise StudioError(
+            f"{name} has several subsets: {', '.join(subsets[:12])}.",
+            f"Name one, as in {name.rstrip('/')}/{subsets[0]}.",
+        )
+    return [prefix + file for file in chosen]

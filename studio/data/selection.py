@@ -1,0 +1,58 @@
+"""Which rows reach training. The report and the training run both ask here, so they cannot disagree."""
+
+import numpy as np
+
+from studio.config import DataConfig
+from studio.data.dataset import Dataset
+from studio.data.tokenized import REFUSED, SPECIAL_TEXT, Tokenized
+
+_REASONS = {
+    "answerless": "The length limit cuts off the whole answer.",
+    "duplicates": "It repeats an earlier row.",
+    "overlap": "Its prompt is also in the validation file.",
+    "truncated": "It is longer than the length limit.",
+    "special_tokens": "Its text holds one of the model's special tokens.",
+}
+
+
+class Selection:
+    """`marks` has a mask over the rows for each thing noticed, and `kept` those that are trained on."""
+
+    def __init__(
+        self,
+        config: DataConfig,
+        dataset: Dataset,
+        tokens: Tokenized | None,
+        validation: Dataset | None,
+        pairs: bool,
+        limit: int,
+    ) -> None:
+        self.dataset = dataset
+        self.tokens = tokens
+        self.limit = limit
+        self.marks = {"duplicates": dataset.duplicates()}
+        self.lengths: np.ndarray | None = None
+        if validation is not None:
+            self.marks["overlap"] = dataset.overlap(validation)
+        if tokens is not None:
+            self.lengths = tokens.row_lengths(dataset.kind, pairs)
+            self.marks["refused"] = tokens.flagged(REFUSED)
+            self.marks["special_tokens"] = tokens.flagged(SPECIAL_TEXT)
+            if dataset.kind != "text":  # Text is cut into windows, and loses nothing.
+                self.marks["answerless"] = tokens.answerless(dataset.kind, pairs, limit)
+                self.marks["truncated"] = (self.lengths > limit) & ~self.marks["answerless"]
+        self.dropped = [name for name in ("refused", "answerless", *config.leave_out) if name in self.marks]
+        self.kept = dataset.usable.copy()
+        for name in self.dropped:
+            self.kept &= ~self.marks[name]
+
+    def remark(self, row: int) -> str:
+        """Why the row is left out or, if it is kept, what is doubtful about it."""
+        if not self.dataset.usable[row]:
+            return self.dataset.record(row)["reason"]
+        name = next((name for name in (*self.dropped, *self.marks) if self.marks[name][row]), "")
+        return self.tokens.refusal(row) if name == "refused" and self.tokens else _REASONS.get(name, "")
+
+    def doubtful(self) -> np.ndarray:
+        """Marks every row that has a remark."""
+        return np.logical_or.reduce([~self.dataset.usable, *self.marks.values()])

@@ -1,0 +1,253 @@
+"""Rows to examples. A shape names the parts that it needs, and builds an example from their cells."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from studio.config import DataConfig
+from studio.data import columns
+from studio.data.examples import Conversation, Document, Example, Message, Pair, is_answer
+from studio.data.messages import as_text, read_messages, read_tools, turns_in, unpacked
+from studio.data.rows import BadRow, Fault, quoted
+
+Parts = dict[str, Any]
+Roles = Mapping[str, str]
+_METADATA = {
+    "id",
+    "idx",
+    "index",
+    "1",
+    "unnamed0",
+    "title",
+    "url",
+    "source",
+    "meta",
+    "metadata",
+    "date",
+    "timestamp",
+}
+_METADATA |= {"author", "language", "lang", "file", "filename", "path", "name", "opens", "closes"}
+
+
+def _turns(value: Any, role: str, roles: Roles) -> list[Message]:
+    turns = turns_in(value)
+    return read_messages(turns, roles) if turns else [{"role": role, "content": as_text(value)}]
+
+
+def _with_system(parts: Parts, messages: list[Message]) -> list[Message]:
+    system = as_text(parts.get("system"))
+    if system.strip() and not (messages and messages[0]["role"] == "system"):
+        return [{"role": "system", "content": system}, *messages]
+    return messages
+
+
+def _prompt(parts: Parts, roles: Roles) -> list[Message]:
+    if turns := turns_in(parts.get("prompt")):
+        return read_messages(turns, roles)
+    history = unpacked(parts.get("history")) or []
+    if isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        history = [
+            {"role": r, "content": t}
+            for turn in history
+            for r, t in zip(("user", "assistant"), turn, strict=True)
+        ]
+    texts = [text for part in ("prompt", "input") if (text := as_text(parts.get(part))).strip()]
+    earlier = read_messages(history, roles) if history else []
+    return [*earlier, {"role": "user", "content": "\n\n".join(texts)}] if texts else []
+
+
+def _check(prompt: list[Message], rest: list[Message], answer: str = "answer") -> None:
+    """There must be an answer to learn, none empty, and something before the first."""
+    if not any(map(is_answer, rest)):
+        raise BadRow(f"There is no {answer}: no assistant message to learn from.", Fault.EMPTY_ANSWER)
+    if any(is_answer(m) and not m["content"].strip() and "tool_calls" not in m for m in rest):
+        raise BadRow(f"The {answer} is empty.", Fault.EMPTY_ANSWER)
+    if not any(m["role"] != "assistant" and m["content"].strip() for m in prompt + rest):
+        raise BadRow("The prompt is empty.")
+
+
+def _conversation(parts: Parts, messages: list[Message]) -> Conversation:
+    _check([], messages)
+    messages = _with_system(parts, messages)
+    if messages[0]["role"] == "assistant":  # A greeting: context, since nothing asked for it.
+        messages[0]["weight"] = 0
+        _check([], messages)
+    return Conversation(messages, _tools(parts))
+
+
+def _tools(parts: Parts) -> Any:
+    inner = parts.get("prompt")  # OpenAI's preference format keeps them inside its input.
+    return read_tools(
+        parts.get("tools") or (inner.get("tools") if turns_in(inner) and isinstance(inner, dict) else None)
+    )
+
+
+def _chat(parts: Parts, roles: Roles) -> Example:
+    messages = read_messages(unpacked(parts["messages"]), roles)
+    if as_text(parts.get("response")).strip() and messages and messages[-1]["role"] != "assistant":
+        messages += _turns(parts["response"], "assistant", roles)
+    return _conversation(parts, messages)
+
+
+def _exchange(parts: Parts, roles: Roles) -> Example:
+    return _conversation(parts, _prompt(parts, roles) + _turns(parts["response"], "assistant", roles))
+
+
+def _pair(parts: Parts, roles: Roles) -> Example:
+    chosen, rejected = (_turns(parts[side], "assistant", roles) for side in ("chosen", "rejected"))
+    if chosen == rejected and any(message["content"].strip() for message in chosen):
+        raise BadRow("The chosen and the rejected answer are identical.", Fault.IDENTICAL_PAIR)
+    prompt = read_messages(unpacked(parts["messages"]), roles) if parts.get("messages") else []
+    if chosen and chosen[0]["role"] != "assistant":  # Two whole conversations: the prompt is what they share.
+        shared = next(
+            (n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), len(chosen)
+        )
+        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+    else:
+        prompt = _prompt(parts, roles) or prompt
+    if any(side and side[0]["role"] != "assistant" for side in (chosen, rejected)):
+        raise BadRow("The chosen and the rejected conversation differ before the answer.")
+    _check(prompt, chosen, "chosen answer")
+    _check(prompt, rejected, "rejected answer")
+    return Pair(_with_system(parts, prompt), chosen, rejected, _tools(parts))
+
+
+def _document(parts: Parts, roles: Roles) -> Example:
+    text = as_text(parts["text"])
+    if not text.strip():
+        raise BadRow("The text is empty.")
+    return Document(text)
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    kind: str
+    needs: tuple[str, ...]
+    takes: tuple[str, ...]
+    build: Callable[[Parts, Roles], Example]
+
+
+# A row gets the first shape that its columns fit.
+SHAPES = (
+    Shape(
+        "preference",
+        "pairs",
+        ("chosen", "rejected"),
+        ("prompt", "input", "system", "history", "messages", "tools"),
+        _pair,
+    ),
+    Shape("messages", "conversations", ("messages",), ("system", "tools", "response"), _chat),
+    Shape(
+        "prompt_completion",
+        "conversations",
+        ("prompt", "response"),
+        ("input", "system", "history", "tools"),
+        _exchange,
+    ),
+    Shape("text", "text", ("text",), (), _document),
+)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How rows with certain columns are read. Each part is text and column names by turns."""
+
+    shape: Shape
+    parts: dict[str, list[str]]
+
+    @property
+    def name(self) -> str:
+        """The shape, under the name that people know it by."""
+        first = columns.plain(self.choices[self.shape.needs[0]])
+        return {"conversations": "sharegpt", "instruction": "alpaca"}.get(first, self.shape.name)
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """The parts as `DataConfig.columns` would name them."""
+        return {
+            part: pieces[1]
+            if _is_column(pieces)
+            else "".join(f"{{{p}}}" if n % 2 else p for n, p in enumerate(pieces))
+            for part, pieces in self.parts.items()
+        }
+
+    @property
+    def used(self) -> set[str]:
+        return {name for pieces in self.parts.values() for name in pieces[1::2]}
+
+
+def _is_column(pieces: list[str]) -> bool:
+    return len(pieces) == 3 and not pieces[0] and not pieces[2]
+
+
+def _cell(row: dict[str, Any], pieces: list[str]) -> Any:
+    if _is_column(pieces):
+        return row[pieces[1]]
+    cells = [as_text(row[name]) for name in pieces[1::2]]
+    if cells and not any(cell.strip() for cell in cells):  # The template alone must not pass for content.
+        return ""
+    return "".join(cells[n // 2] if n % 2 else piece for n, piece in enumerate(pieces))
+
+
+class Mapper:
+    """Turns rows into examples. Rows may differ in their columns, so each set of names has its own layout."""
+
+    def __init__(self, config: DataConfig) -> None:
+        self._chosen = {part: choice for part, choice in config.columns.items() if choice}
+        self._roles = {columns.plain(name): role for name, role in config.roles.items()}
+        self.layout = functools.lru_cache(256)(self._layout)
+
+    def example(self, row: dict[str, Any], layout: Layout) -> Example:
+        return layout.shape.build(
+            {part: _cell(row, pieces) for part, pieces in layout.parts.items()}, self._roles
+        )
+
+    def _layout(self, names: tuple[str, ...]) -> Layout | str:
+        """The layout of rows with these columns, or why they have none."""
+        chosen: dict[str, list[str]] = {}
+        for part, choice in self._chosen.items():
+            pieces = columns.pieces(choice, names)
+            found = [columns.find(name, names) for name in pieces[1::2]]
+            if part == "system" and found == [None] and pieces[1] == choice and " " in choice:
+                pieces = [choice]  # One system prompt for every row
+            elif None in found:
+                return f"There is no column named {quoted(pieces[1::2][found.index(None)])}."
+            else:
+                pieces[1::2] = [name for name in found if name is not None]
+            chosen[part] = pieces
+        shapes = [shape for shape in SHAPES if chosen.keys() <= {*shape.needs, *shape.takes}]
+        if not shapes:
+            return f"No example is made of {' and '.join(chosen)} together."
+        for shape in shapes:
+            if chosen.keys() >= set(shape.needs):  # A whole choice is taken as it is.
+                return Layout(shape, chosen)
+        layouts = [_completed(shape, chosen, names) for shape in shapes]
+        fitting = next((layout for layout in layouts if layout), None)
+        if fitting and fitting.shape.kind == "text":
+            return _text_or_task(fitting, names)
+        return fitting or "The columns don't show which is the prompt and which the answer."
+
+
+def _completed(shape: Shape, chosen: dict[str, list[str]], names: tuple[str, ...]) -> Layout | None:
+    layout = Layout(shape, dict(chosen))
+    for part in (*shape.needs, *shape.takes):
+        if part not in layout.parts and (
+            name := columns.guess(part, [n for n in names if n not in layout.used])
+        ):
+            layout.parts[part] = ["", name, ""]
+    return layout if layout.parts.keys() >= set(shape.needs) else None
+
+
+def _text_or_task(layout: Layout, names: tuple[str, ...]) -> Layout | str:
+    """Text beside a label is a task. Read as prose, it would train without a sign that the labels were lost."""
+    others = [name for name in names if name not in layout.used and columns.plain(name) not in _METADATA]
+    labels = [
+        name for name in others if columns.plain(name) in columns.LABELS or columns.guess("response", [name])
+    ]
+    if len(labels) == 1:
+        return Layout(SHAPES[2], {"prompt": layout.parts["text"], "response": ["", labels[0], ""]})
+    if labels or len(others) == 1:
+        return f"It is unclear whether {quoted((labels or others)[0])} holds answers, or this is plain text."
+    return layout
