@@ -107,4 +107,4 @@ def main(root: Path, arguments: list[str]) -> int:
     os.environ["PATH"] = os.pathsep.join([str(python.parent), os.environ.get("PATH", os.defpath)])
     if os.name == "nt":  # There, exec returns to the shell at once.
         return subprocess.call(command)
-    os.execv(python, command)
+    return os.execv(python, command)

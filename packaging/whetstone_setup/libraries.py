@@ -9,7 +9,7 @@ import sys
 
 from whetstone_setup.process import Report
 
-# What Qt's X11 and Wayland plugins link to, with its package in Debian and in Arch.
+# What Qt and its X11 plugin link to, with its package in Debian and in Arch.
 QT_LIBRARIES = {
     "libEGL.so.1": ("libegl1", "libglvnd"),
     "libGL.so.1": ("libgl1", "libglvnd"),
@@ -18,7 +18,6 @@ QT_LIBRARIES = {
     "libfontconfig.so.1": ("libfontconfig1", "fontconfig"),
     "libglib-2.0.so.0": ("libglib2.0-0", "glib2"),
     "libgssapi_krb5.so.2": ("libgssapi-krb5-2", "krb5"),
-    "libwayland-cursor.so.0": ("libwayland-cursor0", "wayland"),
     "libxcb-cursor.so.0": ("libxcb-cursor0", "xcb-util-cursor"),
     "libxcb-icccm.so.4": ("libxcb-icccm4", "xcb-util-wm"),
     "libxcb-image.so.0": ("libxcb-image0", "xcb-util-image"),
@@ -74,7 +73,7 @@ def run_as_root(commands: list[list[str]], asker: list[str]) -> bool:
         return False
     # One broken source fails `apt-get update`, though the install that follows would work.
     script = "export DEBIAN_FRONTEND=noninteractive; " + "; ".join(map(shlex.join, commands))
-    return subprocess.run([*prefix, "/bin/sh", "-c", script], check=False).returncode == 0
+    return subprocess.run([*prefix, "/bin/sh", "-c", script], stdout=sys.__stderr__).returncode == 0
 
 
 def sudo(*, may_ask: bool) -> list[str]:

@@ -1,0 +1,185 @@
+"""The installation folder: installing into it, upgrading it and removing it.
+
+    installed.json    the release and environment in use; replacing this file is the upgrade
+    releases/ID/      a copy of what the installer carried
+    envs/ID/          the packages
+    cache/            uv's downloads, which the environment shares through hard links
+
+Runs, models and settings are in the user's own folders, which nothing here touches.
+"""
+
+import json
+import logging
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from whetstone_setup import indexes, launchers
+from whetstone_setup.environment import Plan, Recipe, check, pinned, python_in
+from whetstone_setup.process import Report, SetupError, log, run
+from whetstone_setup.release import WHEELS, Release
+
+LOCK = ".whetstone"  # Also marks the folder as ours.
+_FOLDERS = ("envs", "cache", "releases")
+_OTHER_PROCESSES = """
+import psutil
+me = psutil.Process()
+for process in psutil.process_iter(["cmdline"]):
+    if process not in (me, me.parent()):  # On Windows the parent is the environment's own launcher.
+        print(*(process.info["cmdline"] or [])[:1])
+"""
+
+
+@dataclass(frozen=True)
+class Installed:
+    version: str
+    release: str
+    environment: str
+    build: str
+    chosen: bool  # The user overrode the detected build, so an upgrade keeps it.
+    torch: str
+    menu: bool
+    format_version: int = 1
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._record = path / "installed.json"
+
+    def installed(self) -> Installed | None:
+        try:
+            stored = json.loads(self._record.read_text())
+            if stored["format_version"] > 1:
+                raise SetupError(
+                    f"{self.path} holds a newer Whetstone. Use its installer, or another folder."
+                )
+            return Installed(**stored)
+        except (OSError, ValueError, TypeError, KeyError):
+            return None  # Installing again repairs a damaged record.
+
+    def environment(self, installed: Installed) -> Path:
+        return self.path / "envs" / installed.environment
+
+    def require_usable(self) -> None:
+        if os.pathsep in str(self.path) or not str(self.path).isprintable():
+            raise SetupError(
+                f"Python cannot run from a path with “{os.pathsep}” or a control character in it."
+            )
+        if self.path.is_file():
+            raise SetupError(f"{self.path} is a file. Choose a folder.")
+        # Set-up deletes inside the folder, so it must never adopt one of the user's.
+        if self.path.exists() and not (self.path / LOCK).exists() and any(self.path.iterdir()):
+            raise SetupError(
+                f"{self.path} holds other files. Choose an empty or new folder, such as {self.path / 'Whetstone'}."
+            )
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        """Keeps a second set-up out, and logs this one."""
+        self.require_usable()
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / LOCK).open("a") as file:
+            try:
+                _lock(file.fileno())
+            except OSError:
+                raise SetupError(
+                    f"Another set-up is working in {self.path}. Wait for it to finish."
+                ) from None
+            handler = logging.FileHandler(self.path / "setup.log", "w", encoding="utf-8")
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+            log.addHandler(handler)
+            log.setLevel(logging.INFO)
+            try:
+                yield
+            finally:
+                log.removeHandler(handler)
+                handler.close()
+
+    def _recipe(self, release: Release) -> Recipe:
+        environ = indexes.uv_environment(os.environ) | {"UV_CACHE_DIR": str(self.path / "cache")}
+        options: tuple[str, ...] = ("--no-build",)
+        if release.offline:
+            environ = {name: value for name, value in environ.items() if not name.startswith("UV_")}
+            environ["UV_CACHE_DIR"] = str(self.path / "cache")
+            options += ("--no-config", "--offline", "--no-index", "--find-links", WHEELS)
+        return Recipe(release.uv, release.path, f"./{release.wheel}", environ, options)
+
+    def plan(self, release: Release, build: str) -> Plan:
+        with self._held():
+            return self._recipe(release).plan(build, release.python)
+
+    def install(self, release: Release, plan: Plan, report: Report, *, chosen: bool, menu: bool) -> None:
+        """Builds a new environment beside the old one, and switches only once it has passed its check."""
+        with self._held():
+            before = self.installed()
+            name = uuid.uuid4().hex[:8]
+            environment = self.path / "envs" / name
+            try:
+                report("Copying Python", None)
+                kept = release.copy_into(self.path / "releases")
+                ok, output = run([kept.python, "-I", "-m", "venv", "--without-pip", environment])
+                if not ok:
+                    raise SetupError(f"The environment could not be made.\n\n{output}")
+                self._recipe(release).install(plan, environment, report)
+                check(environment, plan.build, report)
+            except BaseException:
+                shutil.rmtree(environment, ignore_errors=True)
+                raise
+            torch = f"{pinned(release.path / 'constraints.txt', 'torch')}+{plan.build}"
+            now = Installed(release.version, release.id, name, plan.build, chosen, torch, menu)
+            launchers.write(self._record, json.dumps(asdict(now), indent=2))
+            launchers.add(self.path, kept, environment, menu=menu)
+            report("Removing what is no longer needed", None)
+            self._tidy(now, release)
+            # Hard links keep the environment whole, and the old torch would otherwise stay for good.
+            if before and before.torch != torch:
+                shutil.rmtree(self.path / "cache", ignore_errors=True)
+
+    def _in_use(self, installed: Installed) -> list[Path]:
+        """The environments that a running program was started from."""
+        python = python_in(self.environment(installed))
+        programs = run([python, "-I", "-X", "utf8", "-c", _OTHER_PROCESSES])[1] if python.exists() else ""
+        return [path for path in self.path.glob("envs/*") if str(path) in programs]
+
+    def _tidy(self, now: Installed, running: Release) -> None:
+        if self._in_use(now):  # A run in the old version goes on; the next set-up tidies.
+            return
+        keep = (self.environment(now), self.path / "releases" / now.release, running.path)
+        for path in [*self.path.glob("envs/*"), *self.path.glob("releases/*")]:
+            if path not in keep:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def uninstall(self) -> None:
+        """Removes what set-up made. Anything else that is in the folder stays."""
+        if not (self.path / LOCK).exists():
+            raise SetupError(f"Whetstone is not installed in {self.path}.")
+        with self._held():
+            if (installed := self.installed()) and self._in_use(installed):
+                raise SetupError("Whetstone is running. Close it, then uninstall.")
+            self._record.unlink(missing_ok=True)
+            launchers.remove(self.path)
+            for name in _FOLDERS:  # Windows keeps the running Python; its uninstaller removes that.
+                shutil.rmtree(self.path / name, ignore_errors=True)
+        (self.path / "setup.log").unlink()
+        # Beside the user's files the marker stays, so that installing there again is allowed.
+        if [entry.name for entry in self.path.iterdir()] == [LOCK]:
+            (self.path / LOCK).unlink()
+            with suppress(OSError):
+                self.path.rmdir()
+
+
+def _lock(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

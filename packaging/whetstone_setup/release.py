@@ -1,0 +1,44 @@
+"""What an installer carries: a Python, uv, our wheel, the pins and this package, in one folder."""
+
+import json
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+WHEELS = "wheels"  # Only in the offline installer.
+
+
+@dataclass(frozen=True)
+class Release:
+    path: Path
+    version: str
+    id: str  # Differs whenever the contents do.
+    wheel: str
+
+    @classmethod
+    def read(cls, path: Path) -> "Release":
+        stored = json.loads((path / "release.json").read_text())
+        return cls(path, stored["version"], stored["id"], stored["wheel"])
+
+    @property
+    def python(self) -> Path:
+        return self.path / "runtime" / ("python.exe" if sys.platform == "win32" else "bin/python3")
+
+    @property
+    def uv(self) -> Path:
+        return self.path / ("uv.exe" if sys.platform == "win32" else "uv")
+
+    @property
+    def offline(self) -> bool:
+        return (self.path / WHEELS).is_dir()
+
+    def copy_into(self, releases: Path) -> "Release":
+        """The installer's own folder is temporary, or is replaced by the next version's."""
+        target = releases / self.id
+        if not target.exists():
+            staged = releases / f"{self.id}.partial"
+            shutil.rmtree(staged, ignore_errors=True)
+            shutil.copytree(self.path, staged, symlinks=True, ignore=shutil.ignore_patterns(WHEELS))
+            staged.rename(target)
+        return Release.read(target)
