@@ -44,6 +44,7 @@ def dialogs(monkeypatch):
 
     monkeypatch.setattr(dialog_module.Question, "exec", question)
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(answers.path), ""))
+    monkeypatch.setattr(QFileDialog, "getOpenFileNames", lambda *_: ([str(answers.path)], ""))
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(answers.path), ""))
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(answers.path))
     monkeypatch.setattr(dialog_module.QDesktopServices, "openUrl", answers.opened.append)

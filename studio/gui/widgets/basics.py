@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from PySide6.QtCore import QSize, Qt
-from PySide6.QtGui import QPainter, QPaintEvent, QWheelEvent
+from PySide6.QtGui import QIcon, QPainter, QPaintEvent, QWheelEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
     QComboBox,
@@ -177,6 +177,8 @@ class Button(QPushButton):
         if self._icon:
             tint = {"primary": "on_accent", "danger": "error", "normal": "text"}.get(self.property("role"))
             self.setIcon(theme.icon(self._icon, tint or "muted"))
+        else:
+            self.setIcon(QIcon())
 
 
 class Combo(QComboBox):

@@ -48,6 +48,10 @@ def choose_file(parent: QWidget, title: str, kinds: str = "") -> str:
     return QFileDialog.getOpenFileName(parent, title, "", kinds)[0]
 
 
+def choose_files(parent: QWidget, title: str) -> list[str]:
+    return QFileDialog.getOpenFileNames(parent, title)[0]
+
+
 def choose_folder(parent: QWidget, title: str) -> str:
     return QFileDialog.getExistingDirectory(parent, title)
 

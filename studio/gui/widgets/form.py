@@ -15,7 +15,7 @@ from studio.gui.widgets.basics import Button, Combo, Label, column, restyle, row
 from studio.gui.widgets.pickers import PathPicker
 
 S = TypeVar("S", bound=Section)
-EDITOR_WIDTH = 170
+EDITOR_WIDTH = 150
 _NAMES = {
     name.lower(): name
     for name in ("SFT", "DPO", "ORPO", "LoRA", "DoRA", "SLERP", "TIES", "DARE", "SparseGPT", "GGUF")
@@ -125,7 +125,6 @@ def _editor(name: str, info: FieldInfo, labels: Mapping[Any, str]) -> QWidget:
         editor: QWidget = Combo({value: labels.get(value) or choice_label(value) for value in values})
     else:
         editor = _Text(members, _default(info))
-    editor.setFixedWidth(EDITOR_WIDTH)
     return editor
 
 
@@ -143,6 +142,8 @@ class _Row(QWidget):
         editor.setAccessibleDescription(info.description or "")
         words = column(Label(self.title, "strong"), Label(info.description or "", "small", wrap=True), gap=1)
         if isinstance(editor, _Switch | _Text | Combo):
+            if not isinstance(editor, _Switch):
+                editor.setFixedWidth(EDITOR_WIDTH)
             line = row((words, 1), editor, gap=16)
             line.setAlignment(editor, Qt.AlignmentFlag.AlignVCenter)
             column(line, self.error, gap=4, on=self)

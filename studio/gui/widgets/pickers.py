@@ -87,7 +87,7 @@ class SourcePicker(PathPicker):
                 menu.addSeparator()
 
         group("Your runs", recent_models(MENU_LENGTH))
-        group("Downloaded", {name: name for name in local_models()})
+        group("Downloaded", {name: name for name, _ in local_models()})
         add("A folder…", lambda: choose_folder(self, "Choose a run, checkpoint or model folder"))
         add("A file…", lambda: choose_file(self, "Choose a model file", self._kinds))
         return menu

@@ -92,6 +92,7 @@ class Plot(QFrame):
         self.view.getViewBox().setAutoVisible(y=True)
         self.view.layout.setContentsMargins(0, 6, 6, 0)
         self._marks = pg.VTickGroup(yrange=[0, 0.05])
+        self._marks_label = ""
         self._pointer = pg.InfiniteLine()
         self._pointer.hide()
         for item in (self._marks, self._pointer):
@@ -124,10 +125,12 @@ class Plot(QFrame):
         item.setData(series.x, series.y, connect="finite")
         self.read_out(self._pointer.value() if self._pointer.isVisible() else None)
 
-    def set_marks(self, positions: Sequence[float]) -> None:
+    def set_marks(self, positions: Sequence[float], label: str = "") -> None:
         """Small ticks along the bottom, as for checkpoints."""
+        self._marks_label = label if len(positions) else ""
         self._marks.setXVals(list(positions))
         self._marks.update()
+        self.read_out(self._pointer.value() if self._pointer.isVisible() else None)
 
     def clear(self) -> None:
         for series in self.series.values():
@@ -143,6 +146,7 @@ class Plot(QFrame):
         drawn = [series for series in self.series.values() if len(series.x)]
         named = [series for series in drawn if series.label]
         self.legend.entries = [(series.label, series.colour) for series in named]
+        self.legend.entries += [(f"| {self._marks_label}", None)] if self._marks_label else []
         if x is not None and drawn:
             nearest = [(s, int(np.abs(s.x - x).argmin())) for s in named or drawn[-1:]]
             at = min((s.x[index] for s, index in nearest), key=lambda value: abs(value - x))

@@ -1,0 +1,81 @@
+"""Show the queue, add runs and sweeps to it, or work through it."""
+
+from argparse import ArgumentParser, Namespace
+
+from studio import jobs
+from studio.errors import StudioError
+from studio.events import Event, Monitor
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", metavar="ACTION")
+    add = actions.add_parser("add", help="queue a run file")
+    add.add_argument("run_file", metavar="RUN.toml")
+    add.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="SETTING=A,B",
+        help="one run for each value, as in tuning.rank=8,16; repeat it for every combination",
+    )
+    actions.add_parser("start", help="train the waiting runs, one after another")
+    actions.add_parser("remove", help="take runs off the queue").add_argument("ids", nargs="+", metavar="ID")
+    actions.add_parser("first", help="move a run to the front").add_argument("ids", nargs=1, metavar="ID")
+
+
+def run(args: Namespace, monitor: Monitor) -> int:
+    from studio.config import RunConfig
+    from studio.runs import queue
+
+    known = [item.id for item in queue.items()]
+    if unknown := [name for name in getattr(args, "ids", []) if name not in known]:
+        raise StudioError(f"The queue has no item {unknown[0]}.", "`whetstone queue` lists them.")
+    failures = 0
+    match args.action:
+        case "add":
+            given = (text.partition("=") for text in args.sweep)
+            queue.add(
+                RunConfig.load(args.run_file), {key.strip(): queue.split(text) for key, _, text in given}
+            )
+        case "remove":
+            queue.remove(*args.ids)
+        case "first":
+            queue.move(args.ids[0], -len(known))
+        case "start":
+            failures = _work(monitor)
+    standings = queue.standings()
+    for standing in standings:
+        loss = "" if standing.eval_loss is None else f"  validation loss {standing.eval_loss:.4f}"
+        rank = f" (rank {standing.rank})" if standing.rank else ""
+        print(
+            f"{standing.item.id}  {standing.state:12}{standing.item.name}{loss}{rank}  {standing.error}".rstrip()
+        )
+    if not standings:
+        print("The queue is empty.")
+    return 2 if failures else 0
+
+
+def _work(monitor: Monitor) -> int:
+    """Goes on past a run that fails, and counts those that do."""
+    from studio.runs import queue
+
+    failures = 0
+    taken: list[queue.Item] = []
+
+    def watch(event: Event) -> None:
+        if isinstance(event, queue.Taken):
+            taken.append(event.item)
+            monitor.log(f"Next in the queue: {event.item.name}")
+        monitor.emit(event)
+
+    while not monitor.cancelled:
+        taken.clear()
+        try:
+            if queue.run_next(jobs.train, monitor.relay(watch)) is None:
+                break
+        except StudioError as error:
+            if not taken:
+                raise
+            failures += 1
+            monitor.warn(str(error))
+    return failures

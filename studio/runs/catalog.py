@@ -1,0 +1,103 @@
+"""Every run on this computer, as a list to show and search."""
+
+import os
+import tomllib
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from studio.errors import StudioError, explain
+from studio.runs.folder import RunFolder, known_runs
+
+RESUMABLE = ("stopped", "interrupted", "failed")
+_NAMES = {"sft": "SFT", "dpo": "DPO", "orpo": "ORPO", "distill": "Distil", "lora": "LoRA", "dora": "DoRA"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`state` is the folder's, or "damaged", with the reason in `error`."""
+
+    path: Path
+    name: str
+    state: str
+    created: datetime
+    size: int = 0
+    model: str = ""
+    data: str = ""
+    method: str = ""
+    step: int = 0
+    total_steps: int = 0
+    loss: float | None = None
+    eval_loss: float | None = None
+    error: str = ""
+
+    def matches(self, search: str) -> bool:
+        text = f"{self.name} {self.state} {self.model} {self.data} {self.method} {self.path.name}".casefold()
+        return all(word in text for word in search.casefold().split())
+
+
+def method_name(objective: str, tuning: str, base_bits: int) -> str:
+    quantized = "Q" if base_bits != 16 else ""
+    return f"{_NAMES.get(objective, objective)}, {quantized}{_NAMES.get(tuning, tuning)}"
+
+
+def read_entry(path: Path) -> Entry:
+    """Never fails: one bad folder must not hide the others."""
+    try:
+        status = RunFolder(path).status()
+        # Validating the settings too would make a long list three times slower.
+        settings = tomllib.loads((path / "run.toml").read_text(encoding="utf-8-sig"))
+        data, tuning = settings["data"]["path"], settings["tuning"]
+        loss, eval_loss = (status.metrics.get(key) for key in ("loss", "eval_loss"))
+        return Entry(
+            path,
+            str(status.name),
+            str(status.state),
+            datetime.fromisoformat(status.created).astimezone(),
+            _size(path),
+            str(settings["model"]),
+            data if isinstance(data, str) else ", ".join(data),
+            method_name(settings["objective"]["kind"], tuning["kind"], tuning["base_bits"]),
+            int(status.step),
+            int(status.total_steps),
+            None if loss is None else float(loss),
+            None if eval_loss is None else float(eval_loss),
+            str(status.error),
+        )
+    except (
+        StudioError,
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
+        reason = explain(error) or f"The settings or the status in {path} cannot be read."
+        changed = datetime.fromtimestamp(path.stat().st_mtime if path.exists() else 0).astimezone()
+        return Entry(path, path.name, "damaged", changed, _size(path), error=str(reason))
+
+
+def list_runs() -> list[Entry]:
+    """Newest first."""
+    return sorted(map(read_entry, known_runs()), key=lambda entry: (entry.created, entry.path), reverse=True)
+
+
+def recent_models(count: int) -> dict[str, str]:
+    """The folder and name of the latest runs that have a result."""
+    finals = sorted(filter(Path.is_dir, (path / "final" for path in known_runs())), key=os.path.getmtime)
+    entries = [read_entry(final.parent) for final in reversed(finals[-count:])]
+    return {str(e.path): f"{e.name} ({e.created:%d %b, %H:%M})" for e in entries if e.state != "damaged"}
+
+
+def builds_on(entry: Entry, base: Entry) -> bool:
+    return Path(entry.model).is_relative_to(base.path)
+
+
+def _size(path: str | Path) -> int:
+    total = 0
+    with suppress(OSError), os.scandir(path) as entries:  # A run in progress deletes old checkpoints.
+        for entry in entries:
+            total += _size(entry.path) if entry.is_dir(follow_symlinks=False) else entry.stat().st_size
+    return total

@@ -1,0 +1,204 @@
+"""Runs that wait their turn. The queue is one file, shared by the window and the command line."""
+
+import itertools
+import math
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from studio import files, paths
+from studio.config import RunConfig
+from studio.errors import Cancelled, StudioError, explain
+from studio.events import Event, Monitor, RunStarted
+from studio.results.training import RunResult
+from studio.runs.catalog import read_entry
+from studio.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+MAX_SWEEP = 100
+
+
+@dataclass(frozen=True)
+class Item:
+    """It waits until it has a `run_dir` or an `error`, so a kill before training begins loses nothing."""
+
+    id: str
+    name: str
+    settings: dict[str, Any]
+    sweep: str = ""  # shared by the runs of one sweep
+    run_dir: str = ""
+    error: str = ""
+
+    @property
+    def waiting(self) -> bool:
+        return not (self.run_dir or self.error)
+
+
+@dataclass(frozen=True)
+class Standing:
+    item: Item
+    state: str
+    eval_loss: float | None = None
+    rank: int | None = None  # among the finished runs of its sweep, from 1
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Taken(Event):
+    """The first event of a run from the queue."""
+
+    item: Item
+
+
+def split(text: str) -> list[Any]:
+    """The values in "8, 16". The settings parse numbers themselves, except where they are a fixed choice."""
+    words = [word.strip() for word in text.split(",") if word.strip()]
+    return [int(word) if word.isdecimal() and len(word) < 20 else word for word in words]
+
+
+def expand(config: RunConfig, sweep: Mapping[str, Sequence[Any]]) -> list[tuple[str, RunConfig]]:
+    """A label and settings for each combination of the values."""
+    if (count := math.prod(map(len, sweep.values()))) > MAX_SWEEP:
+        raise StudioError(
+            f"That sweep has {count:,} runs, and the limit is {MAX_SWEEP}.", "Give fewer values."
+        )
+    if not count:
+        raise StudioError(
+            "A setting of the sweep has no values.", "Give them with commas between, as in 8, 16."
+        )
+    variants: list[tuple[str, RunConfig]] = []
+    for values in itertools.product(*sweep.values()):
+        changes = dict(zip(sweep, values, strict=True))
+        variant = config.changed(changes)
+        if all(variant != other for _, other in variants):
+            variants.append((", ".join(f"{k.rpartition('.')[2]} {v}" for k, v in changes.items()), variant))
+    if not (sweep and config.output_dir):
+        return variants
+    root = Path(config.output_dir)
+    return [
+        (label, v.changed({"output_dir": str(root / str(n))})) for n, (label, v) in enumerate(variants, 1)
+    ]
+
+
+def items() -> list[Item]:
+    path = _file()
+    if not path.exists():
+        return []
+    try:
+        return [Item(**item) for item in files.read_json(path, FORMAT_VERSION)["items"]]
+    except (KeyError, TypeError):
+        raise StudioError(f"{path} is damaged.", "Restore it from a copy, or delete it.") from None
+
+
+def add(config: RunConfig, sweep: Mapping[str, Sequence[Any]] | None = None) -> list[Item]:
+    data = config.data.path if isinstance(config.data.path, str) else config.data.path[0]
+    name = f"{Path(data).stem} on {Path(config.model).name}"
+    group = uuid.uuid4().hex[:8] if sweep else ""
+    added = [
+        Item(uuid.uuid4().hex[:8], f"{name}: {label}" if label else name, variant.model_dump(), group)
+        for label, variant in expand(config, sweep or {})
+    ]
+    with _editing() as queue:
+        queue += added
+    return added
+
+
+def remove(*ids: str) -> None:
+    """Takes items off the queue. Their run folders stay."""
+    with _editing() as queue:
+        queue[:] = [item for item in queue if item.id not in ids]
+
+
+def move(item_id: str, places: int) -> None:
+    """Moves a waiting item later among those waiting, or sooner if `places` is negative."""
+    with _editing() as queue:
+        waiting = [item for item in queue if item.waiting]
+        for index, item in enumerate(waiting):
+            if item.id == item_id:
+                waiting.insert(max(0, index + places), waiting.pop(index))
+                break
+        queue[:] = [item for item in queue if not item.waiting] + waiting
+
+
+def standings() -> list[Standing]:
+    """How each item stands, in the queue's order, but with a sweep's finished runs best first."""
+    found = [_standing(item) for item in items()]
+    for group in {standing.item.sweep for standing in found} - {""}:
+        places = [
+            place
+            for place, s in enumerate(found)
+            if s.item.sweep == group and s.state == "finished" and s.eval_loss is not None
+        ]
+        ranked = sorted((found[place] for place in places), key=lambda standing: standing.eval_loss or 0)
+        for rank, (place, standing) in enumerate(zip(places, ranked, strict=True), 1):
+            found[place] = replace(standing, rank=rank)
+    return found
+
+
+def run_next(train: Callable[[RunConfig, Monitor], RunResult], monitor: Monitor) -> RunResult | None:
+    """Trains the first waiting item, if there is one. A failure is kept with the item, and raised."""
+    with _only_runner():
+        item = next((item for item in items() if item.waiting), None)
+        if item is None:
+            return None
+
+        def watch(event: Event) -> None:
+            if isinstance(event, RunStarted):
+                _update(item.id, run_dir=str(event.run_dir))
+                if item.sweep:
+                    RunFolder(event.run_dir).rename(item.name)
+            monitor.emit(event)
+
+        monitor.emit(Taken(item))
+        try:
+            return train(RunConfig.parse(item.settings), monitor.relay(watch))
+        except Cancelled:
+            raise
+        except Exception as error:
+            _update(item.id, error=str(explain(error) or repr(error)))
+            raise
+
+
+def _standing(item: Item) -> Standing:
+    if not item.run_dir:
+        return Standing(item, "failed" if item.error else "waiting", error=item.error)
+    if not Path(item.run_dir).exists():
+        return Standing(item, "removed")
+    entry = read_entry(Path(item.run_dir))
+    return Standing(item, entry.state, entry.eval_loss, error=entry.error)
+
+
+def _file() -> Path:
+    return paths.data_dir() / "queue.json"
+
+
+def _update(item_id: str, **changes: Any) -> None:
+    with _editing() as queue:
+        queue[:] = [replace(item, **changes) if item.id == item_id else item for item in queue]
+
+
+@contextmanager
+def _editing() -> Iterator[list[Item]]:
+    with FileLock(_file().with_suffix(".lock")):
+        queue = items()
+        yield queue
+        files.write_json(
+            _file(), {"format_version": FORMAT_VERSION, "items": [asdict(item) for item in queue]}
+        )
+
+
+@contextmanager
+def _only_runner() -> Iterator[None]:
+    try:
+        lock = FileLock(_file().with_suffix(".running"), timeout=0).acquire()
+    except Timeout:
+        raise StudioError(
+            "Another Whetstone is working through the queue.", "It will train what you add."
+        ) from None
+    with lock:
+        yield

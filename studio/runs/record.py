@@ -1,0 +1,121 @@
+"""A run's events, gathered into curves. A live run and a finished one take the same path."""
+
+import math
+from array import array
+from bisect import bisect_right
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from studio.config import RunConfig
+from studio.events import CheckpointSaved, Evaluation, Event, Log, RunStarted, Samples, Step
+from studio.runs.folder import RunFolder
+
+Floats = NDArray[np.float64]
+RECENT_STEPS = 50
+
+
+class Record:
+    def __init__(self, config: RunConfig | None = None, path: Path | None = None) -> None:
+        self.config, self.path = config, path
+        self.name = self.error = ""
+        self.state = "running"
+        self.total_steps = 0
+        self.curves: dict[str, tuple[array[float], array[float]]] = {}
+        self.checkpoints: list[int] = []
+        self.samples: list[Samples] = []
+        self.log: list[Log] = []
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        folder = RunFolder(path)
+        record, status = cls(folder.config(), folder.path), folder.status()
+        record.name, record.state, record.error = status.name, status.state, status.error
+        record.total_steps = status.total_steps
+        for event in folder.history():
+            record.add(event)
+        return record
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Step():
+                values = {key: value for key, value in vars(event).items() if key not in ("step", "extra")}
+                seconds = event.elapsed_s - (self.latest("elapsed_s") or 0)
+                if seconds > 0:
+                    values["tokens_per_s"] = (event.tokens - (self.latest("tokens") or 0)) / seconds
+                self._append(event.step, {**values, **event.extra})
+            case Evaluation():
+                extra = {f"eval_{key}": value for key, value in event.extra.items()}
+                self._append(event.step, {"eval_loss": event.eval_loss, **extra})
+            case RunStarted():
+                self.path, self.total_steps = event.run_dir, event.total_steps
+                self._rewind(event.step or -1)
+            case CheckpointSaved():
+                self.checkpoints.append(event.step)
+            case Samples():
+                self.samples.append(event)
+            case Log():
+                self.log.append(event)
+
+    def curve(self, key: str) -> tuple[Floats, Floats]:
+        steps, values = self.curves.get(key, ((), ()))
+        return np.array(steps, dtype=float), np.array(values, dtype=float)
+
+    def latest(self, key: str) -> float | None:
+        return self.curves[key][1][-1] if key in self.curves else None
+
+    @property
+    def step(self) -> int:
+        return int(self.curves["loss"][0][-1]) if "loss" in self.curves else 0
+
+    def recent_rate(self, key: str) -> float | None:
+        """How much "tokens" or "steps" has grown each second of late."""
+        steps, times = (part[-RECENT_STEPS:] for part in self.curves.get("elapsed_s", ((), ())))
+        if len(steps) < 2 or times[-1] <= times[0]:
+            return None
+        values = steps if key == "steps" else self.curves[key][1][-RECENT_STEPS:]
+        return (values[-1] - values[0]) / (times[-1] - times[0])
+
+    def seconds_left(self) -> float | None:
+        rate = self.recent_rate("steps")
+        return (self.total_steps - self.step) / rate if rate else None
+
+    def _append(self, step: int, values: Mapping[str, float]) -> None:
+        for key, value in values.items():
+            if isinstance(value, int | float):
+                if key not in self.curves:
+                    self.curves[key] = array("d"), array("d")
+                self.curves[key][0].append(step)
+                self.curves[key][1].append(value)
+
+    def _rewind(self, step: int) -> None:
+        """A resumed run takes the steps after its checkpoint again."""
+        kept = {key: bisect_right(steps, step) for key, (steps, _) in self.curves.items()}
+        self.curves = {k: (x[: kept[k]], y[: kept[k]]) for k, (x, y) in self.curves.items() if kept[k]}
+        self.checkpoints = [saved for saved in self.checkpoints if saved <= step]
+        self.samples = [samples for samples in self.samples if samples.step <= step]
+
+
+def smoothed(values: Floats) -> Floats:
+    """The mean of each value's neighbours on both sides, so that the curve does not lag. Gaps are skipped."""
+    count = len(values)
+    index = np.arange(count)
+    # The window narrows towards the start, where a loss falls fastest.
+    reach = np.minimum(math.ceil(math.sqrt(count) / 2), index)
+    low, high = index - reach, np.minimum(index + reach + 1, count)
+    finite = np.isfinite(values)
+    sums, counts = (np.concatenate([[0], np.cumsum(part)]) for part in (np.where(finite, values, 0), finite))
+    with np.errstate(invalid="ignore"):
+        return (sums[high] - sums[low]) / (counts[high] - counts[low])
+
+
+def format_duration(seconds: float) -> str:
+    minutes, hours = round(seconds / 60), seconds / 3600
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    if minutes < 60:
+        return f"{minutes} min"
+    return f"{minutes // 60} h {minutes % 60:02} min" if hours < 48 else f"{hours / 24:.1f} days"
