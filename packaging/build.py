@@ -22,8 +22,10 @@ def _self_extracting(stage: Path, *, offline: bool) -> Path:
         payload.add_wheels(release)
     out = DIST / f"Whetstone-{release.version}-linux-x86_64{'-offline-cpu' if offline else ''}.run"
     level = "1" if offline else "6"  # Wheels are compressed already.
-    help_text = stage.with_suffix(".txt")
-    help_text.write_text("Options of Whetstone's set-up go after two dashes. To list them, add: -- --help\n")
+    help_text = stage.with_suffix(".txt").relative_to(ROOT)  # makeself splits this path at spaces.
+    (ROOT / help_text).write_text(
+        "Options of Whetstone's set-up go after two dashes. To list them, add: -- --help\n"
+    )
     run(
         *("makeself", "--quiet", "--gzip", "--complevel", level, "--nox11", "--nomd5", "--nocrc", "--sha256"),
         *("--tar-format", "pax", "--tar-extra", "--owner=0 --group=0", "--help-header", help_text),

@@ -37,7 +37,7 @@ MACOS = Target("osx-arm64", "aarch64-apple-darwin")
 # loaded in place of the one that torch or Qt was built with.
 _UNWANTED_PACKAGES = (
     *("pip", "setuptools", "wheel", "packaging", "ld_impl", "zstd", "libpython", "readline", "ncurses"),
-    *("libgcc", "libgomp", "_openmp_mutex", "libstdcxx", "ucrt", "tzdata"),
+    *("libgcc", "libgomp", "_openmp_mutex", "libstdcxx", "ucrt", "tzdata", "libnsl", "libxcrypt"),
     *("xorg-", "libxcb", "pthread-stubs", "font", "libfreetype", "freetype", "libpng"),
 )
 _UNWANTED_FILES = shutil.ignore_patterns(
@@ -117,6 +117,7 @@ def assemble(target: Target, folder: Path) -> Release:
     no_caches = shutil.ignore_patterns("__pycache__")
     shutil.copytree(HERE / "whetstone_setup", folder / "whetstone_setup", ignore=no_caches)
     render_icon(folder / "icon.png", 256)
+    render_icon(folder / "icon-small.png", 48)
     bundled = sorted([*_add_python(target, folder), _add_uv(target, folder)])
     for name in ("LGPL-3", "GPL-3"):  # Qt's wheels come without them.
         shutil.copy(Path("/usr/share/common-licenses", name), folder / "licenses" / f"{name}.txt")

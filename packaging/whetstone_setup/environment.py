@@ -69,25 +69,31 @@ class Plan:
         return f"{self.torch.note} Up to {total} will be downloaded{rest}.".strip()
 
 
-def _download_size(wheel: Mapping[str, Any]) -> int:
-    if "size" in wheel:
-        return wheel["size"]
-    context = ssl.create_default_context()
-    if (bundled := Path(sys.prefix, "ssl", "cacert.pem")).exists():  # The installer's Python has its own.
-        context.load_verify_locations(bundled)
-    try:  # Not every index lists sizes.
-        request = urllib.request.Request(wheel["url"], method="HEAD", headers={"User-Agent": "whetstone"})
-        with urllib.request.urlopen(request, timeout=20, context=context) as response:
-            return int(response.headers.get("Content-Length", 0))
-    except OSError:
-        return 0
-
-
-def download_sizes(wheels: Wheels) -> dict[str, int]:
+def download_sizes(wheels: Wheels, environ: Mapping[str, str]) -> dict[str, int]:
     """The bytes to fetch for each package, leaving out files on this machine."""
+    context = ssl.create_default_context()
+    # The installer's Python does not know where the system keeps its certificates, and has its own.
+    for bundle in (Path(sys.prefix, "ssl", "cacert.pem"), Path(environ.get("SSL_CERT_FILE", ""))):
+        if bundle.is_file():
+            context.load_verify_locations(bundle)
+    proxy = {"https": environ["HTTPS_PROXY"]} if "HTTPS_PROXY" in environ else None
+    opener = urllib.request.build_opener(
+        urllib.request.ProxyHandler(proxy), urllib.request.HTTPSHandler(context=context)
+    )
+
+    def size(wheel: Mapping[str, Any]) -> int:
+        if "size" in wheel:
+            return wheel["size"]
+        try:  # Not every index lists sizes.
+            request = urllib.request.Request(wheel["url"], method="HEAD", headers={"User-Agent": "whetstone"})
+            with opener.open(request, timeout=20) as response:
+                return int(response.headers.get("Content-Length", 0))
+        except OSError:
+            return 0
+
     remote = {name: wheel for name, wheel in wheels.items() if wheel.get("url", "").startswith("http")}
     with ThreadPoolExecutor(8) as pool:
-        return dict(zip(remote, pool.map(_download_size, remote.values()), strict=True))
+        return dict(zip(remote, pool.map(size, remote.values()), strict=True))
 
 
 @dataclass(frozen=True)
@@ -123,7 +129,7 @@ class Recipe:
 
     def plan(self, build: str, python: Path) -> Plan:
         torch, wheels = self.resolve(build, python)
-        return Plan(build, torch, download_sizes(wheels))
+        return Plan(build, torch, download_sizes(wheels, self.environ))
 
     def install(self, plan: Plan, environment: Path, report: Report) -> None:
         """What was downloaded stays in uv's cache, so a second attempt goes on where the first stopped."""

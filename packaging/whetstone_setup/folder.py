@@ -26,12 +26,13 @@ from whetstone_setup.release import WHEELS, Release
 
 LOCK = ".whetstone"  # Also marks the folder as ours.
 _FOLDERS = ("envs", "cache", "releases")
-_OTHER_PROCESSES = """
-import psutil
+_FIND_RUNNING = """
+import psutil, sys
 me = psutil.Process()
 for process in psutil.process_iter(["cmdline"]):
-    if process not in (me, me.parent()):  # On Windows the parent is the environment's own launcher.
-        print(*(process.info["cmdline"] or [])[:1])
+    # On Windows the parent is the environment's own launcher.
+    if process not in (me, me.parent()) and sys.argv[1] in (process.info["cmdline"] or [""])[0]:
+        print("running:", process.pid)
 """
 
 
@@ -141,11 +142,12 @@ class Folder:
             if before and before.torch != torch:
                 shutil.rmtree(self.path / "cache", ignore_errors=True)
 
-    def _in_use(self, installed: Installed) -> list[Path]:
-        """The environments that a running program was started from."""
+    def _in_use(self, installed: Installed) -> bool:
+        """Whether a running program was started from any environment here."""
         python = python_in(self.environment(installed))
-        programs = run([python, "-I", "-X", "utf8", "-c", _OTHER_PROCESSES])[1] if python.exists() else ""
-        return [path for path in self.path.glob("envs/*") if str(path) in programs]
+        return (
+            python.exists() and "running:" in run([python, "-I", "-c", _FIND_RUNNING, self.path / "envs"])[1]
+        )
 
     def _tidy(self, now: Installed, running: Release) -> None:
         if self._in_use(now):  # A run in the old version goes on; the next set-up tidies.

@@ -100,6 +100,7 @@ def main(release: Release, arguments: list[str]) -> int:
         installed, start = window.install(session, fixed_folder=bool(options.dir), embedded=options.embedded)
         # After a failed or declined upgrade, the menu entry still opens the version that works.
         if start or (launching and not installed):
+            os.chdir(Path.home())  # Not the installer's temporary folder.
             return _start(session.folder, [])
         return 0 if installed else 1
     except (SetupError, OSError) as error:

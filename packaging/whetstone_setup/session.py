@@ -1,5 +1,6 @@
 """One visit to set-up: the choices that the terminal and the window both offer, and acting on them."""
 
+import platform
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,11 @@ class Session:
 
     @classmethod
     def begin(cls, release: Release, folder: Folder, build: str | None, *, menu: bool) -> "Session":
+        library, version = platform.libc_ver()
+        if library == "glibc" and tuple(map(int, version.split(".")[:2])) < (2, 34):
+            raise SetupError(
+                f"Qt needs glibc 2.34 (Ubuntu 22.04, Debian 12, RHEL 9), and this system has {version}."
+            )
         if release.offline:
             detected = hardware.Choice("cpu", "This offline installer trains on the CPU.")
             if build not in (None, "auto", "cpu"):

@@ -46,6 +46,7 @@ def _flat_style(root: tk.Tk) -> None:
     style.configure("Go.TButton", foreground=_PAPER, focuscolor=_PAPER, **accent)
     style.map("Go.TButton", **{name: [("disabled", _LINE), ("active", "#09665f")] for name in accent})
     style.configure("TEntry", padding=6)
+    style.map("TEntry", bordercolor=[("focus !disabled", _ACCENT)], lightcolor=[])
     style.configure("TCombobox", padding=6)
     style.map("TCombobox", fieldbackground=[("readonly", _PAPER)], foreground=[("disabled", _MUTED)])
     style.configure("TProgressbar", **(accent | {"bordercolor": "#eef0f4"}), troughcolor="#eef0f4")
@@ -74,7 +75,7 @@ def complain(text: str) -> None:
 def install(session: Session, *, fixed_folder: bool, embedded: bool) -> tuple[bool, bool]:
     """Whether Whetstone was installed, and whether the user asked to open it."""
     window = SetupWindow(_root(), session, fixed_folder=fixed_folder, embedded=embedded)
-    _root().deiconify()
+    _root().eval("tk::PlaceWindow . center")
     _root().mainloop()
     _root().destroy()
     _root.cache_clear()
@@ -108,9 +109,9 @@ class SetupWindow(ttk.Frame):
         self.pack(fill="both", expand=True)
         self.columnconfigure(0, weight=1, minsize=width * 0.8)
         self.rowconfigure(7, weight=1, minsize=body.metrics("linespace") * 4)
-        icon = tk.PhotoImage(master=self, file=session.release.path / "icon.png")
-        root.iconphoto(True, icon)
-        self._icon = icon.subsample(max(icon.width() // 48, 1))
+        self.rowconfigure(6, minsize=40)  # The window keeps its height when the bar appears.
+        root.iconphoto(True, tk.PhotoImage(master=self, file=session.release.path / "icon.png"))
+        self._icon = tk.PhotoImage(master=self, file=session.release.path / "icon-small.png")
 
         def row(widget: tk.Widget, number: int, above: int) -> None:
             widget.grid(row=number, column=0, columnspan=2, sticky="new", pady=(above, 0))
