@@ -77,9 +77,12 @@ def _add_python(target: Target, folder: Path) -> list[str]:
         if (info / "licenses").is_dir():
             shutil.copytree(info / "licenses", folder / "licenses" / name)
         notices.append(f"{name} {package['version']}: {package['license']}")
-    for library in runtime.glob("Library/bin/*.dll"):  # Beside python.exe they need no PATH.
-        library.replace(runtime / library.name)
-    shutil.rmtree(runtime / "Library/bin", ignore_errors=True)
+    if target == WINDOWS:  # Where Python looks for these when no conda environment is active.
+        for library in runtime.glob("Library/bin/*.dll"):
+            library.replace(runtime / library.name)
+        (runtime / "Library/lib").rename(runtime / "tcl")
+        (runtime / "Library/ssl").rename(runtime / "ssl")
+        shutil.rmtree(runtime / "Library")
     for link in list(runtime.rglob("*")):
         if not link.exists():  # It led to something that was left out.
             link.unlink()
