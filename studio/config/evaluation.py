@@ -1,11 +1,12 @@
-"""The [evaluation] section of a run file."""
+"""The [evaluation] section of a run file, and the settings for measuring any source."""
 
 from typing import Annotated
 
 from pydantic import Field
 
 from studio.config.base import Section, setting
-from studio.config.training import Auto
+from studio.config.data import DataConfig
+from studio.config.training import Auto, Bits, Count
 
 Prompt = Annotated[str, Field(min_length=1, max_length=20_000)]
 Seconds = Annotated[float, Field(gt=0)]
@@ -34,4 +35,23 @@ class EvaluationConfig(Section):
         "Sample length",
         "Tokens in each sample. Auto keeps them cheap next to the training.",
         advanced=True,
+    )
+
+
+class EvaluateConfig(Section):
+    source: str = setting(..., "Model", "A run, a checkpoint, a Hub name, a folder or a file.", min_length=1)
+    data: DataConfig  # All of `path` is measured; the validation settings are not used.
+    against: str | None = setting(None, "Compare with", "A model with the same tokens, such as the base.")
+    limit: Count | None = setting(None, "Examples", "Measure this many, picked at random. Empty: all.")
+    answers: Auto | Annotated[int, Field(ge=0)] = setting(
+        "auto",
+        "Answers",
+        "How many answers to write. Auto writes 16, or 256 short ones, for at most 30 seconds.",
+    )
+    device: str = setting("auto", "Device", "auto, cpu, mps or cuda:0.")
+    base_bits: Auto | Bits = setting(
+        "auto", "Base model bits", "8 or 4 bits take less memory. Auto follows the run that made the model."
+    )
+    trust_remote_code: bool = setting(
+        False, "Run the model's own code", "Some models bring Python code. Allow it only if you trust them."
     )

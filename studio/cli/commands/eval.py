@@ -1,0 +1,76 @@
+"""Measure a model on data: loss, perplexity, exact match and more.
+
+Without --data, SOURCE is a run folder, and is compared with its base on the examples that it held out.
+"""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from studio import jobs
+from studio.cli.answers import print_verdict
+from studio.config.evaluation import EvaluateConfig
+from studio.errors import StudioError
+from studio.events import Monitor, Text
+from studio.results.evaluation import Verdict
+
+_SETTINGS = ("against", "limit", "answers", "device", "base_bits", "trust_remote_code")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    helps = {name: info.description for name, info in EvaluateConfig.model_fields.items()}
+    parser.add_argument("source", metavar="SOURCE", help=helps["source"])
+    parser.add_argument("--data", metavar="FILE", help="The examples to measure it on.")
+    parser.add_argument(
+        "--map", action="append", metavar="PART=COLUMN", help="The column for a part, as in prompt=question."
+    )
+    parser.add_argument("--max-length", type=int, metavar="N", help="Tokens past this many are cut off.")
+    parser.add_argument("--against", metavar="SOURCE", help=helps["against"])
+    parser.add_argument("--limit", type=int, metavar="N", help=helps["limit"])
+    parser.add_argument("--answers", type=int, metavar="N", help=helps["answers"])
+    parser.add_argument("--device", help=helps["device"])
+    parser.add_argument("--base-bits", type=int, choices=(4, 8, 16), help=helps["base_bits"])
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", default=None, help=helps["trust_remote_code"]
+    )
+    parser.add_argument("--json", action="store_true", help="Print the results as JSON.")
+
+
+def run(args: argparse.Namespace, monitor: Monitor) -> None:
+    given = {
+        name: value
+        for name in (*_SETTINGS, "map", "max_length")
+        if (value := getattr(args, name)) is not None
+    }
+    if args.data is not None:
+        data = {"path": args.data, "columns": _columns(given.pop("map", []))}
+        if "max_length" in given:
+            data["max_length"] = given.pop("max_length")
+        verdict = jobs.evaluate(EvaluateConfig.parse({"source": args.source, "data": data, **given}), monitor)
+    elif given:
+        flag = next(iter(given)).replace("_", "-")
+        raise StudioError(f"--{flag} needs --data.", "A run's own verdict uses the run's settings.")
+    else:
+        from studio.jobs.evaluation import judge
+
+        verdict = judge(args.source, monitor)
+    monitor.emit(Text(""))  # clears the progress line
+    if args.json:
+        print(_as_json(verdict))
+    else:
+        print_verdict(verdict)
+
+
+def _columns(pairs: list[str]) -> dict[str, str]:
+    if bad := [pair for pair in pairs if "=" not in pair]:
+        raise StudioError(f"--map {bad[0]} names no column.", "Write it as in --map prompt=question.")
+    return dict(pair.split("=", 1) for pair in pairs)
+
+
+def _as_json(verdict: Verdict) -> str:
+    values = asdict(verdict)
+    wanted = (
+        ("base", "outcome", "headline", "sentences", "use_step", "samples") if verdict.base else ("samples",)
+    )
+    text = json.dumps({**values["scores"], **{key: values[key] for key in wanted}})
+    return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)  # JSON has no NaN.

@@ -1,0 +1,138 @@
+"""One question with its answers, and the buttons that turn them into training data."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from PySide6.QtCore import Signal
+from PySide6.QtGui import QGuiApplication
+from PySide6.QtWidgets import QFrame, QWidget
+
+from studio.errors import StudioError, explain
+from studio.gui.chat.text import TextBox
+from studio.gui.widgets.basics import Badge, Button, Label, column, row
+from studio.gui.widgets.panels import Card
+from studio.jobs import feedback
+from studio.results.evaluation import Answer
+
+_ENDINGS = {"stop": "", "length": ", cut off at the length limit", "cut": ", stopped"}
+
+
+class AnswerCard(Card):
+    picked = Signal()
+    corrected = Signal()
+
+    def __init__(self, name: str, comparing: bool) -> None:
+        self.box, self.badge, self.note = TextBox(), Badge(), Label("Waiting…", "small", elide=True)
+        self.box.setAccessibleName(f"Answer of {name}")
+        self.text = ""  # as the conversation holds it: the model's, or the last saved correction
+        self._comparing = comparing
+        self.copy = Button(on_click=self._copy, role="quiet", icon="copy", tip="Copy")
+        self.better = Button("Better", self._pick, role="quiet", icon="thumbs-up", tip="Save as a preference")
+        self.correct = Button(
+            "Correct", self._edit, role="quiet", icon="pencil-simple", tip="Write the answer"
+        )
+        self.discard = Button("Cancel", self.stop_editing, role="quiet")
+        self.save = Button("Save correction", self._save)
+        self._buttons = self.copy, self.better, self.correct, self.discard, self.save
+        heading = row((Label(name, "small", elide=True), 1), self.badge)
+        super().__init__(heading, self.box, None, row((self.note, 1), *self._buttons, gap=2), gap=6)
+        self.body.setContentsMargins(14, 10, 10, 6)
+        self._offer()
+
+    def extend(self, text: str) -> None:
+        self.note.setText("Answering…")
+        self.box.extend(text if self.box.text() else text.lstrip())
+
+    def finish(self, answer: Answer) -> None:
+        self.text = answer.text.strip()
+        self.note.setText(
+            f"{answer.tokens:,} token{'' if answer.tokens == 1 else 's'}{_ENDINGS[answer.ending]}"
+        )
+        self.stop_editing()
+
+    def stop_editing(self) -> None:
+        self.box.setPlainText(self.text)
+        self.box.set_editable(False)
+        self._offer(self.copy, self.correct, *([self.better] if self._comparing else []))
+
+    def _edit(self) -> None:
+        self.box.set_editable(True)
+        self.box.setFocus()
+        self._offer(self.discard, self.save)
+
+    def _offer(self, *offered: Button) -> None:
+        for button in self._buttons:
+            button.setVisible(button in offered)
+
+    def _copy(self) -> None:
+        QGuiApplication.clipboard().setText(self.text)
+
+    def _pick(self) -> None:
+        self.picked.emit()
+
+    def _save(self) -> None:
+        self.corrected.emit()
+
+
+class Turn(QWidget):
+    """`prompt` is the conversation up to and with the question. One of the answers continues it."""
+
+    saved = Signal()
+    failed = Signal(object)
+
+    def __init__(self, prompt: list[dict[str, Any]], names: Sequence[str]) -> None:
+        super().__init__()
+        self.prompt = prompt
+        self.cards = [AnswerCard(name, len(names) > 1) for name in names]
+        self._kept = self.cards[0]
+        self._rows: dict[feedback.Collection, feedback.Row] = {}
+        for card in self.cards:
+            card.picked.connect(self._pick)
+            card.corrected.connect(self._correct)
+        bubble = QFrame()
+        bubble.setProperty("role", "banner")
+        column(TextBox(self.question), on=bubble).setContentsMargins(14, 10, 14, 8)
+        column(row(None, (bubble, 3)), row(*((card, 1) for card in self.cards), gap=12), gap=10, on=self)
+
+    @property
+    def question(self) -> str:
+        return self.prompt[-1]["content"]
+
+    def messages(self) -> list[dict[str, Any]]:
+        """This turn's part of the conversation: none, if it was stopped before any answer."""
+        return [self.prompt[-1], {"role": "assistant", "content": self._kept.text}] if self._kept.text else []
+
+    def finish(self, answers: Sequence[Answer]) -> None:
+        for card, answer in zip(self.cards, answers, strict=True):
+            card.finish(answer)
+        if len(self.cards) > 1:
+            self._keep(self._kept, "Continues the chat", "neutral")
+
+    def _pick(self) -> None:
+        card, other = self.cards if self.sender() is self.cards[0] else reversed(self.cards)
+        if self._store(feedback.PREFERENCES, lambda: feedback.preference(self.prompt, card.text, other.text)):
+            self._keep(card, "Preferred", "success")
+
+    def _correct(self) -> None:
+        card = next(card for card in self.cards if card is self.sender())
+        if self._store(feedback.CORRECTIONS, lambda: feedback.correction(self.prompt, card.box.text())):
+            card.text = card.box.text().strip()
+            card.note.setText("")
+            card.stop_editing()
+            self._keep(card, "Corrected", "success")
+
+    def _store(self, collection: feedback.Collection, make_row: Callable[[], feedback.Row]) -> bool:
+        try:
+            new = make_row()
+            collection.add(new, replacing=self._rows.get(collection))
+        except (StudioError, OSError) as error:
+            self.failed.emit(explain(error) or StudioError(f"It could not be saved: {error}."))
+            return False
+        self._rows[collection] = new
+        self.saved.emit()
+        return True
+
+    def _keep(self, kept: AnswerCard, reason: str, tone: str) -> None:
+        self._kept = kept
+        for card in self.cards:
+            card.badge.set(reason if card is kept else "", tone)

@@ -1,0 +1,253 @@
+"""The Chat page."""
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from PySide6.QtCore import Signal
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QCheckBox, QPlainTextEdit, QWidget
+
+from studio import jobs
+from studio.config.chat import ChatConfig, SamplingConfig
+from studio.errors import StudioError
+from studio.events import Event, Monitor, Progress, Text
+from studio.gui.chat.text import Composer
+from studio.gui.chat.turn import Turn
+from studio.gui.widgets.basics import Button, Label, column, row, rule, set_tip
+from studio.gui.widgets.form import Form
+from studio.gui.widgets.panels import Banner, Card, EmptyState, Page, describe, scrolling
+from studio.gui.widgets.pickers import SourcePicker
+from studio.gui.worker import Task, Worker
+from studio.jobs import feedback
+from studio.jobs.lineage import base_of, short_name
+from studio.results.evaluation import Answer
+
+if TYPE_CHECKING:
+    from studio.jobs.chatting import Chat
+
+SETTINGS_WIDTH = 370
+
+
+class _Models:
+    """Keeps the models loaded between answers. Only the worker's thread calls it."""
+
+    def __init__(self) -> None:
+        self._chat: Chat | None = None
+
+    def reply(
+        self, config: ChatConfig, messages: list[dict[str, Any]], sampling: SamplingConfig, monitor: Monitor
+    ) -> tuple[Answer, ...]:
+        if not self._chat or self._chat.config != config:
+            self.release(monitor)
+            monitor.progress("Loading the model")
+            self._chat = jobs.Chat(config, monitor)
+        return self._chat.reply(messages, sampling, monitor)
+
+    def release(self, monitor: Monitor) -> None:
+        if self._chat:
+            self._chat.close()
+            self._chat = None
+
+
+class ChatView(Page):
+    train_requested = Signal(object)
+
+    def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
+        super().__init__("Chat", "Try a model, compare two, and keep the good answers to train on.", parent)
+        self._worker, self._models = worker, _Models()
+        self._task: Task | None = None
+        self._loaded = False
+        self._following = True
+        self.turns: list[Turn] = []
+
+        self.new_button = Button("New chat", self.new_chat, icon="plus")
+        self.settings_button = Button("Settings", self._arrange, icon="sliders-horizontal")
+        self.settings_button.setCheckable(True)
+        self.tools.addWidget(self.new_button)
+        self.tools.addWidget(self.settings_button)
+
+        self.source, self.other = SourcePicker(), SourcePicker("The model to compare it with")
+        self.source.field.setAccessibleName("Model")
+        self.other.field.setAccessibleName("Model to compare with")
+        self.compare = QCheckBox("Compare")
+        self.compare.toggled.connect(self._compare_toggled)
+        self.banner = Banner()
+        self.empty = EmptyState(
+            "chats-circle",
+            "Ask it something",
+            "Choose a run, a checkpoint, an export or a Hub model. Compare puts its base beside it.",
+        )
+        self._transcript = column(None, gap=18)
+        self.area = scrolling(self._transcript)
+        self.area.verticalScrollBar().rangeChanged.connect(self._follow)
+        self.area.verticalScrollBar().valueChanged.connect(self._scrolled)
+        self.composer = Composer()
+        self.composer.submitted.connect(self.send)
+        self.send_button = Button("Send", self.send, role="primary", icon="paper-plane-right")
+        self.stop_button = Button("Stop", self.stop, icon="stop")
+        self.train_buttons = {
+            kept: Button("", partial(self._train, kept), role="quiet", icon="graduation-cap")
+            for kept in (feedback.PREFERENCES, feedback.CORRECTIONS)
+        }
+        self.settings = self._settings_panel()
+
+        writing = row((self.composer, 1), self.send_button, self.stop_button)
+        conversation = column(self.banner, (self.empty, 1), (self.area, 1), writing)
+        self.body.addLayout(row((self.source, 1), self.compare, (self.other, 1), gap=14))
+        self.body.addLayout(row((conversation, 1), self.settings, gap=16), 1)
+        for place, button in enumerate(self.train_buttons.values()):
+            self.tools.insertWidget(place, button)
+        self._arrange()
+
+    def _settings_panel(self) -> Card:
+        self.system = QPlainTextEdit(placeholderText="Empty: the model's own", tabChangesFocus=True)
+        self.system.setAccessibleName("System prompt")
+        self.system.setFixedHeight(72)
+        self.sampling = Form(SamplingConfig)
+        self.loading = Form(ChatConfig, exclude=["sources"])
+        for form in (self.sampling, self.loading):
+            for line in form.rows.values():
+                if not isinstance(line.editor, QCheckBox):
+                    line.editor.setFixedWidth(84)
+        system = column(Label("System prompt", "strong"), self.system, gap=6)
+        panel = Card(scrolling(column(system, self.sampling, rule(), self.loading, None, margin=14)))
+        panel.body.setContentsMargins(1, 2, 1, 2)
+        panel.setFixedWidth(SETTINGS_WIDTH)
+        return panel
+
+    def open_source(self, source: str) -> None:
+        """Starts a new chat with this model."""
+        self.new_chat()
+        self.source.set_value(source)
+        self.other.set_value(None)
+        self._compare_toggled()
+        self.composer.setFocus()
+
+    def new_chat(self) -> None:
+        if self._task:
+            self._task.abandon()
+            self._task = None
+        while self.turns:
+            self._remove_last()
+        self.banner.clear()
+        self._arrange()
+
+    def send(self) -> None:
+        question = self.composer.toPlainText().strip()
+        if self._task or not question:
+            return
+        pickers = [self.source, self.other] if self.compare.isChecked() else [self.source]
+        if missing := next((picker for picker in pickers if not picker.value()), None):
+            self.banner.show_message("Choose a model first.", "warning")
+            missing.setFocus()
+            return
+        sampling, config = self.sampling.parse(), self.loading.parse(sources=[p.value() for p in pickers])
+        if not sampling or not config:
+            self.settings_button.setChecked(True)
+            self._arrange()
+            return
+        system = self.system.toPlainText().strip()
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [message for turn in self.turns for message in turn.messages()]
+        messages.append({"role": "user", "content": question})
+
+        turn = Turn(messages, [short_name(source) for source in config.sources])
+        turn.saved.connect(self._saved)
+        turn.failed.connect(self.banner.show_error)
+        self._transcript.insertWidget(len(self.turns), turn)
+        self.turns.append(turn)
+        self.composer.clear()
+        self.banner.clear()
+        self._loaded = self._following = True
+        self._task = self._worker.submit(
+            partial(self._models.reply, config, messages, sampling),
+            on_event=self._event,
+            on_done=self._answered,
+            on_error=self._take_back,
+            on_cancel=self._take_back,
+        )
+        self._arrange()
+
+    def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            if not self._heard_from_model():  # It may wait for hours behind a training run.
+                self._task.abandon()
+                self._take_back()
+
+    def release(self) -> None:
+        """Frees the models' memory. The conversation stays, and the next message loads them again."""
+        if self._loaded:
+            self._loaded = False
+            self._worker.submit(self._models.release)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self._arrange()
+
+    def _heard_from_model(self) -> bool:
+        return any(card.box.text() for card in self.turns[-1].cards)
+
+    def _event(self, event: Event) -> None:
+        cards = self.turns[-1].cards
+        if isinstance(event, Text):
+            cards[event.side].extend(event.text)
+        elif isinstance(event, Progress):
+            cards[0].note.setText(describe(event))
+
+    def _answered(self, answers: tuple[Answer, ...]) -> None:
+        self._task = None
+        self.turns[-1].finish(answers)
+        self._arrange()
+
+    def _take_back(self, error: StudioError | None = None) -> None:
+        """Returns an unanswered question to the message box, above anything typed since."""
+        self._task = None
+        self.composer.setPlainText(f"{self.turns[-1].question}\n{self.composer.toPlainText()}".strip())
+        self._remove_last()
+        if error:
+            self.banner.show_error(error)
+        self._arrange()
+
+    def _remove_last(self) -> None:
+        turn = self.turns.pop()
+        self._transcript.removeWidget(turn)
+        turn.hide()
+        turn.deleteLater()
+
+    def _compare_toggled(self) -> None:
+        source = self.source.value()
+        if self.compare.isChecked() and source and not self.other.value():
+            # A model against itself gives two draws to choose between.
+            self.other.set_value(base_of(source) or source)
+        self._arrange()
+
+    def _saved(self) -> None:
+        self.banner.clear()
+        self._arrange()
+
+    def _train(self, kept: feedback.Collection) -> None:
+        if source := self.source.value():
+            self.train_requested.emit(kept.run_config(source))
+        else:
+            self.banner.show_message("Choose the model to train first.", "warning")
+
+    def _scrolled(self, position: int) -> None:
+        self._following = position >= self.area.verticalScrollBar().maximum() - 8
+
+    def _follow(self, top: int, bottom: int) -> None:
+        if self._following:
+            self.area.verticalScrollBar().setValue(bottom)
+
+    def _arrange(self) -> None:
+        self.other.setVisible(self.compare.isChecked())
+        self.settings.setVisible(self.settings_button.isChecked())
+        self.empty.setVisible(not self.turns)
+        self.area.setVisible(bool(self.turns))
+        self.new_button.setEnabled(bool(self.turns))
+        self.send_button.setVisible(not self._task)
+        self.stop_button.setVisible(bool(self._task))
+        for kept, button in self.train_buttons.items():
+            count = kept.count()
+            button.set(f"Train on {count:,} {kept.noun}{'' if count == 1 else 's'}", "graduation-cap")
+            button.setVisible(count > 0)
+            set_tip(button, str(kept.path))

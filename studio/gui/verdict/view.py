@@ -1,0 +1,140 @@
+"""A run's verdict: what happened, the figures behind it, and answers before and after."""
+
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QGridLayout, QWidget
+
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.gui import theme
+from studio.gui.verdict.answers import AnswersCard, empty
+from studio.gui.widgets.basics import Button, Icon, Label, column, row, set_tip
+from studio.gui.widgets.panels import Banner, Card, EmptyState, ProgressPanel, scrolling
+from studio.gui.worker import Worker
+from studio.results.evaluation import Verdict
+from studio.runs.folder import RunFolder
+
+_LOOKS = {
+    "improved": ("check-circle", "success"),
+    "overfitted": ("warning", "warning"),
+    "worse": ("warning-circle", "error"),
+    "unchanged": ("minus-circle", "muted"),
+    "unknown": ("question", "muted"),
+}
+_CHANGES = {1: ("check", "success", "Better"), -1: ("warning", "warning", "Worse")}
+
+
+def _judge(run_dir: Path, monitor: Monitor) -> Verdict:
+    from studio.jobs.evaluation import judge
+
+    return judge(run_dir, monitor)
+
+
+class VerdictView(QWidget):
+    def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
+        super().__init__(parent)
+        self._run_dir = self._measuring = Path()
+        self.verdict: Verdict | None = None
+        self.cards: list[AnswersCard] = []
+        self.banner = Banner()
+        self.progress = ProgressPanel(worker)
+        self.progress.running_changed.connect(self._arrange)
+        self.measure_button = Button("Measure now", self.measure, role="primary")
+        self.again_button = Button("Measure again", self.measure, role="quiet", icon="arrow-clockwise")
+        self.empty = EmptyState("scales", "No verdict yet", "", self.measure_button)
+
+        self._icon, self.headline = Icon("question", size=26), Label(role="figure", wrap=True)
+        self.sentences = Label(wrap=True, selectable=True)
+        self.basis = Label(role="small", wrap=True)
+        self._figures = QGridLayout(horizontalSpacing=14, verticalSpacing=9)
+        self._figures.setColumnStretch(0, 1)
+        summary = Card(
+            row(self._icon, (self.headline, 1), gap=10),
+            self.sentences,
+            None,
+            row((self.basis, 1), self.again_button),
+        )
+        self._answers = column()
+        top = row((summary, 3), (Card(self._figures, None), 2), gap=theme.GAP)
+        self._content = scrolling(column(top, self._answers, None))
+        column(self.banner, self.progress, (self.empty, 1), (self._content, 1), on=self)
+        self.setContentsMargins(0, theme.GAP, 0, 0)
+        self._measurable = False
+        self._arrange()
+
+    def show_run(self, run_dir: str | Path) -> None:
+        """Shows the verdict that the run folder holds. Call it again when the run has ended."""
+        self._run_dir = Path(run_dir)
+        self.banner.clear()
+        self.verdict, self._measurable = None, False
+        try:
+            folder = RunFolder(self._run_dir)
+            self._measurable = folder.status().state != "running" and (
+                folder.final.exists() or bool(folder.checkpoints())
+            )
+            self.verdict = Verdict.load(self._run_dir)
+        except StudioError as error:
+            self.banner.show_error(error)
+        if self.verdict:
+            self._fill(self.verdict)
+        self._arrange()
+
+    def measure(self) -> None:
+        self.banner.clear()
+        self._measuring = self._run_dir
+        self.progress.run(
+            partial(_judge, self._run_dir),
+            "Measuring",
+            on_done=self._measured,
+            on_error=self.banner.show_error,
+        )
+
+    def _measured(self, verdict: Verdict) -> None:
+        if self._measuring == self._run_dir:
+            self.show_run(self._run_dir)
+
+    def _fill(self, verdict: Verdict) -> None:
+        self._icon.set(*_LOOKS[verdict.outcome])
+        self.headline.setText(verdict.headline)
+        self.sentences.setText(" ".join(verdict.sentences))
+        self.basis.setText(verdict.basis)
+
+        empty(self._figures)
+        right = Qt.AlignmentFlag.AlignRight
+        self._figures.addWidget(Label("Base" if verdict.base else "", "small"), 0, 1, right)
+        self._figures.addWidget(Label("Tuned", "small"), 0, 2, right)
+        for line, figure in enumerate(verdict.figures(), 1):
+            name = Label(figure.label)
+            set_tip(name, figure.help)
+            self._figures.addWidget(name, line, 0)
+            self._figures.addWidget(Label(figure.base, "muted"), line, 1, right)
+            self._figures.addWidget(Label(figure.value, "strong"), line, 2, right)
+            if figure.change:
+                picture, tint, word = _CHANGES[figure.change]
+                mark = Icon(picture, tint, 16)
+                mark.setAccessibleName(word)
+                set_tip(mark, word)
+                self._figures.addWidget(mark, line, 3)
+
+        empty(self._answers)
+        self.cards = []
+        for sample in verdict.samples:
+            base = [] if sample.base_answer is None else [("Base", sample.base_answer)]
+            self.cards.append(
+                AnswersCard(sample.prompt, [*base, ("Tuned", sample.answer), ("Expected", sample.expected)])
+            )
+            self._answers.addWidget(self.cards[-1])
+
+    def _arrange(self) -> None:
+        self._content.setVisible(bool(self.verdict))
+        self.empty.setVisible(not self.verdict)
+        self.empty.text.setText(
+            "Compare the tuned model with its base, on examples that it was not trained on."
+            if self._measurable
+            else "When the run ends, the tuned model is compared with its base here."
+        )
+        for button in (self.measure_button, self.again_button):
+            button.setVisible(self._measurable)
+            button.setEnabled(not self.progress.task)

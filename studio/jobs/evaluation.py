@@ -1,0 +1,152 @@
+"""Measures any source on any data, and gives the verdict on a run."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from studio.config.evaluation import EvaluateConfig
+from studio.data.dataset import Dataset
+from studio.engine import evaluate as exams
+from studio.engine import hardware, models
+from studio.engine.corpus import prepare
+from studio.engine.encoding import Encoder
+from studio.engine.generate import context_length
+from studio.engine.lineup import trained_bits
+from studio.engine.network import Network
+from studio.engine.tokenizer import load_tokenizer
+from studio.engine.verdict import conclude
+from studio.errors import StudioError
+from studio.events import Evaluation, Monitor, Step
+from studio.jobs.lineage import start_of
+from studio.results.evaluation import Verdict
+from studio.runs.folder import RunFolder, checkpoint_step
+from studio.sources import Source, resolve
+
+ANSWER_SECONDS = 30.0
+VERDICT_SHARE, VERDICT_SECONDS = 0.2, (20.0, 300.0)
+VERDICT_EXAMPLES = 2000
+LOSS_SHARE = 0.4  # of each model's time; the rest is for answers
+
+
+@dataclass(frozen=True)
+class _Examiner:
+    """Holds one model at a time, so that comparing two takes no more memory than using one."""
+
+    device: torch.device
+    dtype: torch.dtype
+    bits: int
+    trust: bool
+    loss_s: float
+    answers_s: float
+    monitor: Monitor
+
+    def marks(self, exam: exams.Exam, source: Source, name: str) -> exams.Marks:
+        options: dict[str, Any] = {"bits": self.bits, "trust_remote_code": self.trust}
+        model = models.load_model(source, self.device, self.dtype, self.monitor, **options)
+        try:
+            return exams.sit(
+                exam, Network(model, self.dtype), self.monitor, name, self.loss_s, self.answers_s
+            )
+        except RuntimeError as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+            raise StudioError(
+                f"There is not enough memory to measure {source.name}.", "Lower the length limit or the bits."
+            ) from None
+        finally:
+            del model
+            hardware.release_memory()
+
+    def compare(self, exam: exams.Exam, base: Source, tuned: Source, **history: Any) -> Verdict:
+        before = self.marks(exam, base, "the base model")
+        after = self.marks(exam.as_far_as(before), tuned, "the tuned model")
+        measured = Verdict(
+            exams.scores(exam, after, before),
+            exams.comparisons(exam, after, before),
+            exams.scores(exam, before, after),
+            step=history.pop("step", None),
+        )
+        return conclude(measured, exams.gains(before, after), pairs=len(exam.corpus[0]) == 2, **history)
+
+
+def _encoder(source: Source, max_length: int, train_on: str, trust: bool) -> Encoder:
+    context = context_length(models.load_config(source, trust_remote_code=trust))
+    return Encoder(load_tokenizer(source, trust_remote_code=trust), min(max_length, context), train_on)
+
+
+def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
+    """The source's scores on the data; with `against`, also the other model's, and what they mean."""
+    monitor = monitor or Monitor()
+    data = config.data.changed({"validation_split": 0, "validation_path": None})
+    dataset = Dataset.open(data, monitor)  # first, so that bad data is refused before any download
+    dataset.require_examples("data.path")
+    device, trust = hardware.pick_device(config.device), config.trust_remote_code
+    source = resolve(config.source, monitor)
+    base = resolve(config.against, monitor) if config.against else None
+    encoder = _encoder(source, data.max_length, data.train_on, trust)
+    if base and load_tokenizer(base, trust_remote_code=trust).get_vocab() != encoder.tokenizer.get_vocab():
+        raise StudioError(
+            f"{source.name} and {base.name} have different tokens, so their losses cannot be compared.",
+            "Measure each alone, and compare their answers.",
+            field="against",
+        )
+    corpus = prepare(data, encoder, monitor, pairs=dataset.kind == "pairs", seed=0).train
+    answers = None if config.answers == "auto" else config.answers
+    exam = exams.set_exam(corpus, limit=config.limit, answers=answers)
+    bits = trained_bits(source) if config.base_bits == "auto" else config.base_bits
+    answers_s = ANSWER_SECONDS if answers is None else math.inf
+    examiner = _Examiner(
+        device, hardware.pick_dtype("auto", device), bits, trust, math.inf, answers_s, monitor
+    )
+    if base:
+        return examiner.compare(exam, base, source)
+    marks = examiner.marks(exam, source, "the model")
+    return Verdict(exams.scores(exam, marks), exams.comparisons(exam, marks, None))
+
+
+def judge(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> Verdict:
+    """Compares a run's weights with the model it started from, and keeps the verdict in its folder."""
+    monitor = monitor or Monitor()
+    folder = RunFolder(run_dir)
+    if not folder.exists():
+        raise StudioError(f"{run_dir} is not a run folder.", "Give the data to measure it on, with --data.")
+    config, weights = folder.config(), folder.weights()
+    tuned, base = resolve(str(weights), monitor), resolve(start_of(folder), monitor)
+    encoder = _encoder(tuned, config.data.max_length, config.data.train_on, config.trust_remote_code)
+    data = prepare(
+        config.data,
+        encoder,
+        monitor.relay(_without_logs(monitor)),
+        pairs=config.objective.uses_pairs,
+        seed=config.training.seed,
+    )
+    if data.validation:
+        exam = exams.set_exam(data.validation, limit=VERDICT_EXAMPLES)
+    else:
+        exam = replace(exams.set_exam(data.train, answers=exams.SHOWN // 2), order=[], scored=False)
+
+    history = folder.history()
+    steps = [event for event in history if isinstance(event, Step)]
+    step = _step_of(weights)
+    seconds = config.evaluation.verdict_seconds
+    if seconds == "auto":
+        least, most = VERDICT_SECONDS
+        seconds = min(most, max(least, VERDICT_SHARE * steps[-1].elapsed_s if steps else 0))
+    device = hardware.pick_device(config.device)
+    dtype = hardware.pick_dtype(config.training.precision, device)
+    times = seconds / 2 * LOSS_SHARE, seconds / 2 * (1 - LOSS_SHARE)
+    verdict = _Examiner(
+        device, dtype, config.tuning.base_bits, config.trust_remote_code, *times, monitor
+    ).compare(
+        exam,
+        base,
+        tuned,
+        step=step,
+        curve=[event for event in history if isinstance(event, Evaluation) and event.step <= step],
+        kept_steps=[checkpoint_step(path) for path in folder.checkpoints()],
+    )
+    verdict.save(folder.path)
+    return verdict

@@ -1,0 +1,75 @@
+"""The answers that the user picked or corrected in chat, kept as data to train on."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from studio import files, paths
+from studio.config import RunConfig
+from studio.errors import StudioError
+
+Messages = Sequence[Mapping[str, Any]]
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Collection:
+    """A JSONL file in the user's data folder, and the objective that learns from it."""
+
+    noun: str
+    objective: str
+
+    @property
+    def path(self) -> Path:
+        return paths.data_dir() / "chat" / f"{self.noun}s.jsonl"
+
+    def count(self) -> int:
+        return len(self._lines())
+
+    def add(self, row: Row, replacing: Row | None = None) -> None:
+        """`replacing` is a row added earlier, about which the user has changed their mind."""
+        lines = self._lines()
+        if replacing and _line(replacing) in lines:
+            lines.remove(_line(replacing))
+        with files.new_file(self.path) as staged:
+            staged.write_bytes(b"".join(line + b"\n" for line in [*lines, _line(row)]))
+
+    def run_config(self, model: str) -> RunConfig:
+        return RunConfig.parse(
+            {"model": model, "data": {"path": str(self.path)}, "objective": {"kind": self.objective}}
+        )
+
+    def _lines(self) -> list[bytes]:
+        return (
+            [line for line in self.path.read_bytes().splitlines() if line.strip()]
+            if self.path.exists()
+            else []
+        )
+
+
+PREFERENCES = Collection("preference", "dpo")
+CORRECTIONS = Collection("correction", "sft")
+
+
+def preference(prompt: Messages, chosen: str, rejected: str) -> Row:
+    if not chosen.strip() or not rejected.strip() or chosen.strip() == rejected.strip():
+        raise StudioError("A preference needs two different answers.", "Ask again, or correct one instead.")
+    return {"prompt": list(prompt), "chosen": [_answer(chosen)], "rejected": [_answer(rejected)]}
+
+
+def correction(prompt: Messages, answer: str) -> Row:
+    if not answer.strip():
+        raise StudioError("The corrected answer is empty.", "Write the answer that you wanted.")
+    # The model's earlier answers are only context: the user did not vouch for them.
+    context = [{**message, "weight": 0} if message["role"] == "assistant" else message for message in prompt]
+    return {"messages": [*context, _answer(answer)]}
+
+
+def _answer(text: str) -> Row:
+    return {"role": "assistant", "content": text.strip()}
+
+
+def _line(row: Row) -> bytes:
+    return json.dumps(row, ensure_ascii=False).encode()

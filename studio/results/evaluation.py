@@ -1,0 +1,128 @@
+"""A model's answers and scores, and the verdict that compares it with its base."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from studio import files
+from studio.errors import StudioError
+
+FORMAT_VERSION = 1
+VERDICT_FILE = "verdict.json"
+
+Outcome = Literal["improved", "overfitted", "worse", "unchanged", "unknown"]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`ending` is "stop" if the model ended the answer itself, and "cut" if Stop or a time limit did."""
+
+    text: str
+    tokens: int
+    ending: Literal["stop", "length", "cut"]
+
+    @property
+    def shown(self) -> str:
+        return self.text.strip() + ("" if self.ending == "stop" else " …")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """None marks what does not apply to the data, or was not measured."""
+
+    loss: float | None
+    perplexity: float | None
+    exact_match: float | None
+    preference_accuracy: float | None
+    stop_rate: float | None
+    general_loss: float
+    examples: int  # behind the loss and the preference accuracy
+    tokens: int
+    answered: int  # behind the exact match and the stop rate
+
+
+@dataclass(frozen=True)
+class Comparison:
+    prompt: str
+    expected: str
+    answer: str
+    base_answer: str | None = None
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A line of the table of scores. `change` is 1 for better, -1 for worse, 0 for about the same."""
+
+    label: str
+    help: str
+    base: str
+    value: str
+    change: int
+
+
+# name, label, is a share (and higher is better), help
+_FIGURES = (
+    ("loss", "Loss", False, "How surprised the model is by the expected answers. Lower is better."),
+    ("perplexity", "Perplexity", False, "The loss as a number of equally likely tokens. Lower is better."),
+    ("exact_match", "Exact match", True, "Answers equal to the expected one, but for case and a full stop."),
+    ("preference_accuracy", "Preference accuracy", True, "Pairs whose chosen answer is likelier, token for token."),
+    ("stop_rate", "Stops by itself", True, "Answers that end within about twice the expected length."),
+    ("general_loss", "Loss on general text", False, "A clear rise means that the model is forgetting."),
+)  # fmt: skip
+NOTABLE = 0.02  # A change below 2%, or below 2 points of a share, is not called better or worse.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A model's scores and, when it was compared with a base, what they mean."""
+
+    scores: Scores
+    samples: tuple[Comparison, ...]
+    base: Scores | None = None
+    outcome: Outcome = "unknown"
+    headline: str = ""
+    sentences: tuple[str, ...] = ()
+    use_step: int | None = None  # the checkpoint to prefer to the final model
+    step: int | None = None  # of the run's weights that were measured
+
+    @property
+    def basis(self) -> str:
+        counts = ((self.scores.examples, "example"), (self.scores.answered, "answer"))
+        parts = [f"{count:,} {noun}{'' if count == 1 else 's'}" for count, noun in counts if count]
+        when = "" if self.step is None else f" at step {self.step:,}"
+        return f"Measured{when} on {' and '.join(parts) or 'general text'}."
+
+    def figures(self) -> list[Figure]:
+        lines = []
+        for name, label, share, help in _FIGURES:
+            value, base = getattr(self.scores, name), getattr(self.base, name, None)
+            if value is None:
+                continue
+            gain = 0.0 if base is None else value - base if share else (base - value) / max(base, 1e-9)
+            change = 1 if gain > NOTABLE else -1 if gain < -NOTABLE else 0
+            lines.append(Figure(label, help, _format(base, share), _format(value, share), change))
+        return lines
+
+    def save(self, run_dir: Path) -> None:
+        files.write_json(run_dir / VERDICT_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+
+    @staticmethod
+    def load(run_dir: Path) -> "Verdict | None":
+        """The verdict kept in a run folder, if there is one."""
+        path = run_dir / VERDICT_FILE
+        if not path.exists():
+            return None
+        try:
+            return TypeAdapter(Verdict).validate_python(files.read_json(path, FORMAT_VERSION))
+        except ValidationError:
+            raise StudioError(f"{path} is damaged.", "Measure the run again.") from None
+
+
+def _format(value: float | None, share: bool) -> str:
+    if value is None:
+        return ""
+    if share:
+        return f"{value:.0%}"
+    return f"{value:.3f}" if value < 10 else f"{value:,.1f}" if value < 1e6 else f"{value:.2e}"
