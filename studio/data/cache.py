@@ -27,10 +27,11 @@ def cached(identity: object, build: Callable[[Path], None], monitor: Monitor) ->
     if not folder.is_dir():
         root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(root / f"{key}.lock")
-        while not lock.is_locked:  # Another job is building the same thing.
-            monitor.check()
-            with suppress(Timeout):
+        while not lock.is_locked:
+            try:
                 lock.acquire(timeout=0.2)
+            except Timeout:
+                monitor.progress("Waiting for another job to prepare the same data")
         try:
             if not folder.is_dir():
                 _evict(root, key)

@@ -1,6 +1,7 @@
 """What a user should know about the data before training, each with the settings that would mend it."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from studio.results.data import Finding, Lengths, Remedy
 FEW_EXAMPLES = 50
 _BINS = 40
 _FAULTS = {
-    Fault.UNREADABLE: "cannot be read",
+    Fault.UNREADABLE: "unreadable",
     Fault.ENCODING: "bytes that are not text in the file's encoding",
     Fault.MALFORMED: "a part is missing or malformed",
     Fault.EMPTY_ANSWER: "the answer is empty",
@@ -78,6 +79,12 @@ def _suitability(selection: Selection, objective: str | None) -> Iterator[Findin
     elif dataset.kind == "pairs" and objective in ("sft", "distill"):
         text = "These are preference pairs. With this goal only the chosen answers are learned; DPO or ORPO uses both."
         yield Finding("wrong_goal", "warning", text)
+    if selection.validation is not None and (bad := int((~selection.validation.usable).sum())):
+        first = int(selection.validation.usable.argmin())
+        file, line = selection.validation.place(first)
+        text = f"{counted(bad, 'row')} of the validation file left out. Line {line} of {file}: "
+        level: Literal["warning", "error"] = "warning" if selection.validation.usable.any() else "error"
+        yield Finding("validation_rows", level, text + selection.validation.record(first)["reason"], bad)
     if 0 < kept < FEW_EXAMPLES and dataset.kind != "text" and dataset.about["complete"]:
         text = f"Only {counted(kept, 'example')}. A style usually takes {FEW_EXAMPLES} or more, and a task hundreds."
         yield Finding("few_examples", "warning", text)

@@ -156,12 +156,11 @@ def _by_columns(row: Row) -> list[Row]:
     columns = list(row.value.values()) if isinstance(row.value, dict) else []
     if columns and all(isinstance(c, dict) and c and all(map(str.isdigit, c)) for c in columns):
         return [Row(row.line, {name: c.get(key) for name, c in row.value.items()}) for key in columns[0]]
-    if columns and all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns):
-        if not any(isinstance(column[0], dict) for column in columns):
-            return [
-                Row(row.line, dict(zip(row.value, cells, strict=True)))
-                for cells in zip(*columns, strict=True)
-            ]
+    even = all(isinstance(c, list) and c and len(c) == len(columns[0]) for c in columns)
+    if even and not any(isinstance(column[0], dict) for column in columns):
+        return [
+            Row(row.line, dict(zip(row.value, cells, strict=True))) for cells in zip(*columns, strict=True)
+        ]
     return []
 
 

@@ -29,6 +29,8 @@ class Selection:
     ) -> None:
         self.dataset = dataset
         self.tokens = tokens
+        self.validation = validation
+        self.pairs = pairs
         self.limit = limit
         self.marks = {"duplicates": dataset.duplicates()}
         self.lengths: np.ndarray | None = None

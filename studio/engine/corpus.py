@@ -99,7 +99,7 @@ def _corpus(
     limit = encoder.max_length
     selection = Selection(data, dataset, tokens, held, pairs, limit)
     for finding in find(selection, data, "dpo" if pairs else None):
-        if finding.level != "error" and finding.code != "few_examples":
+        if finding.level != "error" and finding.code not in ("few_examples", "validation_rows"):
             text = f"Validation file: {finding.text}" if field != "data.path" else finding.text
             (monitor.warn if finding.level == "warning" else monitor.log)(text)
     used = tokens.used(dataset.kind, pairs)

@@ -130,6 +130,7 @@ class Encoder:
         # The template writes any BOS itself.
         if self._backend is None:
             return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        if self._backend.truncation or self._backend.padding:  # Saved in tokenizer.json, or left by a call.
+            self._backend.no_truncation()
+            self._backend.no_padding()
         return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]

@@ -72,7 +72,7 @@ class Template:
             answer = finished[len(prompt) :]
         else:  # The prompt holds something that the finished turn lacks: find where a known answer starts.
             head = self._render([*before, _REPLY], tools).rpartition(_MARK)[0]
-            answer = finished[len(os.path.commonprefix([head, finished])) :]
+            answer = finished[len(os.path.commonprefix([head, finished])) :]  # noqa: RUF071
         if prompt.rstrip().endswith("<think>") and "</think>" not in answer:
             # The prompt opens a thought, and the template drops it from finished turns.
             thought, closed, _ = message["content"].rpartition("</think>")

@@ -74,7 +74,7 @@ def _write(dataset: Dataset, encoder: Encoder, folder: Path, monitor: Monitor) -
                     sequences.append((row, len(side), side.trained.argmax() if side.trained.any() else 2**62))
             index.write(np.array(sequences, SEQUENCE).tobytes())
     flags.tofile(folder / "flags.bin")
-    files.write_json(folder / "about.json", {"refusals": refusals, "special": list(special)})
+    (folder / "about.json").write_text(json.dumps({"refusals": refusals, "special": list(special)}))
 
 
 def _flags(example: Example, encoder: Encoder) -> int:

@@ -47,6 +47,27 @@ class Lengths:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """Neighbouring tokens that are alike. `cut` ones lie past the length limit."""
+
+    text: str
+    trained: bool
+    special: bool
+    cut: bool
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """One sequence as the model sees it. `hidden` counts the tokens at its end that are too many to show."""
+
+    title: str
+    pieces: tuple[Piece, ...]
+    tokens: int
+    trained: int
+    hidden: int = 0
+
+
+@dataclass(frozen=True)
 class DataReport:
     """`rows` is `usable` plus the `problems`. It is not `complete` if only the first rows were read."""
 

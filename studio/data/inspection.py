@@ -1,0 +1,126 @@
+"""Looking through a dataset: its report, a line about each row, search, and saving it in one plain shape."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from studio import files
+from studio.config import DataConfig
+from studio.data.examples import Conversation, Document, Message, to_record
+from studio.data.findings import find, measure
+from studio.data.selection import Selection
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.results.data import DataReport, Problem
+
+_SUMMARY_CHARS = 200
+
+
+class Inspection:
+    def __init__(
+        self, config: DataConfig, selection: Selection, objective: str | None, context: int | None
+    ) -> None:
+        self.config = config
+        self.selection = selection
+        self.dataset = dataset = selection.dataset
+        self.doubtful = selection.doubtful()
+        # Without its problems, which can be millions.
+        self.report = DataReport(
+            shape=dataset.shape,
+            kind=dataset.kind,
+            rows=len(dataset),
+            usable=int(selection.kept.sum()),
+            complete=dataset.about["complete"],
+            columns=tuple(dataset.about["columns"]),
+            mapping=dataset.about["mapping"],
+            findings=tuple(find(selection, config, objective, context)),
+            lengths=measure(selection, context),
+        )
+
+    def problems(self) -> Iterator[Problem]:
+        for row in np.flatnonzero(~self.selection.kept):
+            yield Problem(*self.dataset.place(row), self.selection.remark(row))
+
+    def row_at(self, line: int) -> int:
+        """The first row that starts on this line, or else the one that runs through it."""
+        lines = np.where(self.dataset.index["line"] <= line, self.dataset.index["line"], -1)
+        return int(lines.argmax())
+
+    def summary(self, row: int) -> tuple[str, str]:
+        """The start of the row's prompt and of its answer, each on one line."""
+        if not self.dataset.usable[row]:
+            return _brief(self.dataset.record(row)["row"]), ""
+        example = self.dataset.example(row)
+        if isinstance(example, Document):
+            return _brief(example.text), ""
+        messages = example.messages if isinstance(example, Conversation) else example.prompt + example.chosen
+        asked, answered = (
+            next((_said(message) for message in messages if message["role"] == role), "")
+            for role in ("user", "assistant")
+        )
+        return _brief(asked), _brief(answered)
+
+    def turns(self, row: int) -> dict[str, list[tuple[str, str]]]:
+        """Who says what in the row, under a title for each side. This needs no model."""
+        if not self.dataset.usable[row]:
+            return {"As read": [("", self.dataset.record(row)["row"])]}
+        example = self.dataset.example(row)
+        if isinstance(example, Document):
+            return {"Text": [("", example.text)]}
+        sides = (
+            {"Conversation": example.messages}
+            if isinstance(example, Conversation)
+            else {"Chosen": example.prompt + example.chosen, "Rejected": example.prompt + example.rejected}
+        )
+        return {title: [(m["role"], _said(m)) for m in messages] for title, messages in sides.items()}
+
+    def search(self, text: str, monitor: Monitor) -> np.ndarray:
+        """Marks the rows that hold `text`, in any letter case."""
+        text = text.casefold()
+        stored = json.dumps(text, ensure_ascii=False)[1:-1]
+        found = np.zeros(len(self.dataset), bool)
+        for row, line in enumerate(self.dataset.lines()):
+            if row % 1000 == 0:
+                monitor.check()
+            if stored in line.decode().casefold():  # Quick, but it also finds the keys of the record.
+                found[row] = any(text in value.casefold() for value in _strings(json.loads(line)))
+        return found
+
+    def save(self, path: Path, monitor: Monitor) -> None:
+        """Writes the examples that training would use, in order, as JSON Lines."""
+        held = self.selection.validation
+        sources = self.dataset.paths + (held.paths if held is not None else [])
+        if path.is_dir() or (path.exists() and any(path.samefile(source) for source in sources)):
+            raise StudioError(f"{path} is a folder, or the data itself.", "Save under another name.")
+        with files.new_file(path) as staged, staged.open("w", encoding="utf-8", newline="\n") as file:
+            for done, example in enumerate(self.dataset.examples(self.selection.kept)):
+                if done % 1000 == 0:
+                    monitor.progress("Saving", done, self.report.usable, "rows")
+                record = {"text": example.text} if isinstance(example, Document) else to_record(example)
+                # Other tools split lines at these characters too.
+                file.write(json.dumps(record, ensure_ascii=False).translate(_LINE_BREAKS) + "\n")
+
+
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def _said(message: Message) -> str:
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    written = [f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})" for call in calls]
+    return "\n".join(filter(None, [message["content"], *written]))
+
+
+def _brief(text: str) -> str:
+    return " ".join(text[: 4 * _SUMMARY_CHARS].split())[:_SUMMARY_CHARS]
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        children = value if isinstance(value, list) else [v for key, v in value.items() if key != "role"]
+        for child in children:
+            yield from _strings(child)

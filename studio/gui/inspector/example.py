@@ -1,0 +1,127 @@
+"""One example as the model sees it: trained tokens coloured, special ones in bold, the cut marked."""
+
+from collections.abc import Sequence
+
+from PySide6.QtGui import QFont, QTextCharFormat, QTextCursor
+from PySide6.QtWidgets import QPlainTextEdit, QWidget
+
+from studio.gui import theme
+from studio.gui.widgets import Badge, Label, column, row
+from studio.results.data import Piece, Rendering
+
+CUT_MARK = " ✂ cut off here "
+_SHOWN_CHARS = 30_000  # Laying out more would hold up the window.
+
+
+def _style(colour: str, background: str | None = None, bold: bool = False) -> QTextCharFormat:
+    style = QTextCharFormat()
+    style.setForeground(theme.colour(colour))
+    if background:
+        fill = theme.colour(background)
+        fill.setAlpha(50)
+        style.setBackground(fill)
+    if bold:
+        style.setFontWeight(QFont.Weight.Bold)
+    return style
+
+
+class _Pane(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self._answer_at: int | None = None
+        self.title = Label(role="small", elide=True)
+        self.text = QPlainTextEdit(readOnly=True, tabChangesFocus=True, undoRedoEnabled=False)
+        self.text.setProperty("role", "mono")
+        self.text.setAccessibleName("The example")
+        column(self.title, (self.text, 1), gap=4, on=self)
+
+    def fill(self, renderings: Sequence[Rendering]) -> None:
+        self.setVisible(bool(renderings))
+        self.text.clear()
+        if not renderings:
+            return
+        cursor = QTextCursor(self.text.document())
+        cursor.beginEditBlock()
+        self._answer_at = None
+        several = len(renderings) > 1
+        self.title.setText(
+            "The template rewrites earlier turns, so each answer has its own sequence"
+            if several
+            else _heading(renderings[0])
+        )
+        for number, rendering in enumerate(renderings):
+            if several and cursor.position() < _SHOWN_CHARS:
+                cursor.insertText(
+                    "\n\n" * bool(number) + _heading(rendering) + "\n", _style("accent", bold=True)
+                )
+            if not self._write(cursor, rendering):
+                cursor.insertText("\n… the rest is too long to show", _style("faint"))
+                break
+        cursor.endEditBlock()
+        # A long prompt would hide the answer, which is what the user came to see.
+        cursor.setPosition(self._answer_at or 0)
+        self.text.setTextCursor(cursor)
+        self.text.centerCursor()
+
+    def _write(self, cursor: QTextCursor, rendering: Rendering) -> bool:
+        """False when not all of it was shown."""
+        was_cut = False
+        for piece in rendering.pieces:
+            if piece.cut and not was_cut:
+                cursor.insertText(CUT_MARK, _style("error", "error", bold=True))
+            was_cut = piece.cut
+            if self._answer_at is None and (piece.trained or piece.cut):
+                self._answer_at = cursor.position()
+            colour = "faint" if piece.cut else "text" if piece.trained or not rendering.trained else "muted"
+            room = max(_SHOWN_CHARS - cursor.position(), 0)
+            cursor.insertText(
+                piece.text[:room], _style(colour, "accent" if piece.trained else None, piece.special)
+            )
+            if len(piece.text) > room:
+                return False
+        return not rendering.hidden
+
+
+def _heading(rendering: Rendering) -> str:
+    counts = f"{rendering.tokens:,} tokens, {rendering.trained:,} trained" if rendering.tokens else ""
+    return " · ".join(filter(None, [rendering.title, counts]))
+
+
+class ExampleView(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.title, self.remark = Label(role="strong"), Label(role="small", wrap=True)
+        self.state, self._key = Badge(), Badge()
+        self.panes = (_Pane(), _Pane())
+        self._sides: list[Sequence[Rendering]] = []
+        heading = row(self.title, self.state, (self.remark, 1), self._key)
+        column(heading, (row(*((pane, 1) for pane in self.panes)), 1), gap=2, on=self)
+        theme.changed.connect(self._draw)
+        self._draw()
+
+    def set_heading(self, title: str, remark: str = "", kept: bool = True) -> None:
+        self.title.setText(title)
+        self.remark.setText(remark)
+        self.state.set("" if kept else "Left out", "error")
+
+    def show_tokens(self, renderings: list[Rendering], side_by_side: bool) -> None:
+        self._sides = [[one] for one in renderings] if side_by_side else [renderings]
+        self._key.set("Coloured text is learned" if any(one.trained for one in renderings) else "", "info")
+        self._draw()
+
+    def show_turns(self, sides: dict[str, list[tuple[str, str]]]) -> None:
+        """Plain messages, for when there are no tokens to show."""
+        renderings = []
+        for title, turns in sides.items():
+            pieces = []
+            for role, text in turns:
+                pieces += [
+                    Piece(f"{role}\n" if role else "", False, True, False),
+                    Piece(f"{text}\n\n", False, False, False),
+                ]
+            renderings.append(Rendering(title, tuple(pieces), 0, 0))
+        self.show_tokens(renderings, side_by_side=True)
+
+    def _draw(self) -> None:
+        for pane, renderings in zip(self.panes, [*self._sides, [], []], strict=False):
+            pane.fill(renderings)
