@@ -1,0 +1,76 @@
+"""The model card. It may be published, so it names files and folders without their paths."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+from studio.config import RunConfig
+from studio.files import format_bytes
+from studio.results.export import Exported
+
+_LIBRARIES = {"adapter": "peft", "safetensors": "transformers"}
+_USAGE = {
+    "adapter": '```python\nfrom peft import AutoPeftModelForCausalLM\n\nmodel = AutoPeftModelForCausalLM.from_pretrained(".")\n```',
+    "safetensors": '```python\nfrom transformers import pipeline\n\nchat = pipeline("text-generation", ".")\n'
+    'print(chat([{{"role": "user", "content": "Hello"}}]))\n```',
+    "gguf": "```sh\nollama create {name} -f Modelfile\nollama run {name}\n```\n\n"
+    "Or open `{file}` in LM Studio or llama.cpp.",
+    "gguf-adapter": "With a GGUF of the base model:\n\n```sh\nllama-cli -m BASE.gguf --lora {file}\n```",
+}
+
+
+def _code(text: str) -> str:
+    return "`{}`".format(re.sub(r"[`|\s]+", " ", text))
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "–" if value is None else format(value, form)
+
+
+def model_card(
+    name: str, metadata: Mapping[str, Any], run: RunConfig | None, models: Sequence[Exported]
+) -> str:
+    kind, base = metadata["format"], metadata["base_model"]
+    on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", base))
+    header = ModelCardData(
+        base_model=base if on_hub else None,
+        library_name=_LIBRARIES.get(kind, "gguf"),
+        pipeline_tag="text-generation",
+        tags=["whetstone", *([run.objective.kind, run.tuning.kind] if run else [])],
+    )
+    origin = f"Made with Whetstone from {_code(base if on_hub else Path(base).name)}, whose licence applies."
+    parts = [f"---\n{header.to_yaml()}\n---", f"# {name}", origin]
+    parts += ["## Use", _USAGE[kind].format(name=name, file=models[0].path.name)]
+    if run:
+        paths = [run.data.path] if isinstance(run.data.path, str) else run.data.path
+        facts = {
+            "Data": ", ".join(_code(Path(path).name) for path in paths),
+            "Objective": run.objective.kind,
+            "Tuning": run.tuning.kind + ("" if run.tuning.kind == "full" else f", rank {run.tuning.rank}"),
+            "Learning rate": f"{run.learning_rate:g}",
+            "Epochs begun": metadata["training_epochs"],
+            "Last training loss": _figure(metadata["final_loss"], ".4f"),
+        }
+        parts += ["## Training", "\n".join(f"- {key}: {value}" for key, value in facts.items())]
+    rows = ["| Type | Size | KL divergence | Same top token | Perplexity | Verdict |", "|---" * 6 + "|"]
+    for model in models:
+        check = model.check
+        figures = (_figure(check.kl_divergence, ".4f"), _figure(check.top_token_agreement, ".1%"))
+        cells = (
+            model.kind,
+            format_bytes(model.size_bytes),
+            *figures,
+            _figure(check.perplexity, ".3f"),
+            check.summary,
+        )
+        rows.append(f"| {' | '.join(cells)} |")
+    parts += ["## Check", "\n".join(rows)]
+    if (check := models[0].check).tokens:
+        parts.append(
+            f"The files were reloaded and compared with the trained model on {check.tokens:,} tokens of "
+            f"{check.measured_on}. Its own perplexity there is {_figure(check.trained_perplexity, '.3f')}."
+        )
+    return "\n\n".join(parts) + "\n"

@@ -1,0 +1,106 @@
+"""Compares a reloaded export with the trained model, and says in plain words how it came out."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from studio.engine.export.examples import Examples
+from studio.engine.export.merged import running_in_fp32
+from studio.engine.export.subject import Subject
+from studio.engine.export.vocabulary import PROBE
+from studio.engine.template import Template
+from studio.engine.tokens import Tokens
+from studio.results.export import Check, Verdict
+
+# Limits on the mean KL divergence, in nats per token.
+SAME, UNROUNDED_LIMIT, CLOSE, BROKEN = 0.002, 0.02, 0.1, 1.0
+SKIPPED = Check("skipped", "Not checked.")
+_BATCH_TOKENS = 1024
+
+
+class Reference:
+    """What the trained model predicts on the checked examples. Made before anything is merged."""
+
+    def __init__(self, subject: Subject, examples: Examples) -> None:
+        self._subject, self._examples = subject, examples
+        self._targets = torch.cat([torch.tensor(one.ids[one.trained]).long() for one in examples.checked])
+        # Half precision blurs the divergence by about 1e-7.
+        self._logprobs = [part.half() for part in self._predict(subject.model, "Running the trained model")]
+
+    def compare(self, model: Any, tokenizer: Any, label: str, *, rounded: bool) -> Check:
+        """`rounded` says that the format is meant to lose some precision."""
+        rows, targets = [], self._targets.split([len(part) for part in self._logprobs])
+        for saved, found, target in zip(self._logprobs, self._predict(model, label), targets, strict=True):
+            wanted = saved.float().log_softmax(-1)
+            divergence = torch.where(wanted > -math.inf, wanted.exp() * (wanted - found), 0).sum(-1)
+            agrees = saved.gather(1, found.argmax(-1, keepdim=True))[:, 0] == saved.amax(-1)
+            losses = [-one.gather(1, target[:, None])[:, 0] for one in (found, wanted)]
+            rows.append(torch.stack([divergence, agrees.float(), *losses], 1))
+        means = torch.cat(rows).double().mean(0)
+        kl, agreement, perplexity, trained = (*means[:2].clamp(min=0).tolist(), *means[2:].exp().tolist())
+        same_tokens, same_prompt = self._compare_text(tokenizer)
+        verdict, summary = judge(same_tokens, same_prompt, kl, agreement, rounded=rounded)
+        figures: Any = [
+            value if math.isfinite(value) else None for value in (kl, agreement, perplexity, trained)
+        ]
+        count, origin = len(self._targets), self._examples.origin
+        return Check(verdict, summary, same_tokens, same_prompt, *figures, tokens=count, measured_on=origin)
+
+    def _compare_text(self, reloaded: Any) -> tuple[bool, bool]:
+        own, examples = self._subject.tokenizer, self._examples
+        chats = [*examples.prompts, [{"role": "user", "content": PROBE}]]
+        prompts = list(map(self._subject.encoder.template.prompt, chats))
+        texts = (
+            prompts if examples.prompts else [PROBE, *(own.decode(one.ids[1:]) for one in examples.checked)]
+        )
+        ids = [tokenizer(texts, add_special_tokens=False).input_ids for tokenizer in (own, reloaded)]
+        return ids[0] == ids[1], list(map(Template(reloaded).prompt, chats)) == prompts
+
+    def _predict(self, model: Any, label: str) -> Iterator[Tensor]:
+        device, batches = self._subject.device, list(_batches(self._examples.checked))
+        for done, batch in enumerate(batches):
+            self._subject.monitor.progress(label, done, len(batches), "batches")
+            # Padding comes after the text, where a causal model cannot see it.
+            ids = pad_sequence([torch.tensor(one.ids).long() for one in batch], batch_first=True)
+            scored = pad_sequence([torch.tensor(one.trained[1:]) for one in batch], batch_first=True).to(
+                device
+            )
+            with (
+                running_in_fp32(model, device),
+                model.get_output_embeddings().register_forward_pre_hook(
+                    lambda _, args, scored=scored: (args[0][scored][None].float(),)
+                ),
+            ):
+                logits = model(input_ids=ids[:, :-1].to(device), use_cache=False).logits[0]
+            yield logits.float().log_softmax(-1).cpu()
+
+
+def _batches(items: list[Tokens]) -> Iterator[list[Tokens]]:
+    batch: list[Tokens] = []
+    for item in items:
+        if batch and max(map(len, [*batch, item])) * (len(batch) + 1) > _BATCH_TOKENS:
+            yield batch
+            batch = []
+        batch.append(item)
+    yield batch
+
+
+def judge(
+    same_tokens: bool, same_prompt: bool, kl: float, agreement: float, *, rounded: bool
+) -> tuple[Verdict, str]:
+    if not same_tokens:
+        return "failed", "Do not use it: it splits text into other tokens than the trained model does."
+    if not same_prompt:
+        return "failed", "Do not use it: its chat template writes another prompt than the trained model's."
+    if not math.isfinite(kl):
+        return "failed", "Do not use it: its predictions are not numbers."
+    agrees = f"the same next token {math.floor(agreement * 1000) / 10:g}% of the time"
+    if kl > (BROKEN if rounded else UNROUNDED_LIMIT):
+        return "failed", f"Do not use it: it does not behave like the trained model ({agrees})."
+    if kl > CLOSE:
+        return "degraded", f"Noticeably worse than the trained model: {agrees}. Try a larger type."
+    return "passed", f"{'Matches' if kl <= SAME else 'Close to'} the trained model: {agrees}."

@@ -1,0 +1,125 @@
+"""A finished export: its verdict, size against quality, and where to send it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from PySide6.QtWidgets import QWidget
+
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.files import format_bytes
+from studio.gui.widgets import Banner, Button, Combo, Label, ProgressPanel, Table, ask, column, reveal, row
+from studio.gui.widgets.dialogs import ask_text
+from studio.gui.widgets.plot import Plot
+from studio.jobs import publishing
+from studio.results.export import Exported, ExportResult
+
+_TONES = {"passed": "success", "degraded": "warning", "failed": "error", "skipped": "info"}
+
+
+def _cells(model: Exported) -> list[str]:
+    check = model.check
+    figures = ((check.kl_divergence, ".4f"), (check.top_token_agreement, ".1%"), (check.perplexity, ".2f"))
+    texts = ["–" if value is None else format(value, form) for value, form in figures]
+    return [model.kind, format_bytes(model.size_bytes), *texts, check.verdict.capitalize()]
+
+
+class Outcome(QWidget):
+    """The row selected in the table is the one that the verdict describes, and that goes to Ollama."""
+
+    def __init__(self, progress: ProgressPanel) -> None:
+        super().__init__()
+        self._progress, self._name = progress, ""
+        self.result: ExportResult | None = None
+        self.verdict, self.notice = Banner(), Banner()
+        self.table = Table(["Type", "Size", "KL", "Same token", "Perplexity", "Check"], stretch=5)
+        self.table.itemSelectionChanged.connect(self._show_selected)
+        self.basis = Label(role="small", wrap=True)
+        self.plot = Plot("Size against quality", "MB", x_label="Size (MB)", y_label="KL (lower is better)")
+        self.plot.setMinimumHeight(190)
+        self.open_button = Button("Open folder", self._open, icon="folder-open")
+        self.ollama_button = Button("Add to Ollama", self._add_to_ollama, icon="plus")
+        self.upload_button = Button("Upload…", self._upload, icon="cloud-arrow-up")
+        self.visibility = Combo({False: "Private", True: "Public"})
+        self.visibility.setAccessibleName("Visibility on the Hub")
+        self.visibility.setMinimumContentsLength(5)
+        actions = row(self.open_button, self.ollama_button, None, self.visibility, self.upload_button)
+        column(self.verdict, actions, self.notice, self.table, self.basis, (self.plot, 100), None, on=self)
+        progress.running_changed.connect(self._show_selected)
+
+    def show_result(self, result: ExportResult, name: str) -> None:
+        self.result, self._name = result, name
+        self.notice.clear()
+        self.table.set_rows([_cells(model) for model in result.models])
+        rows = self.table.verticalHeader().length()
+        self.table.setFixedHeight(self.table.horizontalHeader().sizeHint().height() + rows + 4)
+        self.table.selectRow([model.check.verdict for model in result.models].index(result.verdict))
+        self.plot.clear()
+        for colour, model in enumerate(result.models):
+            if (kl := model.check.kl_divergence) is not None:
+                x = [model.size_bytes / 2**20]
+                self.plot.set_series(model.kind, x, [kl], label=model.kind, colour=colour, style="points")
+        self.plot.setVisible(len(self.plot.series) > 1)
+        self.ollama_button.setVisible(result.format == "gguf" and publishing.has_ollama())
+        self._show_selected()
+
+    def _show_selected(self) -> None:
+        if not self.result or not 0 <= self.table.currentRow() < len(self.result.models):
+            return
+        model, idle = self.result.models[self.table.currentRow()], self._progress.task is None
+        check = model.check
+        prefix = f"{model.kind}: " if len(self.result.models) > 1 else ""
+        self.verdict.show_message(prefix + check.summary, _TONES[check.verdict])
+        basis = f"Reloaded and compared on {check.tokens:,} tokens of {check.measured_on}. " * bool(
+            check.tokens
+        )
+        if check.trained_perplexity:
+            basis += f"The trained model's perplexity there is {check.trained_perplexity:.2f}."
+        self.basis.setText(basis)
+        self.ollama_button.setEnabled(idle and check.verdict != "failed")
+        self.upload_button.setEnabled(idle and self.result.verdict != "failed")
+
+    def _open(self) -> None:
+        if self.result:
+            reveal(self.result.folder)
+
+    def _add_to_ollama(self) -> None:
+        result, index = self.result, self.table.currentRow()
+        assert result
+        text = f"The name that Ollama will know the {result.models[index].kind} file by."
+        if name := ask_text(self, "Add to Ollama", text, "Add", self._name):
+            self._send(
+                lambda monitor, overwrite: publishing.add_to_ollama(result, index, name, overwrite, monitor),
+                lambda _: f"Added. Try it in a terminal with: ollama run {name}",
+            )
+
+    def _upload(self) -> None:
+        result, public = self.result, self.visibility.value()
+        assert result
+        text = "Anyone will be able to download it." if public else "Only you will be able to see it."
+        if repo := ask_text(
+            self, "Upload to the Hub", f"A name, or owner/name. {text}", "Upload", self._name
+        ):
+            self._send(
+                lambda monitor, overwrite: publishing.upload(
+                    result, repo, monitor, public=public, overwrite=overwrite
+                ),
+                lambda address: f"Uploaded to {address}",
+            )
+
+    def _send(
+        self, job: Callable[[Monitor, bool], Any], say: Callable[[Any], str], overwrite: bool = False
+    ) -> None:
+        def refused(error: StudioError) -> None:
+            if error.field != "overwrite":
+                self.notice.show_error(error)
+            elif ask(self, "Replace it?", error.cause, "Replace", danger=True):
+                self._send(job, say, overwrite=True)
+
+        self.notice.clear()
+        self._progress.run(
+            lambda monitor: job(monitor, overwrite),
+            on_done=lambda value: self.notice.show_message(say(value), "success"),
+            on_error=refused,
+            light=True,
+        )

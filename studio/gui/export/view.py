@@ -1,0 +1,219 @@
+"""Choose a destination, see the sizes, and export."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from PySide6.QtWidgets import QStackedWidget, QWidget
+
+from studio import jobs
+from studio.config.export import DEFAULT_QUANT, ExportConfig
+from studio.errors import StudioError
+from studio.events import Event, Log, Monitor
+from studio.files import format_bytes
+from studio.gui.export.outcome import Outcome
+from studio.gui.export.types import TypeList
+from studio.gui.widgets import (
+    Banner,
+    Button,
+    Card,
+    Choice,
+    Combo,
+    EmptyState,
+    Form,
+    Label,
+    Page,
+    PathPicker,
+    ProgressPanel,
+    SourcePicker,
+    ask,
+    column,
+    row,
+    scrolling,
+)
+from studio.gui.worker import Task, Worker
+from studio.results.export import METADATA, ExportOptions, ExportResult
+
+_DESTINATIONS = {
+    "gguf": ("Ollama or LM Studio", "A GGUF file, small enough for a laptop.", "desktop"),
+    "safetensors": ("transformers or vLLM", "The whole model, as safetensors.", "stack"),
+    "adapter": ("Adapter only", "Just what was learned. It needs the base model.", "puzzle-piece"),
+}
+_ROWS = ("precision", "weighting", "check", "data", "calibration_tokens", "device", "trust_remote_code")
+
+
+def _look_up(config: ExportConfig, monitor: Monitor) -> tuple[ExportOptions, dict[str, str]]:
+    """The options, and a folder that is not taken yet for each format."""
+    from studio.jobs.exporting import export_options
+
+    options = export_options(config, monitor)
+    folders = {}
+    for kind in (*_DESTINATIONS, "gguf-adapter"):
+        paths = (options.folder / f"{options.name}-{kind}{f'-{n}' * (n > 1)}" for n in count(1))
+        folders[kind] = str(next(path for path in paths if not path.exists()))
+    return options, folders
+
+
+class ExportView(Page):
+    def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
+        super().__init__("Export", "Take your model to another program. Every export is checked.", parent)
+        self._worker = worker
+        self._looking: Task | None = None
+        self._destination = "gguf"
+        self._folders: dict[str, str] = {}
+        self.options: ExportOptions | None = None
+        self.source = SourcePicker()
+        self.source.setAccessibleName("Model")
+        self.source.setMinimumWidth(420)
+        self.source.changed.connect(self._source_changed)
+        self.tools.addWidget(self.source)
+        self.choices = {kind: Choice(*words) for kind, words in _DESTINATIONS.items()}
+        for kind, choice in self.choices.items():
+            choice.clicked.connect(lambda kind=kind: self.choose(kind))
+        self.types = TypeList()
+        self.types.set_value([DEFAULT_QUANT])
+        self.types.changed.connect(self._refresh)
+        self.adapter_kind = Combo(
+            {"adapter": "PEFT, for transformers and vLLM", "gguf-adapter": "GGUF, for llama.cpp"}
+        )
+        self.adapter_kind.setAccessibleName("Adapter format")
+        self.adapter_kind.changed.connect(self._refresh)
+        self.form = Form(ExportConfig, _ROWS, editors={"data": PathPicker()}, selector="format")
+        for name in ("precision", "trust_remote_code"):
+            self.form.editor(name).changed.connect(self._look_up)
+        self.banner, self.progress = Banner(), ProgressPanel(worker)
+        self.progress.running_changed.connect(self._refresh)
+        self.outcome = Outcome(self.progress)
+        self.results = QStackedWidget()
+        waiting = "The files are loaded again and compared with the trained model. The verdict appears here."
+        self.results.addWidget(EmptyState("seal-check", "Nothing exported yet", waiting))
+        self.results.addWidget(scrolling(column(self.outcome)))
+        self.out = PathPicker("A new folder", folder=True)
+        self.out.setAccessibleName("Folder")
+        self.out.changed.connect(self._folder_picked)
+        self.total = Label(role="muted")
+        self.export_button = Button("Export", self.export, role="primary", icon="export")
+        self._settings = Card(self.types, self.adapter_kind, self.form)
+        self.body.addLayout(row(*((choice, 1) for choice in self.choices.values()), gap=12))
+        self.body.addWidget(self.banner)
+        self.body.addLayout(row((scrolling(column(self._settings, None)), 4), (self.results, 5), gap=16), 1)
+        self.body.addWidget(self.progress)
+        self.body.addLayout(
+            row(Label("Save in", "strong"), (self.out, 1), self.total, self.export_button, gap=12)
+        )
+        self._refresh()
+
+    @property
+    def format(self) -> str:
+        return self.adapter_kind.value() if self._destination == "adapter" else self._destination
+
+    def open_source(self, source: str) -> None:
+        if self.progress.task:
+            self.banner.show_message(
+                "Wait for this export to finish, or cancel it, before choosing another model."
+            )
+        else:
+            self.source.choose(source)
+
+    def choose(self, destination: str) -> None:
+        self._destination = destination
+        self._refresh()
+
+    def export(self, overwrite: bool = False) -> None:
+        values: dict[str, Any] = {
+            "source": self.source.value(),
+            "format": self.format,
+            "overwrite": overwrite,
+        }
+        if not self.out.value():
+            self.banner.show_message("Choose a folder to save in.", "error")
+        elif config := self.form.parse(**values, out=self.out.value(), quants=self.types.value()):
+            self.banner.clear()
+            self.results.setCurrentIndex(0)
+            self.progress.run(
+                lambda monitor: jobs.export(config, monitor),
+                "Waiting to export",
+                on_event=self._event,
+                on_done=self._done,
+                on_error=self._failed,
+                on_cancel=lambda: self.banner.show_message("Cancelled. Nothing was written."),
+            )
+
+    def _source_changed(self) -> None:
+        self.options = None
+        self.results.setCurrentIndex(0)
+        self._look_up()
+
+    def _folder_picked(self) -> None:
+        """A folder such as Downloads is meant as the place for the export's own."""
+        folder = Path(self.out.value() or "").expanduser()
+        if self.out.value() and self.options and any(folder.glob("*")) and not (folder / METADATA).exists():
+            self.out.set_value(folder / f"{self.options.name}-{self.format}")
+
+    def _look_up(self) -> None:
+        if self._looking:
+            self._looking.abandon()
+        self._looking = None
+        self.banner.clear()
+        if source := self.source.value():
+            settings = {name: self.form.editor(name).value() for name in ("precision", "trust_remote_code")}
+            config = ExportConfig.parse({"source": source, "format": "safetensors", "out": ".", **settings})
+            self._looking = self._worker.submit(
+                lambda monitor: _look_up(config, monitor), on_done=self._found, on_error=self._not_found
+            )
+        self._refresh()
+
+    def _found(self, found: tuple[ExportOptions, dict[str, str]]) -> None:
+        new, suggested = self.options is None, self.out.value() in self._folders.values()
+        (self.options, self._folders), self._looking = found, None
+        if suggested:
+            self.out.set_value(None)
+        if new and self.types.value() == (DEFAULT_QUANT,):
+            self.types.set_value([self.options.default_quant])
+        if new and self.format in self.options.obstacles:
+            self._destination = "safetensors"
+        self._refresh()
+
+    def _not_found(self, error: StudioError) -> None:
+        self.options = self._looking = None
+        self.banner.show_error(error)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        sizes, obstacles = (self.options.sizes, self.options.obstacles) if self.options else ({}, {})
+        kind, idle = self.format, self.progress.task is None
+        for destination, choice in self.choices.items():
+            choice.set_chosen(destination == self._destination)
+            choice.setEnabled(idle and destination not in obstacles)
+            choice.text.setText(obstacles.get(destination, _DESTINATIONS[destination][1]))
+        self.types.setVisible(kind == "gguf")
+        self.types.show_sizes(sizes)
+        self.adapter_kind.setVisible(self._destination == "adapter")
+        self.form.set_values({"format": kind})
+        if self.out.value() in (None, *self._folders.values()):
+            self.out.set_value(self._folders.get(kind) if self.options else None)
+        kinds = {"gguf": self.types.value(), "safetensors": ("fp32", "bf16", "fp16")}.get(kind, (kind,))
+        total = sum(sizes.get(one, 0) for one in kinds)
+        self.total.setText("Working out sizes…" if self._looking else format_bytes(total) if total else "")
+        if kind in obstacles:
+            self.banner.show_message(obstacles[kind], "warning")
+        elif self.banner.text() in obstacles.values():
+            self.banner.clear()
+        for widget in (self.source, self._settings, self.out):
+            widget.setEnabled(idle)
+        self.export_button.setEnabled(idle and total > 0)
+
+    def _event(self, event: Event) -> None:
+        if isinstance(event, Log) and event.level == "warning":
+            self.banner.show_message(f"{self.banner.text()} {event.text}".strip(), "warning")
+
+    def _done(self, result: ExportResult) -> None:
+        self.results.setCurrentIndex(1)
+        self.outcome.show_result(result, self.options.name if self.options else "")
+
+    def _failed(self, error: StudioError) -> None:
+        if error.field == "overwrite":
+            if ask(self, "Replace the earlier export?", error.cause, "Replace", danger=True):
+                self.export(overwrite=True)
+        elif not self.form.show_error(error):
+            self.banner.show_error(error)
