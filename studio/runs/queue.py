@@ -1,5 +1,6 @@
 """Runs that wait their turn. The queue is one file, shared by the window and the command line."""
 
+import difflib
 import itertools
 import math
 import uuid
@@ -13,6 +14,7 @@ from filelock import FileLock, Timeout
 
 from studio import files, paths
 from studio.config import RunConfig
+from studio.config.base import setting_names
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, Monitor, RunStarted
 from studio.results.training import RunResult
@@ -71,6 +73,9 @@ def expand(config: RunConfig, sweep: Mapping[str, Sequence[Any]]) -> list[tuple[
         raise StudioError(
             "A setting of the sweep has no values.", "Give them with commas between, as in 8, 16."
         )
+    if unknown := [key for key in sweep if key not in setting_names(RunConfig)]:
+        nearest = difflib.get_close_matches(unknown[0], setting_names(RunConfig), 1, cutoff=0)[0]
+        raise StudioError(f"There is no setting named {unknown[0]}.", f"Did you mean {nearest}?")
     variants: list[tuple[str, RunConfig]] = []
     for values in itertools.product(*sweep.values()):
         changes = dict(zip(sweep, values, strict=True))

@@ -1,4 +1,5 @@
 import pytest
+from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFileDialog
 
 from studio.gui import theme
@@ -49,3 +50,32 @@ def dialogs(monkeypatch):
     monkeypatch.setattr(QFileDialog, "getExistingDirectory", lambda *_: str(answers.path))
     monkeypatch.setattr(dialog_module.QDesktopServices, "openUrl", answers.opened.append)
     return answers
+
+
+@pytest.fixture
+def window(qtbot, worker, monkeypatch, tmp_path):
+    """The main window, cut off from the Hub and from the models that this computer has."""
+    from huggingface_hub import constants
+
+    from studio.gui.window import Window
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    window = Window(worker)
+    window.resize(1280, 720)
+    window.show()
+    yield window
+    worker.shutdown()
+    window.hide()
+    window.deleteLater()
+
+
+@pytest.fixture
+def click(qtbot):
+    """A real mouse click, on something that the user can see and use."""
+
+    def click(widget):
+        assert widget.isVisible() and widget.isEnabled()
+        qtbot.mouseClick(widget, Qt.MouseButton.LeftButton)
+
+    return click

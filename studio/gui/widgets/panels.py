@@ -45,7 +45,9 @@ class Page(QWidget):
         self.title = Label(title, "title", elide=True)
         self.subtitle = Label(subtitle, "muted", elide=True)
         self.tools = row()
-        self.body = column(row((column(self.title, self.subtitle, gap=2), 1), self.tools), on=self)
+        header = row((column(self.title, self.subtitle, gap=2), 1), self.tools)
+        header.setContentsMargins(0, 0, 0, 6)
+        self.body = column(header, on=self)
         self.body.setContentsMargins(theme.MARGIN, 22, theme.MARGIN, 20)
 
 
@@ -62,7 +64,7 @@ class Choice(QFrame):
 
     clicked = Signal()
 
-    def __init__(self, title: str, text: str = "", icon: str | None = None) -> None:
+    def __init__(self, title: str, text: str = "", icon: str | None = None, *, large: bool = False) -> None:
         super().__init__()
         self.setProperty("role", "choice")
         self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
@@ -70,11 +72,15 @@ class Choice(QFrame):
         self.setAccessibleName(title)
         self.setAccessibleDescription(text)
         self.chosen = False
-        self.title, self.text = Label(title, "strong", elide=True), Label(text, "small", wrap=True)
+        self.title, self.text = (
+            Label(title, "heading" if large else "strong", elide=True),
+            Label(text, "muted" if large else "small", wrap=True),
+        )
         self.badge = Badge()
         self.body = column(row((self.title, 1), self.badge), self.text, gap=3)
-        self.body.setAlignment(Qt.AlignmentFlag.AlignVCenter)
-        row(*([Icon(icon, "accent", 28)] if icon else []), (self.body, 1), gap=14, margin=14, on=self)
+        self.body.setAlignment(Qt.AlignmentFlag.AlignVCenter if icon else Qt.AlignmentFlag.AlignTop)
+        picture, space = [Icon(icon, "accent", 40 if large else 28)] if icon else [], 22 if large else 14
+        row(*picture, (self.body, 1), gap=space, margin=space, on=self)
         self.text.setVisible(bool(text))
 
     def set_chosen(self, chosen: bool) -> None:

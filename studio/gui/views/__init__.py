@@ -1,0 +1,1 @@
+"""The screens about runs, and Settings."""

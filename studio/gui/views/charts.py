@@ -1,0 +1,107 @@
+"""A run's curves: the loss large, and the rest around it."""
+
+import textwrap
+from dataclasses import dataclass
+
+from PySide6.QtWidgets import QWidget
+
+from studio.events import Samples
+from studio.gui import theme
+from studio.gui.widgets import Card, Label, column, row, rule, scrolling
+from studio.gui.widgets.plot import Plot
+from studio.runs.record import Record, smoothed
+
+
+@dataclass(frozen=True)
+class Metric:
+    title: str
+    noisy: bool = True
+    scale: float = 1
+
+
+METRICS = {
+    "loss": Metric("Loss"),
+    "reward_margin": Metric("Reward margin"),
+    "reward_accuracy": Metric("Reward accuracy"),
+    "soft_loss": Metric("Soft loss (teacher)"),
+    "hard_loss": Metric("Hard loss (data)"),
+    "learning_rate": Metric("Learning rate", noisy=False),
+    "grad_norm": Metric("Gradient norm"),
+    "tokens_per_s": Metric("Tokens a second"),
+    "memory_bytes": Metric("Memory (GB)", noisy=False, scale=2**-30),
+}
+_OBJECTIVES = ("reward_margin", "reward_accuracy", "soft_loss", "hard_loss")
+_BELOW = ("learning_rate", "grad_norm", "tokens_per_s", "memory_bytes")
+
+
+class Glimpse(Card):
+    """One pinned prompt, with its first answer and its latest."""
+
+    def __init__(self) -> None:
+        self.prompt, self.when = Label(role="strong", wrap=True), Label(role="small")
+        self.before, self.after = Label(role="muted", wrap=True), Label(wrap=True)
+        self._later = rule()
+        parts = (
+            self.prompt,
+            rule(),
+            Label("Before training", "small"),
+            self.before,
+            self._later,
+            self.when,
+            self.after,
+        )
+        content = column(*parts, None, gap=7)
+        content.setContentsMargins(0, 0, 10, 0)
+        super().__init__(scrolling(content))
+        self.body.setContentsMargins(14, 14, 4, 8)
+
+    def show_samples(self, rounds: list[Samples]) -> None:
+        first, last = rounds[0], rounds[-1]
+        self.prompt.setText(_brief(first.prompts[0]))
+        self.before.setText(_brief(first.answers[0]))
+        self.when.setText(f"After step {last.step:,}")
+        self.after.setText(_brief(last.answers[0]))
+        for part in (self._later, self.when, self.after):
+            part.setVisible(last is not first)
+
+
+def _brief(text: str) -> str:
+    return textwrap.shorten(text, 150, placeholder=" …")
+
+
+class Charts(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.plots = {key: Plot(metric.title) for key, metric in METRICS.items() if key != "loss"}
+        self.plots["loss"] = Plot("Loss", empty="The curve starts with the first step. Lower is better.")
+        self._beside = QWidget()
+        column(*(self.plots[key] for key in _OBJECTIVES), on=self._beside)
+        self.glimpse = Glimpse()
+        top = row((self.plots["loss"], 2), (self._beside, 1), (self.glimpse, 1), gap=theme.GAP)
+        below = row(*((self.plots[key], 1) for key in _BELOW), gap=theme.GAP)
+        column((top, 2), (below, 1), on=self).setContentsMargins(0, theme.GAP, 0, 0)
+
+    def clear(self) -> None:
+        for plot in self.plots.values():
+            plot.clear()
+
+    def draw(self, record: Record) -> None:
+        for key, plot in self.plots.items():
+            steps, values = record.curve(key)
+            values *= METRICS[key].scale
+            checked = record.curve(f"eval_{key}")
+            name = "Training" if key == "loss" else ""
+            if METRICS[key].noisy:
+                plot.set_series("raw", steps, values, style="faint")
+                values = smoothed(values)
+            plot.set_series("training", steps, values, label=name)
+            if key == "loss" or len(checked[0]):
+                plot.set_series("validation", *checked, label="Validation", colour=1, style="dots")
+        self.plots["loss"].set_marks(record.checkpoints, "Checkpoint")
+        rounds = [samples for samples in record.samples if samples.answers]
+        self.glimpse.setVisible(bool(rounds))
+        if rounds:
+            self.glimpse.show_samples(rounds)
+        for key in _OBJECTIVES:
+            self.plots[key].setVisible(key in record.curves)
+        self._beside.setVisible(any(key in record.curves for key in _OBJECTIVES))

@@ -1,0 +1,125 @@
+"""Several runs on one plot, with the settings in which they differ."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QPixmap
+from PySide6.QtWidgets import QHeaderView
+
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.gui import theme
+from studio.gui.views.charts import METRICS, Metric
+from studio.gui.views.table import figure
+from studio.gui.widgets import Banner, Button, Combo, Page, ProgressPanel, Table, choose_save
+from studio.gui.widgets.plot import Plot
+from studio.gui.worker import Worker
+from studio.runs import compare
+from studio.runs.record import Record, format_duration, smoothed
+
+MAX_RUNS = 8  # one for each colour
+_METRICS = {"eval_loss": Metric("Validation loss", noisy=False), **METRICS, "loss": Metric("Training loss")}
+
+
+class CompareView(Page):
+    def __init__(self, worker: Worker) -> None:
+        super().__init__("Compare")
+        self.records: list[Record] = []
+        self.metric = Combo()
+        self.metric.setAccessibleName("Metric")
+        self.metric.setFixedWidth(180)
+        self.metric.changed.connect(self._draw)
+        self.png_button = Button("Save plot", self._save_plot, icon="image")
+        self.csv_button = Button("Save metrics", self._save_metrics, icon="table")
+        for tool in (self.metric, self.png_button, self.csv_button):
+            self.tools.addWidget(tool)
+        self.banner, self.progress = Banner(), ProgressPanel(worker)
+        self.plot, self.table = Plot(empty="Nothing to draw yet."), Table()
+        self.table.setTextElideMode(Qt.TextElideMode.ElideMiddle)
+        for part, stretch in ((self.banner, 0), (self.progress, 0), (self.plot, 3), (self.table, 2)):
+            self.body.addWidget(part, stretch)
+        theme.changed.connect(self._tabulate)
+
+    def show_runs(self, paths: Sequence[Path]) -> None:
+        def load(monitor: Monitor) -> list[Record]:
+            records: list[Record] = []
+            for path in paths[:MAX_RUNS]:
+                monitor.progress("Reading", len(records), len(paths[:MAX_RUNS]), "runs")
+                records.append(Record.load(path))
+            return records
+
+        self._loaded([])
+        self.banner.show_message(
+            f"These are the first {MAX_RUNS} of the runs chosen." if paths[MAX_RUNS:] else ""
+        )
+        self.progress.run(load, "Reading", on_done=self._loaded, on_error=self.banner.show_error, light=True)
+
+    def _loaded(self, records: list[Record]) -> None:
+        self.records = records
+        known = {key for record in records for key in record.curves}
+        self.metric.set_choices({key: metric.title for key, metric in _METRICS.items() if key in known})
+        self.subtitle.setText(
+            f"{len(records)} runs, and the settings in which they differ" if records[1:] else ""
+        )
+        for tool in (self.metric, self.png_button, self.csv_button):
+            tool.setEnabled(bool(known))
+        self._draw()
+        self._tabulate()
+
+    def _draw(self) -> None:
+        self.plot.clear()
+        if key := self.metric.value():
+            metric = _METRICS[key]
+            self.plot.title.setText(f"{metric.title}, smoothed" if metric.noisy else metric.title)
+            for number, (name, record) in enumerate(
+                zip(compare.labels(self.records), self.records, strict=True)
+            ):
+                steps, values = record.curve(key)
+                values = (smoothed(values) if metric.noisy else values) * metric.scale
+                style = "dots" if key == "eval_loss" else "line"
+                self.plot.set_series(str(number), steps, values, label=name, colour=number, style=style)
+
+    def _tabulate(self) -> None:
+        records = self.records
+        self.table.setColumnCount(len(records) + 1)
+        self.table.setHorizontalHeaderLabels(["", *compare.labels(records)])
+        header = self.table.horizontalHeader()
+        header.setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
+        header.setSectionResizeMode(0, QHeaderView.ResizeMode.ResizeToContents)
+        header.setTextElideMode(Qt.TextElideMode.ElideLeft)
+        for number in range(len(records)):
+            swatch = QPixmap(10, 10)
+            swatch.fill(theme.colour(number))
+            if item := self.table.horizontalHeaderItem(number + 1):
+                item.setIcon(swatch)
+        rows = {
+            "Validation loss": [figure(record.latest("eval_loss")) for record in records],
+            "Training time": [format_duration(t) if (t := r.latest("elapsed_s")) else "–" for r in records],
+            **(compare.differences(records) if records else {}),
+        }
+        self.table.set_rows(
+            [[name, *("–" if v is None else v for v in values)] for name, values in rows.items()]
+        )
+
+    def _save_plot(self) -> None:
+        if path := choose_save(self, "Save the plot", f"{self.metric.value()}.png", "Images (*.png)"):
+            self.plot.read_out(None)
+            if self.plot.grab().save(path, "PNG"):
+                self._saved(path)
+            else:
+                self.banner.show_error(StudioError(f"Cannot write {path}.", "Choose another folder."))
+
+    def _saved(self, path: str) -> None:
+        self.banner.show_message(f"Saved as {path}.", "success")
+
+    def _save_metrics(self) -> None:
+        if path := choose_save(self, "Save the metrics", "metrics.csv", "Tables (*.csv)"):
+            records = self.records
+            self.progress.run(
+                lambda _: compare.write_csv(Path(path), records),
+                "Saving",
+                on_done=lambda _: self._saved(path),
+                on_error=self.banner.show_error,
+                light=True,
+            )

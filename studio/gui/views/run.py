@@ -1,0 +1,236 @@
+"""One run: live while it trains, and replayed from its folder afterwards."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from PySide6.QtCore import QTimer, Signal
+from PySide6.QtGui import QShowEvent
+from PySide6.QtWidgets import QPlainTextEdit, QTabWidget, QWidget
+
+from studio.errors import StudioError
+from studio.gui import theme
+from studio.gui.trainer import Trainer
+from studio.gui.verdict import SamplesView, VerdictView
+from studio.gui.views.actions import RunActions, state_badge
+from studio.gui.views.charts import Charts
+from studio.gui.widgets import Badge, Banner, Button, Card, Label, Page, Stat, column, row
+from studio.gui.widgets.panels import ProgressBar, describe
+from studio.gui.worker import Task, Worker
+from studio.runs.catalog import RESUMABLE, method_name
+from studio.runs.folder import RunFolder
+from studio.runs.record import Record, format_duration
+
+REDRAW_MS = 100
+WATCH_MS = 3000  # for a run that another process is training
+
+
+class RunView(Page):
+    fix_requested = Signal(object, object)  # the settings of a run that could not start, and the error
+
+    def __init__(self, worker: Worker, trainer: Trainer, actions: RunActions) -> None:
+        super().__init__("")
+        self._worker, self._trainer, self._actions = worker, trainer, actions
+        self.record = Record()
+        self._live = False
+        self._loading: Task | None = None
+        self._drawn: object = None
+        self._logged = self._sampled = 0
+        self._state = ""
+
+        self.pause_button = Button("Pause", trainer.toggle_pause, icon="pause")
+        self.stop_button = Button("Stop", trainer.stop, icon="stop", tip="Saves a checkpoint to resume from.")
+        self.resume_button = Button("Resume", self._with_path(actions.resume), role="primary", icon="play")
+        self.chat_button = Button("Chat", self._with_path(actions.chat), icon="chats-circle")
+        self.export_button = Button("Export", self._with_path(actions.export), role="primary", icon="export")
+        self.more_button = Button("", self._more, icon="dots-three-bold", tip="More")
+        ending = self.chat_button, self.export_button, self.resume_button, self.more_button
+        for button in (self.pause_button, self.stop_button, *ending):
+            self.tools.addWidget(button)
+
+        self.banner, self.badge, self.bar = Banner(), Badge(), ProgressBar()
+        self.stage = Label(role="muted", elide=True)
+        self.stats = {name: Stat(name) for name in ("Loss", "Validation loss", "Tokens a second", "Time")}
+        progress = column(None, row(self.badge, (self.stage, 1)), self.bar, None, gap=8)
+        summary = Card(row((progress, 1), *self.stats.values(), gap=32))
+        summary.body.setContentsMargins(16, 10, 24, 10)
+        self.charts, self.samples, self.verdict = Charts(), SamplesView(), VerdictView(worker)
+        self.log = QPlainTextEdit(readOnly=True, maximumBlockCount=5000, tabChangesFocus=True)
+        self.log.setProperty("role", "mono")
+        log_tab = QWidget()
+        column(self.log, on=log_tab).setContentsMargins(0, theme.GAP, 0, 0)
+        self.tabs = QTabWidget()
+        for name, tab in {
+            "Charts": self.charts,
+            "Samples": self.samples,
+            "Verdict": self.verdict,
+            "Log": log_tab,
+        }.items():
+            self.tabs.addTab(tab, name)
+        self.tabs.currentChanged.connect(self._draw)
+        for widget in (self.banner, summary):
+            self.body.addWidget(widget)
+        self.body.addWidget(self.tabs, 1)
+
+        self._redraw = QTimer(self, singleShot=True, interval=REDRAW_MS)
+        self._redraw.timeout.connect(self._draw)
+        self._watch = QTimer(self, singleShot=True, interval=WATCH_MS)
+        self._watch.timeout.connect(self._reload)
+        trainer.changed.connect(self._trainer_changed)
+        actions.changed.connect(self._reload)
+
+    def show_live(self) -> None:
+        assert self._trainer.record
+        self._stop_loading()
+        self._live = True
+        self._adopt(self._trainer.record)
+
+    def show_run(self, path: Path) -> None:
+        if self._trainer.task and self._trainer.record and self._trainer.record.path == path:
+            self.show_live()
+            return
+        self._live = False
+        blank = Record(path=path)
+        blank.name, blank.state = path.name, "loading"
+        self._adopt(blank)
+        self._reload()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self._draw()
+
+    def _stop_loading(self) -> None:
+        self._watch.stop()
+        if self._loading:
+            self._loading.abandon()
+
+    def _reload(self) -> None:
+        path = self.record.path
+        if not path or not self.isVisible() or (self._live and self._trainer.task):
+            return
+        self._stop_loading()
+        self._live = False
+        self._loading = self._worker.submit(
+            lambda _: Record.load(path), on_done=self._adopt, on_error=self._damaged, light=True
+        )
+
+    def _damaged(self, error: StudioError) -> None:
+        self.record.state, self.record.error = "damaged", str(error)
+        self._draw()
+
+    def _adopt(self, record: Record) -> None:
+        if record is not self.record:
+            if not record.path or record.path != self.record.path:
+                self.charts.clear()
+                self.samples.clear()
+                self.tabs.setCurrentWidget(self.charts)
+            self.log.clear()
+            self.record, self._drawn, self._state = record, None, ""
+            self._logged = self._sampled = 0
+        self._draw()
+
+    def _trainer_changed(self) -> None:
+        if self._live and self._trainer.record is not self.record:
+            self.show_live()
+        elif self._live and not self._redraw.isActive():
+            self._redraw.start()
+
+    def _draw(self) -> None:
+        if not self.isVisible():
+            return
+        began, record = time.perf_counter(), self.record
+        state = self._trainer.state if self._live else record.state
+        if state != self._state:
+            self._state = state
+            self._show_state(state)
+        self._show_progress(state)
+        size = (
+            sum(len(steps) for steps, _ in record.curves.values()),
+            len(record.checkpoints),
+            len(record.samples),
+        )
+        if size != self._drawn and self.charts.isVisible():
+            self._drawn = size
+            self.charts.draw(record)
+        for samples in record.samples[self._sampled :]:
+            self.samples.add(samples)
+        for line in record.log[self._logged :]:
+            self.log.appendPlainText(f"Warning: {line.text}" if line.level == "warning" else line.text)
+        self._logged, self._sampled = len(record.log), len(record.samples)
+        warnings = sum(line.level == "warning" for line in record.log)
+        self.tabs.setTabText(3, f"Log ({warnings} warning{'s' * (warnings > 1)})" if warnings else "Log")
+        # Drawing takes its time from training, so a long run is redrawn less often.
+        self._redraw.setInterval(max(REDRAW_MS, round(30_000 * (time.perf_counter() - began))))
+        if state == "running" and not self._live:
+            self._watch.start()
+
+    def _show_state(self, state: str) -> None:
+        record = self.record
+        active = self._live and self._trainer.task is not None
+        folder = RunFolder(record.path) if record.path and state not in ("loading", "damaged") else None
+        has_weights = bool(folder and not active and (folder.final.exists() or folder.checkpoints()))
+        self.badge.set(*state_badge(state))
+        self.pause_button.setVisible(active)
+        self.pause_button.setEnabled(state not in ("preparing", "stopping"))
+        self.pause_button.set(
+            *(("Continue", "play") if state in ("paused", "pausing") else ("Pause", "pause"))
+        )
+        self.stop_button.setVisible(active)
+        self.stop_button.setEnabled(state != "stopping")
+        self.resume_button.setVisible(bool(folder) and state in RESUMABLE)
+        self.chat_button.setVisible(has_weights)
+        self.export_button.setVisible(has_weights and state == "finished")
+        self.more_button.setVisible(bool(record.path) and not active)
+        self.tabs.setTabEnabled(2, bool(folder))
+        if folder:
+            self.verdict.show_run(folder.path)
+        self.banner.clear()
+        if record.error or state == "cancelled":
+            fixable = self._live and record.config and not record.path
+            fix = partial(self.fix_requested.emit, record.config, self._trainer.failure)
+            text, tone = (
+                (record.error, "error") if record.error else ("The run had not begun to train.", "info")
+            )
+            self.banner.show_message(text, tone, [("Change settings", fix)] if fixable else [])
+        elif state == "interrupted":
+            self.banner.show_message(
+                "Whetstone ended while this run was training. Its checkpoints are safe.", "warning"
+            )
+        elif state == "finished" and self.verdict.verdict and self._live and self.charts.isVisible():
+            self.tabs.setCurrentWidget(self.verdict)
+
+    def _show_progress(self, state: str) -> None:
+        record, config = self.record, self.record.config
+        self.title.setText(record.name)
+        if config:
+            method = method_name(config.objective.kind, config.tuning.kind, config.tuning.base_bits)
+            self.subtitle.setText(f"{method}  ·  {config.model}")
+        else:
+            self.subtitle.setText(str(record.path or ""))
+        doing = self._trainer.progress if self._live and state != "paused" else None
+        epoch = record.latest("epoch")
+        place = f"Step {record.step:,} of {record.total_steps:,}" if record.total_steps else ""
+        place += f", epoch {epoch:.1f}" if epoch else ""
+        self.stage.setText("  ·  ".join(filter(None, [place, describe(doing) if doing else ""])))
+        if doing and state == "preparing":
+            self.bar.set(doing.done, doing.total)
+        else:
+            self.bar.set(record.step, record.total_steps or 1)
+        left = record.seconds_left() if state in ("running", "pausing", "paused") else None
+        self.stats["Time"].name.setText("Time left" if left else "Training time")
+        figures: dict[str, tuple[float | None, Callable[[float], str]]] = {
+            "Loss": (record.latest("loss"), "{:.3f}".format),
+            "Validation loss": (record.latest("eval_loss"), "{:.3f}".format),
+            "Tokens a second": (record.recent_rate("tokens"), "{:,.0f}".format),
+            "Time": (left or record.latest("elapsed_s"), format_duration),
+        }
+        for name, (value, written) in figures.items():
+            self.stats[name].set("–" if value is None else written(value))
+
+    def _with_path(self, action: Callable[[Path], Any]) -> Callable[[], Any]:
+        return lambda: self.record.path and action(self.record.path)
+
+    def _more(self) -> None:
+        if self.record.path:
+            self._actions.pop_up(self.record.path, self.more_button)

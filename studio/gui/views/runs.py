@@ -1,0 +1,139 @@
+"""The list of all runs."""
+
+import math
+from operator import attrgetter
+
+from PySide6.QtCore import QPoint, Qt, QTimer, Signal
+from PySide6.QtGui import QHideEvent, QKeySequence, QShortcut, QShowEvent
+from PySide6.QtWidgets import QLineEdit, QWidget
+
+from studio.files import format_bytes
+from studio.gui.views.actions import RunActions
+from studio.gui.views.table import STATUS, Column, RecordTable, figure
+from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
+from studio.gui.worker import Task, Worker
+from studio.runs.catalog import Entry, list_runs
+
+REFRESH_MS = 5000  # Runs from the command line come and go too.
+_COLUMNS = (
+    Column("Name", 0, attrgetter("name")),
+    Column(STATUS, 112, attrgetter("state")),
+    Column("Method", 116, attrgetter("method")),
+    Column(
+        "Steps",
+        104,
+        lambda e: f"{e.step:,} / {e.total_steps:,}" if e.total_steps else "–",
+        attrgetter("step"),
+    ),
+    Column("Loss", 76, lambda e: figure(e.loss), lambda e: math.inf if e.loss is None else e.loss),
+    Column(
+        "Validation",
+        100,
+        lambda e: figure(e.eval_loss),
+        lambda e: math.inf if e.eval_loss is None else e.eval_loss,
+    ),
+    Column("On disk", 88, lambda e: format_bytes(e.size), attrgetter("size")),
+    Column("Started", 124, lambda e: f"{e.created:%d %b, %H:%M}", attrgetter("created")),
+)
+
+
+def _tip(entry: Entry) -> str:
+    return "\n".join(filter(None, [entry.error, entry.model, entry.data, str(entry.path)]))
+
+
+class RunsView(Page):
+    open_requested = Signal(object)
+    new_requested = Signal()
+
+    def __init__(self, worker: Worker, actions: RunActions) -> None:
+        super().__init__("Runs")
+        self._worker, self._actions = worker, actions
+        self.entries: list[Entry] = []
+        self._listing: Task | None = None
+        self.search = QLineEdit(placeholderText="Search names, models and data", clearButtonEnabled=True)
+        self.search.setAccessibleName("Search")
+        self.search.setFixedWidth(280)
+        self.search.textChanged.connect(self._filter)
+        self.table = RecordTable(_COLUMNS, attrgetter("path"), _tip, sort_by=len(_COLUMNS) - 1)
+        self.table.selected.connect(self._arrange)
+        self.table.opened.connect(self._open)
+        self.table.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
+        self.table.customContextMenuRequested.connect(self._menu_at)
+        self.open_button = Button("Open", lambda: self._open(self.table.chosen()[0]))
+        self.compare_button = Button("Compare", self._compare, icon="chart-line")
+        self.trash_button = Button("", self._trash, icon="trash", tip="Move to trash")
+        self.more_button = Button("", self._more, icon="dots-three-bold", tip="More")
+        self.hint, self.banner = Label(role="small", elide=True), Banner()
+        buttons = self.open_button, self.compare_button, self.trash_button, self.more_button
+        self._list = QWidget()
+        column(row(self.search, None, *buttons), (self.table, 1), self.hint, on=self._list)
+        start = Button("New run", self.new_requested.emit, role="primary")
+        text = "Every run appears here, whether it began in this window or on the command line."
+        self.empty = EmptyState("list-bullets", "No runs yet", text, start)
+        self.body.addWidget(self.banner)
+        for part in (self._list, self.empty):
+            self.body.addWidget(part, 1)
+        self.empty.hide()
+        self._timer = QTimer(self, interval=REFRESH_MS)
+        self._timer.timeout.connect(self.refresh)
+        actions.changed.connect(self.refresh)
+        actions.trashed.connect(self.refresh)
+        QShortcut(QKeySequence.StandardKey.Find, self, self.search.setFocus)
+        QShortcut(QKeySequence.StandardKey.Delete, self, self._trash)
+        self._arrange()
+
+    def refresh(self) -> None:
+        if self._listing:
+            self._listing.abandon()
+        self._listing = self._worker.submit(
+            lambda _: list_runs(), on_done=self._listed, on_error=self.banner.show_error, light=True
+        )
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self.refresh()
+        self._timer.start()
+
+    def hideEvent(self, event: QHideEvent) -> None:
+        self._timer.stop()
+
+    def _listed(self, entries: list[Entry]) -> None:
+        self.entries = entries
+        size = format_bytes(sum(entry.size for entry in entries))
+        count = f"{len(entries):,} run{'s' * (len(entries) != 1)}"
+        self.subtitle.setText(f"{count}, {size} on disk" if entries else "")
+        self._list.setVisible(bool(entries))
+        self.empty.setVisible(not entries)
+        self.banner.clear()
+        self._filter()
+
+    def _filter(self) -> None:
+        self.table.set_rows([entry for entry in self.entries if entry.matches(self.search.text())])
+        self._arrange()
+
+    def _arrange(self) -> None:
+        chosen = self.table.chosen()
+        self.open_button.setEnabled(len(chosen) == 1)
+        self.more_button.setEnabled(len(chosen) == 1)
+        self.compare_button.setEnabled(sum(entry.state != "damaged" for entry in chosen) > 1)
+        self.trash_button.setEnabled(bool(chosen))
+        if self.entries and not self.table.rows:
+            self.hint.setText("No run has all of those words.")
+        else:
+            problem = chosen[0].error if len(chosen) == 1 else ""
+            self.hint.setText(problem or "Double-click a run to open it. Select several to compare them.")
+
+    def _open(self, entry: Entry) -> None:
+        self.open_requested.emit(entry.path)
+
+    def _compare(self) -> None:
+        self._actions.compare_requested.emit([e.path for e in self.table.chosen() if e.state != "damaged"])
+
+    def _trash(self) -> None:
+        self._actions.trash([entry.path for entry in self.table.chosen()])
+
+    def _more(self) -> None:
+        self._actions.pop_up(self.table.chosen()[0].path, self.more_button)
+
+    def _menu_at(self, point: QPoint) -> None:
+        if len(chosen := self.table.chosen()) == 1:
+            self._actions.pop_up(chosen[0].path, self.table.viewport().mapToGlobal(point))

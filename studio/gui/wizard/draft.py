@@ -1,0 +1,107 @@
+"""The run that the wizard is putting together: values as typed, which need not be valid yet. No Qt."""
+
+import functools
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from studio import paths
+from studio.config import DataConfig, RunConfig
+from studio.config.base import Section
+from studio.config.run import NEW_MODEL
+
+OBJECTIVES = {"example": ("sft",), "preference": ("dpo", "orpo"), "text": ("sft",), "distill": ("distill",)}
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    name: str
+    size: str
+    note: str
+    base: bool = False
+
+
+@functools.cache
+def suggestions(goal: str) -> list[Suggestion]:
+    table = tomllib.loads(paths.resource("models.toml").read_text(encoding="utf-8"))
+    return [model for entry in table["model"] if (model := Suggestion(**entry)).base == (goal == "text")]
+
+
+class Draft:
+    """Keys are dotted, as in "training.epochs". A setting that is absent has its default."""
+
+    def __init__(self) -> None:
+        self.goal = "example"
+        self.file = "run.toml"  # where it was last saved
+        self.values: dict[str, Any] = {"model": suggestions(self.goal)[0].name}
+
+    def __getitem__(self, key: str) -> Any:
+        if key in self.values:
+            return self.values[key]
+        section, _, name = key.rpartition(".")
+        model: Any = RunConfig.model_fields[section].annotation if section else RunConfig
+        field = model.model_fields[name]
+        return None if field.is_required() else field.get_default(call_default_factory=True)
+
+    def update(self, changes: Mapping[str, Any], without: Iterable[str] = ()) -> None:
+        merged = {key: value for key, value in self.values.items() if key not in without} | dict(changes)
+        self.values = {key: value for key, value in merged.items() if value is not None}
+
+    def load(self, config: RunConfig) -> None:
+        self.values, self.file = {}, "run.toml"
+        for name, value in config:
+            self.update(_flat(name, value) if isinstance(value, Section) else {name: value})
+        files = [config.data.path] if isinstance(config.data.path, str) else config.data.path
+        is_text = config.model.startswith(NEW_MODEL) or files[0].lower().endswith((".txt", ".md"))
+        goals = [goal for goal, kinds in OBJECTIVES.items() if config.objective.kind in kinds]
+        self.goal = goals[-1] if is_text else goals[0]
+
+    def build_on(self, earlier: RunConfig) -> None:
+        """Starts from an earlier run's result. Preferences are what usually follows."""
+        kept = {name: getattr(earlier, name) for name in ("device", "trust_remote_code")}
+        self.values = {"model": earlier.output_dir, **kept, **_flat("tuning", earlier.tuning)}
+        self.file = "run.toml"
+        self.set_goal("preference")
+
+    def set_goal(self, goal: str) -> None:
+        untouched = self["model"] == suggestions(self.goal)[0].name
+        self.goal = goal
+        if untouched or (self.is_new_model and goal not in ("text", "distill")):
+            self.set_model(suggestions(goal)[0].name)
+        if self["objective.kind"] not in OBJECTIVES[goal]:
+            stale = [key for key in self.values if key.startswith("objective.")]
+            self.update({"objective.kind": OBJECTIVES[goal][0]}, without=stale)
+        if goal == "distill" and not self["objective.teacher"]:
+            self.update({"objective.teacher": suggestions(goal)[1].name})
+
+    def set_model(self, name: str) -> None:
+        was_new = self.is_new_model
+        self.update({"model": name})
+        if self.is_new_model != was_new:  # An adapter on random weights learns next to nothing.
+            self.update({"tuning.kind": "full" if self.is_new_model else None, "tuning.base_bits": None})
+
+    def set_data(self, data: DataConfig) -> None:
+        self.update(_flat("data", data))
+
+    @property
+    def is_new_model(self) -> bool:
+        return str(self["model"]).startswith(NEW_MODEL)
+
+    def data(self) -> DataConfig:
+        return RunConfig.parse({"model": "any", "data": self._nested().get("data", {})}).data
+
+    def config(self) -> RunConfig:
+        """Raises a `StudioError` that names the first bad setting."""
+        return RunConfig.parse(self._nested())
+
+    def _nested(self) -> dict[str, Any]:
+        nested: dict[str, Any] = {}
+        for key, value in self.values.items():
+            section, _, name = key.rpartition(".")
+            (nested.setdefault(section, {}) if section else nested)[name] = value
+        return nested
+
+
+def _flat(name: str, section: Section) -> dict[str, Any]:
+    return {f"{name}.{key}": value for key, value in section}

@@ -1,0 +1,103 @@
+"""Step 6: what will happen, what it needs, and the same run as a command."""
+
+import os
+import shlex
+import subprocess
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtWidgets import QApplication, QGridLayout
+
+from studio.config import RunConfig
+from studio.config.settings import Settings
+from studio.errors import StudioError
+from studio.gui import theme
+from studio.gui.widgets import Banner, Button, Card, Label, column, row, scrolling
+from studio.gui.widgets.form import choice_label
+from studio.gui.wizard.draft import Draft
+from studio.gui.wizard.goal import GOALS
+from studio.gui.wizard.model import look_up
+from studio.gui.wizard.step import Step
+from studio.gui.wizard.sweep import SweepCard
+from studio.gui.worker import Task, Worker
+
+_LINES = ("Goal", "Model", "Data", "Trains", "Schedule", "Afterwards", "Saved in")
+
+
+def summary(config: RunConfig, goal: str) -> dict[str, str]:
+    data, tuning, training = config.data, config.tuning, config.training
+    files = ", ".join(Path(path).name for path in ([data.path] if isinstance(data.path, str) else data.path))
+    if data.validation_path:
+        files += f", with {Path(data.validation_path).name} for validation"
+    else:
+        share = f"{100 * data.validation_split:g}%" if data.validation_split else "nothing"
+        files += f", with {share} kept back for validation"
+    trains = (
+        "Every weight"
+        if tuning.kind == "full"
+        else f"A {choice_label(tuning.kind)} adapter of rank {tuning.rank}"
+    )
+    trains += f", on a {tuning.base_bits}-bit base" if tuning.base_bits != 16 else ""
+    trains += ", aware of quantization" if config.quantization.kind != "none" else ""
+    trains += f", pruning to {config.pruning.target:.0%}" if config.pruning.kind != "none" else ""
+    count, unit = (training.max_steps, "step") if training.max_steps else (training.epochs, "epoch")
+    teacher = f", taught by {config.objective.teacher}" if config.objective.kind == "distill" else ""
+    lines = (
+        f"{GOALS[goal][0]} ({choice_label(config.objective.kind)})",
+        config.model + teacher,
+        files,
+        trains,
+        f"{count:,.10g} {unit}{'s' * (count != 1)}, batches of {training.batch_size}, learning rate {config.learning_rate:g}",
+        "A verdict: the tuned model against its base" if config.evaluation.verdict else "No verdict",
+        config.output_dir or str(Settings.load().runs_path),
+    )
+    return dict(zip(_LINES, lines, strict=True))
+
+
+class ReviewStep(Step):
+    def __init__(self, draft: Draft, worker: Worker) -> None:
+        super().__init__(draft, worker)
+        self._lookup: Task | None = None
+        self.lines = {name: Label(wrap=name != "Saved in", elide=name == "Saved in") for name in _LINES}
+        table = QGridLayout()
+        table.setHorizontalSpacing(theme.PAD)
+        table.setVerticalSpacing(9)
+        table.setColumnStretch(1, 1)
+        for place, (name, label) in enumerate(self.lines.items()):
+            table.addLayout(column(Label(name, "muted"), None, gap=0), place, 0)
+            table.addWidget(label, place, 1)
+        self.gguf, self.sweep = Banner(), SweepCard()
+        self.command = Label(role="mono", elide=True)
+        copy = Button(
+            "",
+            lambda: QApplication.clipboard().setText(self.command.text()),
+            role="quiet",
+            icon="copy",
+            tip="Copy",
+        )
+        hint = Label("Save the run file, and this does the same in a terminal.", "small", wrap=True)
+        terminal = Card(hint, row((self.command, 1), copy), title="As a command", gap=4)
+        left = column(Card(table, title="What will happen"), self.gguf, terminal, None)
+        right = column(self.sweep, None)
+        column(self.banner, scrolling(row((left, 1), (right, 1), gap=theme.GAP)), on=self)
+
+    def enter(self) -> None:
+        try:
+            config = self.draft.config()
+            lines = summary(config, self.draft.goal)
+        except StudioError as error:
+            self.show_error(error)
+            return
+        for name, text in lines.items():
+            self.lines[name].setText(text)
+        words = ["whetstone", "train", self.draft.file]
+        self.command.setText(subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words))
+        self.sweep.show_config(config)
+        self.gguf.clear()
+        if self._lookup:
+            self._lookup.abandon()
+        self._lookup = self.worker.submit(
+            partial(look_up, config.model),
+            on_done=lambda obstacle: self.gguf.show_message(obstacle or "", "warning"),
+            light=True,
+        )

@@ -1,0 +1,44 @@
+"""What the wizard's steps have in common."""
+
+from collections.abc import Sequence
+
+from PySide6.QtWidgets import QGridLayout, QWidget
+
+from studio.errors import StudioError
+from studio.gui import theme
+from studio.gui.widgets import Banner
+from studio.gui.wizard.draft import Draft
+from studio.gui.worker import Worker
+
+
+class Step(QWidget):
+    """Shows the draft on `enter`, and writes each edit straight back to it."""
+
+    def __init__(self, draft: Draft, worker: Worker) -> None:
+        super().__init__()
+        self.draft, self.worker = draft, worker
+        self.banner = Banner()
+
+    def enter(self) -> None:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Raises a `StudioError` when the user cannot go on yet."""
+
+    def show_error(self, error: StudioError) -> None:
+        self.banner.show_error(error)
+
+
+def grid(cards: Sequence[QWidget], columns: int, layout: QGridLayout | None = None) -> QGridLayout:
+    """Cards in equal columns. Those that `layout` held before are deleted."""
+    layout = QGridLayout() if layout is None else layout
+    layout.setSpacing(theme.GAP)
+    while item := layout.takeAt(0):
+        if old := item.widget():
+            old.hide()
+            old.deleteLater()
+    for index, card in enumerate(cards):
+        layout.addWidget(card, *divmod(index, columns))
+    for index in range(columns):
+        layout.setColumnStretch(index, 1)
+    return layout

@@ -1,0 +1,165 @@
+"""The frame around the steps: where the user is, Back and Next, and run files."""
+
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from PySide6.QtCore import Signal
+from PySide6.QtGui import QKeySequence, QShortcut
+from PySide6.QtWidgets import QStackedWidget, QWidget
+
+from studio.config import RunConfig
+from studio.errors import StudioError, explain
+from studio.gui.widgets import Button, Page, choose_file, choose_save, row, rule
+from studio.gui.wizard.draft import Draft
+from studio.gui.wizard.step import Step
+from studio.gui.worker import Worker
+
+STEPS = {
+    "goal": ("What should it learn?", "Pick the one that matches the data you have."),
+    "data": ("Add your data", "See exactly what the model will learn."),
+    "model": ("Choose a model", "Smaller ones train faster; larger ones know more."),
+    "device": ("Choose a device", "Where the training runs, and whether it fits."),
+    "method": ("Set the method", "The defaults suit most data."),
+    "review": ("Review and start", "Nothing is trained until you press Start."),
+}
+_NAMES = list(STEPS)
+_STEP_OF_FIELD = {
+    "data.path": "data",
+    "data.columns": "data",
+    "model": "model",
+    "objective.teacher": "model",
+    "device": "device",
+}
+RUN_FILES = "Run files (*.toml)"
+
+
+class Wizard(Page):
+    start_requested = Signal(object)  # a RunConfig
+    queue_requested = Signal(object, object, bool)  # a RunConfig, a sweep's values, and whether to start
+
+    def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
+        super().__init__("", parent=parent)
+        self.draft, self._worker = Draft(), worker
+        self.current = _NAMES[0]
+        self._steps: dict[str, Step] = {}
+        self._stack = QStackedWidget()
+        self.crumbs = {}
+        self.tools.setSpacing(2)
+        for number, name in enumerate(STEPS, 1):
+            self.crumbs[name] = Button(f"{number}  {name.capitalize()}", partial(self.go, name), role="step")
+            self.crumbs[name].setCheckable(True)
+            self.tools.addWidget(self.crumbs[name])
+        self.open_button = Button("Open run file…", self._open, role="quiet", icon="folder-open")
+        self.save_button = Button("Save run file…", self._save, role="quiet", icon="floppy-disk")
+        self.back_button = Button("Back", lambda: self.go(_NAMES[_NAMES.index(self.current) - 1]))
+        self.queue_button = Button("Add to queue", lambda: self._finish(queue=True), icon="queue")
+        self.next_button = Button("Next", self._next, role="primary")
+        self.next_button.setMinimumWidth(104)
+        self.body.addWidget(self._stack, 1)
+        self.body.addWidget(rule())
+        ends = self.back_button, self.queue_button, self.next_button
+        self.body.addLayout(row(self.open_button, self.save_button, None, *ends))
+        self.body.setContentsMargins(28, 22, 28, 14)
+        QShortcut(QKeySequence.StandardKey.Open, self, self._open)
+        QShortcut(QKeySequence.StandardKey.Save, self, self._save)
+        QShortcut(QKeySequence("Ctrl+Return"), self, self._next)
+        self.step("goal").open_requested.connect(self.open_file)
+        self._show("goal")
+
+    def step(self, name: str) -> Any:
+        """Steps are built on first use, so that the window shows sooner."""
+        if name not in self._steps:
+            kind = getattr(import_module(f"studio.gui.wizard.{name}"), f"{name.capitalize()}Step")
+            self._steps[name] = kind(self.draft, self._worker)
+            self._stack.addWidget(self._steps[name])
+        return self._steps[name]
+
+    def go(self, name: str) -> None:
+        """Moves to a step, unless one before it needs attention."""
+        if self._passes(_NAMES[: _NAMES.index(name)]):
+            self._show(name)
+
+    def load(self, config: RunConfig, step: str = "review") -> None:
+        self.draft.load(config)
+        self._forget_sweep()
+        self._show(step)
+
+    def build_on(self, earlier: RunConfig) -> None:
+        self.draft.build_on(earlier)
+        self._forget_sweep()
+        self._show("goal")
+        text = f"This run starts from the result in {Path(self.draft['model']).name}. Choose what it learns next."
+        self.step("goal").banner.show_message(text)
+
+    def open_file(self, path: str | Path) -> None:
+        try:
+            self.load(RunConfig.load(path))
+        except (StudioError, OSError) as error:
+            self.step(self.current).banner.show_message(f"{Path(path).name} was not opened. {error}", "error")
+
+    def show_error(self, error: StudioError) -> None:
+        """Goes to the setting at fault."""
+        self._show(_STEP_OF_FIELD.get(error.field, "method") if error.field else "review")
+        self.step(self.current).show_error(error)
+
+    def _forget_sweep(self) -> None:
+        if "review" in self._steps:
+            self.step("review").sweep.reset()
+
+    def _passes(self, names: list[str]) -> bool:
+        try:
+            for name in names:
+                self.step(name).check()
+        except StudioError as error:
+            self.show_error(error)
+            return False
+        return True
+
+    def _show(self, name: str) -> None:
+        self.current = name
+        step = self.step(name)
+        step.banner.clear()
+        step.enter()
+        self._stack.setCurrentWidget(step)
+        self.title.setText(STEPS[name][0])
+        self.subtitle.setText(STEPS[name][1])
+        for other, crumb in self.crumbs.items():
+            crumb.setChecked(other == name)
+        self.back_button.setVisible(name != "goal")
+        self.save_button.setVisible(name != "goal")
+        self.queue_button.setVisible(name == "review")
+        self.next_button.set(*(("Start", "play") if name == "review" else ("Next", None)))
+
+    def _next(self) -> None:
+        if self.current == "review":
+            self._finish(queue=False)
+        else:
+            self.go(_NAMES[_NAMES.index(self.current) + 1])
+
+    def _finish(self, *, queue: bool) -> None:
+        if self._passes(_NAMES[:-1]) and (sweep := self.step("review").sweep.values()) is not None:
+            config = self.draft.config().anchored(Path.cwd())
+            if queue or sweep:
+                self.queue_requested.emit(config, sweep, not queue)
+            else:
+                self.start_requested.emit(config)
+
+    def _open(self) -> None:
+        if path := choose_file(self, "Open a run file", RUN_FILES):
+            self.open_file(path)
+
+    def _save(self) -> None:
+        if not self._passes(["method"] if self.draft["data.path"] else ["data"]):
+            return
+        if path := choose_save(self, "Save the run file", "run.toml", RUN_FILES):
+            banner = self.step(self.current).banner
+            try:
+                self.draft.config().anchored(Path.cwd()).save(path)
+            except OSError as error:
+                banner.show_message(str(explain(error) or error), "error")
+            else:
+                self.draft.file = path
+                self.step(self.current).enter()
+                banner.show_message(f"Saved as {path}.", "success")

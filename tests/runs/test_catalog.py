@@ -1,0 +1,97 @@
+import csv
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+from studio.cli.main import main
+from studio.events import Evaluation, RunStarted
+from studio.runs import catalog, compare
+from studio.runs.record import Record, format_duration, smoothed
+from tests.stored_runs import step
+
+
+def test_an_entry_has_the_key_figures(stored):
+    path = stored("Tickets", changes={"tuning.base_bits": 4})
+    [entry] = catalog.list_runs()
+    assert (entry.name, entry.state, entry.method) == ("Tickets", "finished", "SFT, QLoRA")
+    assert (entry.step, entry.loss, entry.eval_loss) == (3, 1.0, 1.5)
+    assert entry.size == sum(file.stat().st_size for file in path.rglob("*"))
+    assert (
+        entry.matches("QLORA tick") and entry.matches("questions.jsonl") and not entry.matches("tickets dpo")
+    )
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("status.json", b"{"),
+        ("status.json", b"{}"),
+        ("status.json", None),
+        ("run.toml", b"\xff\xfe"),
+        ("run.toml", b"model = 3"),
+        ("run.toml", None),
+    ],
+)
+def test_a_damaged_run_is_shown_so_and_harms_no_other(stored, name, content):
+    stored("Sound")
+    file = stored("Broken") / name
+    file.unlink() if content is None else file.write_bytes(content)
+    states = {entry.state: entry for entry in catalog.list_runs()}
+    assert states["finished"].name == "Sound"
+    assert str(file.parent) in states["damaged"].error
+
+
+def test_a_moved_run_opens_where_it_is(stored, tmp_path):
+    moved = shutil.move(stored("Moved"), tmp_path / "elsewhere")
+    record = Record.load(moved)
+    assert record.config.output_dir == str(moved)
+    assert list(record.curve("loss")[1]) == [3, 2, 1]
+
+
+def test_resuming_drops_the_steps_after_the_checkpoint(tmp_path):
+    record = Record()
+    for event in [Evaluation(0, 9), step(1, 3), step(2, 2), step(3, 1), Evaluation(3, 8)]:
+        record.add(event)
+    record.add(RunStarted(tmp_path, 2, 10))
+    record.add(step(3, 0.5))
+    assert [list(part) for part in record.curve("loss")] == [[1, 2, 3], [3, 2, 0.5]]
+    assert record.latest("eval_loss") == 9
+    assert (record.latest("tokens_per_s"), record.recent_rate("tokens"), record.seconds_left()) == (
+        50,
+        50,
+        14,
+    )
+
+
+def test_smoothing_is_the_mean_of_the_neighbours_and_skips_gaps():
+    assert list(smoothed(np.array([9, 3, math.nan, 1]))) == [9, 6, 2, 1]
+    assert list(smoothed(np.array([]))) == []
+
+
+def test_durations():
+    assert [format_duration(s) for s in (0.2, 75, 3590, 7500)] == ["1 s", "75 s", "1 h 00 min", "2 h 05 min"]
+
+
+def test_only_settings_that_differ_are_listed(stored):
+    records = [Record.load(stored("Same", changes={"tuning.rank": rank})) for rank in (8, 32)]
+    assert compare.differences(records) == {"tuning.rank": [8, 32]}
+    assert compare.labels(records) == ["Same #1", "Same #2"]
+
+
+def test_the_command_lists_compares_and_saves_metrics(stored, tmp_path, capsys):
+    first, second = stored("=1+1", losses=[2.5, math.nan, 1.25]), stored("Wide", changes={"tuning.rank": 64})
+    assert main(["runs", "--search", "wide", "--json"]) == 0
+    assert [row["path"] for row in json.loads(capsys.readouterr().out)] == [str(second)]
+
+    assert main(["runs", str(first), str(second), "--csv", str(tmp_path / "m.csv")]) == 0
+    assert "tuning.rank: 4 | 64" in capsys.readouterr().out
+    rows = list(csv.DictReader((tmp_path / "m.csv").read_text(encoding="utf-8-sig").splitlines()))
+    assert [(row["run"], row["loss"], row["eval_loss"]) for row in rows[:3]] == [
+        ("'=1+1", "2.5", ""),
+        ("'=1+1", "", ""),
+        ("'=1+1", "1.25", "1.5"),
+    ]
+    assert main(["runs", str(tmp_path / "nothing")]) == 2
