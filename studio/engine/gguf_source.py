@@ -11,10 +11,13 @@ from typing import Any
 
 import gguf
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, modeling_gguf_pytorch_utils
+from transformers.utils import logging
 
 from studio.engine.export import hyperparameters, vocabulary
 from studio.errors import StudioError
+
+modeling_gguf_pytorch_utils.tqdm = logging.tqdm  # Its own bar ignores that progress bars are off.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,32 +22,41 @@ SKIPPED = Check("skipped", "Not checked.")
 _BATCH_TOKENS = 1024
 
 
+class _Prediction(NamedTuple):
+    """A row for each scored position of a batch."""
+
+    logprobs: Tensor
+    top: Tensor
+    loss: Tensor
+
+
 class Reference:
     """What the trained model predicts on the checked examples. Made before anything is merged."""
 
     def __init__(self, subject: Subject, examples: Examples) -> None:
         self._subject, self._examples = subject, examples
-        self._targets = torch.cat([torch.tensor(one.ids[one.trained]).long() for one in examples.checked])
         # Half precision blurs the divergence by about 1e-7.
-        self._logprobs = [part.half() for part in self._predict(subject.model, "Running the trained model")]
+        self._predictions = [
+            one._replace(logprobs=one.logprobs.half())
+            for one in self._predict(subject.model, "Running the trained model")
+        ]
 
     def compare(self, model: Any, tokenizer: Any, label: str, *, rounded: bool) -> Check:
         """`rounded` says that the format is meant to lose some precision."""
-        rows, targets = [], self._targets.split([len(part) for part in self._logprobs])
-        for saved, found, target in zip(self._logprobs, self._predict(model, label), targets, strict=True):
-            wanted = saved.float().log_softmax(-1)
-            divergence = torch.where(wanted > -math.inf, wanted.exp() * (wanted - found), 0).sum(-1)
-            agrees = saved.gather(1, found.argmax(-1, keepdim=True))[:, 0] == saved.amax(-1)
-            losses = [-one.gather(1, target[:, None])[:, 0] for one in (found, wanted)]
-            rows.append(torch.stack([divergence, agrees.float(), *losses], 1))
-        means = torch.cat(rows).double().mean(0)
+        rows = []
+        for own, found in zip(self._predictions, self._predict(model, label), strict=True):
+            wanted = own.logprobs.float().log_softmax(-1)
+            divergence = torch.where(wanted > -math.inf, wanted.exp() * (wanted - found.logprobs), 0).sum(-1)
+            rows.append(torch.stack([divergence, (own.top == found.top).float(), found.loss, own.loss], 1))
+        table = torch.cat(rows).double()
+        means = table.mean(0)
         kl, agreement, perplexity, trained = (*means[:2].clamp(min=0).tolist(), *means[2:].exp().tolist())
         same_tokens, same_prompt = self._compare_text(tokenizer)
         verdict, summary = judge(same_tokens, same_prompt, kl, agreement, rounded=rounded)
         figures: Any = [
             value if math.isfinite(value) else None for value in (kl, agreement, perplexity, trained)
         ]
-        count, origin = len(self._targets), self._examples.origin
+        count, origin = len(table), self._examples.origin
         return Check(verdict, summary, same_tokens, same_prompt, *figures, tokens=count, measured_on=origin)
 
     def _compare_text(self, reloaded: Any) -> tuple[bool, bool]:
@@ -60,7 +69,7 @@ class Reference:
         ids = [tokenizer(texts, add_special_tokens=False).input_ids for tokenizer in (own, reloaded)]
         return ids[0] == ids[1], list(map(Template(reloaded).prompt, chats)) == prompts
 
-    def _predict(self, model: Any, label: str) -> Iterator[Tensor]:
+    def _predict(self, model: Any, label: str) -> Iterator[_Prediction]:
         device, batches = self._subject.device, list(_batches(self._examples.checked))
         for done, batch in enumerate(batches):
             self._subject.monitor.progress(label, done, len(batches), "batches")
@@ -76,7 +85,9 @@ class Reference:
                 ),
             ):
                 logits = model(input_ids=ids[:, :-1].to(device), use_cache=False).logits[0]
-            yield logits.float().log_softmax(-1).cpu()
+            logprobs = logits.float().log_softmax(-1).cpu()
+            loss = torch.nn.functional.nll_loss(logprobs, ids[:, 1:][scored.cpu()], reduction="none")
+            yield _Prediction(logprobs, logprobs.argmax(-1), loss)
 
 
 def _batches(items: list[Tokens]) -> Iterator[list[Tokens]]:

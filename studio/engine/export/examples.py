@@ -76,7 +76,9 @@ def _from_data(subject: Subject, data: DataConfig) -> Examples:
         _within_budget([held[index][0] for index in range(min(len(held), CHECKED_POSITIONS))]),
         origin,
         _rows(
-            train, subject.config.calibration_tokens, min(_CALIBRATION_ROW, context_length(subject.skeleton))
+            train,
+            subject.config.calibration_tokens,
+            min(_CALIBRATION_ROW, context_length(subject.model_config)),
         ),
         prompts,
         systems.pop() if len(systems) == 1 and len(prompts) > 1 else None,

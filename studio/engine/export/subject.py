@@ -93,7 +93,7 @@ class Subject:
     @cached_property
     def encoder(self) -> Encoder:
         limit = self.run.data.max_length if self.run else 1024
-        return Encoder(self.tokenizer, min(limit, context_length(self.skeleton)))
+        return Encoder(self.tokenizer, min(limit, context_length(self.model_config)))
 
     @cached_property
     def own_dtype(self) -> torch.dtype:
