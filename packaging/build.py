@@ -2,8 +2,8 @@
 
 import argparse
 import plistlib
-import shlex
 import shutil
+import struct
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -75,7 +75,9 @@ def deb(stage: Path) -> Path:
 
 def windows(stage: Path) -> Path:
     release = payload.assemble(payload.WINDOWS, stage)
-    payload.render_icon(stage / "icon.ico", 256)
+    # One PNG in an icon file's header. Qt's own writer adds a mask that shows as a streak.
+    png = (stage / "icon.png").read_bytes()
+    (stage / "icon.ico").write_bytes(struct.pack("<3H4x2H2I", 0, 1, 1, 1, 32, len(png), 22) + png)
     out = DIST / f"Whetstone-{release.version}-windows-x86_64.exe"
     defined = {"PAYLOAD": stage, "VERSION": release.version, "RELEASE": release.id, "OUT": out}
     run("makensis", "-WX", *(f"-D{name}={value}" for name, value in defined.items()), HERE / "windows.nsi")
@@ -108,7 +110,9 @@ def macos(stage: Path) -> Path:
     (stage / "Applications").symlink_to("/Applications")
     out = DIST / f"Whetstone-{release.version}-macos-arm64.dmg"
     # macOS mounts an ISO image with Rock Ridge names and permissions as it does any other.
-    run("xorrisofs", *shlex.split("-quiet -D -l -R -uid 0 -gid 0 -no-pad -V Whetstone"), "-o", out, stage)
+    run(
+        "xorrisofs", "-quiet", "-D", "-l", "-R", "-uid", "0", "-gid", "0", "-V", "Whetstone", "-o", out, stage
+    )
     return out
 
 

@@ -16,7 +16,7 @@ from whetstone_setup import hardware
 from whetstone_setup.process import Report, SetupError, format_bytes, run
 
 # The build that the ordinary package index holds for each system.
-INDEX_BUILD = {"linux": "cu130", "win32": "cpu", "darwin": "apple"}
+INDEX_BUILD = {"linux": ["cu130"], "win32": ["cpu"], "darwin": ["apple", "cpu"]}
 Wheels = Mapping[str, Mapping[str, Any]]  # Each package's wheel, as a pylock.toml describes it.
 NETWORK_REMEDY = "Check the connection and your proxy or package index settings, then try again."
 
@@ -44,7 +44,7 @@ class Torch:
 def torch_sources(version: str, build: str, system: str = sys.platform) -> list[Torch]:
     """The ways to get a build, in the order to try them. The user's own indexes come first."""
     plain = f"torch==={version}"  # With "==", a local "+cpu" wheel would win over the index's.
-    if build == INDEX_BUILD[system]:
+    if build in INDEX_BUILD[system]:
         return [Torch(plain)]
     tagged = f"torch=={version}+{build}"
     sources = [Torch(tagged), Torch(tagged, backend=build)]

@@ -18,7 +18,7 @@ LABELS = {
 BUILDS = {
     "linux": ("cu130", "cu126", "rocm7.2", "cpu"),
     "win32": ("cu130", "cu126", "cpu"),
-    "darwin": ("apple",),
+    "darwin": ("apple", "cpu"),
 }
 # Best first: the oldest driver, and the compute capabilities that it has kernels for.
 CUDA = {"cu130": (580, 7.5, float("inf")), "cu126": (525, 5.0, 9.0)}

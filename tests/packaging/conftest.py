@@ -1,0 +1,83 @@
+"""Set-up runs for real here, with the real uv, on stand-in wheels of a few hundred bytes."""
+
+import json
+import os
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+sys.path.append(str(Path(__file__).parents[2] / "packaging"))
+
+APP = """
+import sys
+if sys.argv[1:2] == ["doctor"]:
+    sys.exit({fault!r})
+print({version!r}, *sys.argv[1:], flush=True)
+if sys.argv[1:] == ["wait"]:
+    sys.stdin.read()
+"""
+
+
+def _wheel(folder, name, version, files=None, requires=()):
+    folder.mkdir(parents=True, exist_ok=True)
+    path, info = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
+    needs = "".join(f"Requires-Dist: {other}\n" for other in requires)
+    files = (files or {}) | {
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/RECORD": "",
+    }
+    with zipfile.ZipFile(path, "w") as archive:
+        for member, text in files.items():
+            archive.writestr(member, text)
+    return path
+
+
+@pytest.fixture
+def wheel():
+    return _wheel
+
+
+@pytest.fixture
+def user(tmp_path, monkeypatch):
+    """An empty home folder, with none of this machine's pip, uv or desktop settings."""
+    for name in list(os.environ):
+        if name.startswith(("PIP_", "UV_", "XDG_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    (folder := tmp_path / "user").mkdir()
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setattr("whetstone_setup.libraries.missing", list)
+    return folder
+
+
+@pytest.fixture
+def make_release(tmp_path, user):
+    from whetstone_setup.release import Release
+
+    uv = shutil.which("uv", path=Path(sys.executable).parent)
+    if sys.platform != "linux" or not uv:
+        pytest.skip("needs Linux and uv")
+    (borrowed := tmp_path / "borrowed").mkdir()
+    (borrowed / "psutil").symlink_to(Path(psutil.__file__).parent)
+
+    def make(version, *, fault=None, offline=True):
+        folder = tmp_path / f"payload {version}"
+        (folder / "runtime/bin").mkdir(parents=True)
+        (folder / "runtime/bin/python3").symlink_to(Path(sys.executable).resolve())
+        (folder / "uv").symlink_to(uv)
+        (folder / "constraints.txt").write_text("torch==2.13.0\n")
+        files = {"studio/__main__.py": APP.format(fault=fault, version=version), "more.pth": str(borrowed)}
+        app = _wheel(folder, "whetstone_studio", version, files, ["torch"])
+        if offline:
+            _wheel(folder / "wheels", "torch", "2.13.0+cpu")
+        (folder / "release.json").write_text(
+            json.dumps({"version": version, "id": version, "wheel": app.name})
+        )
+        return Release.read(folder)
+
+    return make

@@ -1,0 +1,115 @@
+import shutil
+import subprocess
+import time
+
+import pytest
+from whetstone_setup import launchers
+from whetstone_setup.folder import Folder
+from whetstone_setup.main import main
+
+
+@pytest.fixture
+def app(user):
+    return user / "Mes programmes" / "été's $HOME 100%"
+
+
+def set_up(release, *arguments):
+    return main(release, ["--unattended", *map(str, arguments)])
+
+
+def answer(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def test_install_upgrade_and_uninstall_keep_the_users_files(make_release, app, user):
+    theirs = [user / ".local/share/whetstone/runs/a/run.toml", user / ".config/whetstone/settings.toml"]
+    assert set_up(make_release("1.0"), "--dir", app) == 0
+    theirs.append(app / "my runs/run.toml")
+    for path in theirs:
+        launchers.write(path, "mine")
+    assert answer(user / ".local/bin/whetstone", "a b") == "1.0 a b"
+
+    assert set_up(newer := make_release("2.0")) == 0  # It finds the folder by itself.
+    assert answer(app / "whetstone") == "2.0"
+    assert (names(app / "releases"), len(names(app / "envs"))) == (["2.0"], 1)
+
+    assert set_up(newer, "--uninstall") == 0
+    left = {path for path in user.rglob("*") if not path.is_dir()}
+    assert left == {*theirs, app / ".whetstone"}
+    assert all(path.read_text() == "mine" for path in theirs)
+
+
+def test_an_upgrade_that_fails_its_check_leaves_the_old_version(make_release, app, capsys):
+    set_up(make_release("1.0"), "--dir", app)
+    assert set_up(make_release("2.0", fault="no kernel image")) == 2
+    assert "no kernel image" in capsys.readouterr().err
+    assert answer(app / "whetstone") == "1.0"
+    assert len(names(app / "envs")) == 1
+
+
+def test_set_up_goes_on_after_a_kill(make_release, app):
+    for leftover in (".whetstone", "releases/1.0.partial/uv", "envs/half/pyvenv.cfg"):
+        launchers.write(app / leftover, "")
+    assert set_up(release := make_release("1.0"), "--dir", app) == 0
+    assert answer(app / "whetstone") == "1.0"
+    assert "half" not in names(app / "envs")
+    assert set_up(release, "--uninstall") == 0
+    assert not app.exists()
+
+
+def test_a_running_version_is_not_deleted_under_it(make_release, app, capsys):
+    set_up(make_release("1.0"), "--dir", app)
+    with subprocess.Popen([app / "whetstone", "wait"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as old:
+        old.stdout.readline()
+        assert set_up(newer := make_release("2.0")) == 0
+        assert names(app / "releases") == ["1.0", "2.0"]
+        assert set_up(newer, "--uninstall") == 2
+    assert "Whetstone is running" in capsys.readouterr().err
+    assert answer(app / "whetstone") == "2.0"
+
+
+@pytest.mark.parametrize("action", [[], ["--uninstall"]])
+def test_a_folder_of_the_users_is_never_adopted(make_release, user, action):
+    launchers.write(user / "envs/precious/file", "mine")
+    assert set_up(make_release("1.0"), "--dir", user, *action) == 2
+    assert [path.name for path in user.rglob("*")] == ["envs", "precious", "file"]
+
+
+def test_two_set_ups_do_not_share_a_folder(make_release, app, capsys):
+    with Folder(app)._held():
+        assert set_up(make_release("1.0"), "--dir", app) == 2
+    assert "Another set-up" in capsys.readouterr().err
+
+
+def test_the_offline_installer_refuses_a_gpu_build(make_release, app, capsys):
+    assert set_up(make_release("1.0"), "--dir", app, "--torch", "cu130") == 2
+    assert "only the CPU build" in capsys.readouterr().err
+
+
+def test_launching_sets_up_once_for_each_release(make_release, user, monkeypatch):
+    started = []
+    monkeypatch.setattr("os.execv", lambda python, command: started.append((python, answer(*command))))
+    first = make_release("1.0")
+    for release in (first, first, make_release("2.0", fault="broken"), make_release("3.0")):
+        set_up(release, "--launch", "devices", "--json")
+    assert [said for _, said in started] == [f"{v} devices --json" for v in ("1.0", "1.0", "1.0", "3.0")]
+    assert len({python for python, _ in started}) == 2
+    assert not (user / ".local/share/applications").exists()
+
+
+@pytest.mark.skipif(not (shutil.which("gio") and shutil.which("desktop-file-validate")), reason="needs GLib")
+def test_the_desktop_starts_the_entry_whatever_the_folder_is_called(tmp_path):
+    script, entry = tmp_path / 'a "b" \\c `d` $e é %f' / "whetstone", tmp_path / "whetstone.desktop"
+    launchers.write(script, 'touch "$0.ran"\n')
+    command = ["/bin/sh", str(script)]
+    entry.write_text(launchers.desktop_entry(command, command, None, "whetstone"))
+    assert answer("desktop-file-validate", entry) == ""
+    answer("gio", "launch", entry)
+    deadline = time.monotonic() + 20
+    while not script.with_suffix(".ran").exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

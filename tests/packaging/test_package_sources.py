@@ -1,0 +1,119 @@
+import functools
+import hashlib
+import http.server
+import os
+import re
+import threading
+import tomllib
+from pathlib import Path
+
+import pytest
+from whetstone_setup import checkout, indexes, libraries
+from whetstone_setup.environment import Plan, Torch
+from whetstone_setup.folder import Folder
+from whetstone_setup.process import SetupError
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def index(tmp_path, user, monkeypatch):
+    """A package index on this machine, which pip's settings name."""
+    (folder := tmp_path / "index").mkdir()
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("PIP_INDEX_URL", f"http://127.0.0.1:{server.server_port}/")
+        yield folder
+        server.shutdown()
+
+
+def test_installs_from_the_users_index_with_size_and_progress(index, wheel, make_release, user):
+    wheel(index / "torch", "torch", "2.13.0+cpu")
+    wanted = wheel(index / "torch", "torch", "2.13.0", {"torch/data": bytes(3 * 2**20)})
+    links = [
+        f'<a href="{path.name}#sha256={hashlib.sha256(path.read_bytes()).hexdigest()}">{path.name}</a>'
+        for path in wanted.parent.iterdir()
+    ]
+    (index / "torch/index.html").write_text("".join(links))
+    release, folder, reports = make_release("1.0", offline=False), Folder(user / "app"), []
+
+    plan = folder.plan(release, "cu130")
+    assert plan.sizes == {"torch": wanted.stat().st_size}
+    assert plan.describe() == "Up to 3 MB will be downloaded."
+
+    folder.install(release, plan, lambda *report: reports.append(report), chosen=True, menu=False)
+    assert [path.name for path in folder.path.glob("envs/*/lib/*/*/torch-*")] == ["torch-2.13.0.dist-info"]
+    assert 1.0 in [done for _, done in reports]
+    assert not (user / ".cache").exists()
+
+
+def test_an_index_without_torch_is_explained(index, make_release, user):
+    with pytest.raises(SetupError, match=r"(?s)package index settings.*torch"):
+        Folder(user / "app").plan(make_release("1.0", offline=False), "cu130")
+
+
+def test_an_unknown_size_is_not_hidden():
+    plan = Plan("cpu", Torch("torch"), {"numpy": 20 * 2**20, "torch": 0})
+    assert plan.describe() == "Up to 20 MB will be downloaded, plus torch, whose size is not known."
+
+
+def test_pip_settings_reach_uv_in_pips_order(tmp_path, monkeypatch):
+    weak, strong = tmp_path / "site.conf", tmp_path / "user.conf"
+    weak.write_text("[global]\nindex-url = http://a.test/\nproxy = http://p%40.test:1\ncert = /a.pem\n")
+    strong.write_text("[global]\nindex_url = http://b.test/\n[install]\nfind-links =\n  /one\n  /two\n")
+    monkeypatch.setattr(indexes, "pip_files", lambda _: [weak, strong])
+
+    environ = indexes.uv_environment({"PIP_CERT": "/b.pem", "http_proxy": "http://mine.test"})
+    assert environ["UV_INDEX_URL"] == "http://b.test/"
+    assert environ["UV_FIND_LINKS"] == "/one,/two"
+    assert environ["SSL_CERT_FILE"] == "/b.pem"
+    assert environ["HTTPS_PROXY"] == "http://p%40.test:1"
+    assert "HTTP_PROXY" not in environ
+
+    strong.write_text("index-url = no section")
+    with pytest.raises(SetupError, match=r"user\.conf"):
+        indexes.uv_environment({})
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a Unix")
+@pytest.mark.parametrize(
+    ("manager", "command"),
+    [
+        ("apt-get", "sudo apt-get update && sudo apt-get install -y --no-install-recommends libxcb-cursor0"),
+        ("dnf", "sudo dnf install -y 'libxcb-cursor.so.0()(64bit)'"),
+        ("pacman", "sudo pacman -S --needed --noconfirm xcb-util-cursor"),
+        ("unknown", "libxcb-cursor.so.0"),
+    ],
+)
+def test_without_the_right_to_install_the_exact_command_is_given(monkeypatch, manager, command):
+    monkeypatch.setattr(libraries, "missing", lambda: ["libxcb-cursor.so.0"])
+    monkeypatch.setattr("shutil.which", lambda name: name == manager)
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    assert libraries.provide(["sudo"], lambda *_: None).endswith(f"\n  {command}")
+
+
+def test_every_dependency_is_pinned():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = [*project["dependencies"], *project["optional-dependencies"]["dev"], "uv"]
+    names = {re.match(r"[\w-]+", line)[0].lower().replace("_", "-") for line in needed}
+    pins = re.findall(r"^([\w-]+)==[\w.]+$", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
+    assert names - set(pins) == set()
+
+
+def test_a_checkout_is_set_up_again_only_when_something_changed(tmp_path, user, monkeypatch):
+    installs = []
+    for name in ("pyproject.toml", "constraints.txt"):
+        (tmp_path / name).write_text("")
+    monkeypatch.setattr(checkout, "_uv", lambda *_: Path("uv"))
+    monkeypatch.setattr(checkout, "check", lambda *_: None)
+    monkeypatch.setattr(checkout.Recipe, "plan", lambda _, build, python: Plan(build, Torch("torch"), {}))
+    monkeypatch.setattr(
+        checkout.Recipe, "install", lambda r, plan, *_: installs.append((r.requirement, plan.build))
+    )
+
+    for build, dev in (("cu126", False), (None, False), (None, True), (None, False), (None, True)):
+        assert checkout.prepare(tmp_path, build, dev=dev).exists()
+    (tmp_path / "constraints.txt").write_text("torch==3")
+    checkout.prepare(tmp_path, None, dev=False)
+    assert installs == [("-e .", "cu126"), ("-e .[dev]", "cu126"), ("-e .[dev]", "cu126")]
