@@ -7,9 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
 
 from studio.config.base import Section, setting
+from studio.config.data import DataConfig
 
 MAX_PATTERN_GROUP = 64
-_PATTERN_HELP = "N:M keeps N of every M neighbouring weights, as in 2:4, and sets the sparsity. Empty: any."
+HELD_OUT_SHARE = 0.1
+_PATTERN_HELP = "N:M keeps N of every M neighbouring weights, as in 2:4, and so sets the sparsity."
 _TRUST_HELP = "Some models bring Python code. Allow it only if you trust them."
 
 
@@ -120,7 +122,7 @@ class PruneConfig(Section):
     sparsity: float = setting(
         0.5, "Share to remove", "Of each layer's weights; with depth, of the blocks.", gt=0, lt=1
     )
-    pattern: Pattern = setting(None, "Pattern", _PATTERN_HELP)
+    pattern: Pattern = setting(None, "Pattern", _PATTERN_HELP, only=("wanda", "sparsegpt", "magnitude"))
     data: str | None = setting(
         None,
         "Text",
@@ -154,6 +156,13 @@ class PruneConfig(Section):
     def target(self) -> float:
         return _share(self.sparsity, self.pattern)
 
+    def data_config(self, of_run: DataConfig | None = None) -> DataConfig | None:
+        """The text to use. `of_run` is the data that the source was trained on, whose split is kept."""
+        if self.data:
+            values = {"path": self.data, "columns": self.columns, "validation_split": HELD_OUT_SHARE}
+            return DataConfig.parse({**values, "max_length": self.max_length})
+        return of_run
+
     @model_validator(mode="after")
     def _pattern_fits(self) -> Self:
         if self.pattern and self.method == "depth":
@@ -179,7 +188,9 @@ class MergeConfig(Section):
     base: str | None = setting(
         None, "Base", "The model that all were tuned from. Empty: the one that the adapters or runs name."
     )
-    weights: list[float] | None = setting(None, "Weights", "One for each model; only their ratios count.")
+    weights: list[float] | None = setting(
+        None, "Weights", "One for each model; only their ratios count.", only=("linear", "ties", "dare")
+    )
     t: float = setting(
         0.5, "Position", "0 gives the first model and 1 the second.", only=("slerp",), ge=0, le=1
     )

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from studio.config import RunConfig
+from studio.config import DataConfig, RunConfig
 from studio.config.compress import PruneConfig
+from studio.errors import StudioError
 
 
 @dataclass(frozen=True)
 class PruneResult:
-    config: PruneConfig  # with the paths made absolute, and the data that was used
+    config: PruneConfig  # with the paths made absolute
+    data: DataConfig | None
     path: Path
     parameters_before: int
     parameters_after: int
@@ -24,9 +26,11 @@ class PruneResult:
     perplexity_before: float | None
     perplexity_after: float | None
 
-    def recovery(self, *, distill: bool, data: str | None = None) -> RunConfig:
+    def recovery(self, *, distill: bool, data: DataConfig | None = None) -> RunConfig:
         """A run that wins back quality with the zeros kept: by SFT, or by imitating the unpruned model."""
-        config = self.config
+        config, data = self.config, data or self.data
+        if data is None:
+            raise StudioError("Recovery needs data to train on.", "Choose a file.", field="data")
         # A high temperature weighs the unlikely tokens, and recovery is after the likely ones.
         teacher = {"kind": "distill", "teacher": config.source, "temperature": 1.0}
         return RunConfig.parse(
@@ -34,13 +38,9 @@ class PruneResult:
                 "model": str(self.path),
                 "device": config.device,
                 "trust_remote_code": config.trust_remote_code,
-                "data": {
-                    "path": data or config.data,
-                    "columns": config.columns,
-                    "max_length": config.max_length,
-                },
+                "data": data.model_dump(exclude_unset=True),
                 "objective": teacher if distill else {"kind": "sft"},
-                "training": {"epochs": 1},
+                "training": {"epochs": 1, "seed": config.seed},
             }
         )
 
@@ -48,6 +48,7 @@ class PruneResult:
 @dataclass(frozen=True)
 class MergeResult:
     path: Path
+    shares: tuple[tuple[str, float], ...]  # each source, and its part in the result
     base: str | None
     tensors: int
     parameters: int

@@ -25,6 +25,7 @@ from studio.engine.compress import sidecars
 from studio.engine.compress.layers import linears, matrix, plain
 from studio.engine.compress.quantizer import FakeQuantizer, straight_through
 from studio.engine.models import blocks, is_quantized
+from studio.engine.team import whole
 from studio.errors import StudioError
 
 Rounding = Callable[[Tensor], Tensor]
@@ -33,7 +34,7 @@ _CHANCE_ZEROS = 0.005  # a layer with fewer was not pruned
 
 
 def _gguf_rounding(kind: str) -> Rounding:
-    from studio.engine.export.quants import round_trip
+    from studio.engine.export.quantize import round_trip
 
     return partial(straight_through, rounding=lambda weight: round_trip(weight, kind))
 
@@ -141,7 +142,7 @@ class Constraints:
     def keep_zeros(self) -> None:
         for one in self.layers.values():
             zeros = one.base() == 0
-            if zeros.count_nonzero() > _CHANCE_ZEROS * zeros.numel():
+            if whole(zeros.sum()) > _CHANCE_ZEROS * zeros.numel():
                 one.removed = zeros
 
     def attach(self) -> None:
@@ -162,7 +163,8 @@ class Constraints:
         if self.quantization.kind in ("none", "custom"):
             return
         for layer in (self._model.get_input_embeddings(), self._model.get_output_embeddings()):
-            weight = layer.weight
+            # Under any wrapper of PEFT's, whose own `weight` may be a copy.
+            weight = next(m for m in layer.modules() if isinstance(m, (nn.Embedding, nn.Linear))).weight
             if weight.shape[1] % GGUF_BLOCK == 0:
                 for rows in weight.split(4096):
                     rows.copy_(_gguf_rounding("Q8_0")(rows.float()))

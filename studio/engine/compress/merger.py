@@ -1,0 +1,101 @@
+"""Merges whole sources: checks that they match, then streams their tensors through the method."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+from studio import files
+from studio.config.compress import MergeConfig
+from studio.engine import hardware
+from studio.engine.compress import merging, sidecars
+from studio.engine.compress.vocabulary import require_same_tokens
+from studio.engine.compress.weights import Weights, write_shards
+from studio.engine.tokenizer import load_tokenizer
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.results.compress import MergeResult
+from studio.sources import Source
+
+_SAME_BASE = "Only models that were tuned from the same base can be merged."
+
+
+def merge_sources(
+    config: MergeConfig, sources: Sequence[Source], base: Source | None, folder: Path, monitor: Monitor
+) -> MergeResult:
+    """Writes the merged model into `folder`."""
+    trust = config.trust_remote_code
+    with TemporaryDirectory(dir=folder) as scratch:
+        everyone = []
+        for number, source in enumerate([*sources, base] if base else sources):
+            monitor.progress(f"Reading {source.name}")
+            everyone.append(Weights(source, Path(scratch, str(number)), monitor, trust_remote_code=trust))
+        first, models = everyone[0], everyone[: len(sources)]
+        tokenizer = load_tokenizer(first.source, trust_remote_code=trust)
+        for other in everyone[1:]:
+            _require_same_shapes(first, other)
+        for source in sources[1:]:
+            theirs = load_tokenizer(source, trust_remote_code=trust)
+            require_same_tokens((first.source.name, tokenizer), (source.name, theirs), _SAME_BASE, "sources")
+
+        dtypes = set().union(*(model.dtypes for model in models))
+        dtype = hardware.DTYPES.get(config.precision) or (dtypes.pop() if len(dtypes) == 1 else torch.float32)
+        keys = {name: key for key, name in sorted(first.names.items())}
+        sizes = {name: math.prod(first.shapes[key]) * dtype.itemsize for name, key in keys.items()}
+        files.require_space(folder, sum(sizes.values()), "The merged model")
+        order = {name: number for number, name in enumerate(keys)}
+
+        def merged(name: str) -> Tensor:
+            monitor.progress("Merging", order[name], len(keys), "tensors")
+            key = keys[name]
+            origin = everyone[-1].tensor(key) if base else None
+            return merging.merge(key, [model.tensor(key) for model in models], origin, config).to(dtype)
+
+        write_shards(folder, sizes, merged)
+
+    first.config.dtype = dtype
+    first.config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if (generation := first.source.model_dir / "generation_config.json").is_file():
+        shutil.copyfile(generation, folder / generation.name)
+    if all(sidecars.is_pruned(source.folder) for source in sources):
+        sidecars.write_sparsity(folder)
+    parameters = sum(sizes.values()) // dtype.itemsize
+    weights = [1 - config.t, config.t] if config.method == "slerp" else config.weights or [1.0] * len(sources)
+    shares = tuple(
+        (name, weight / sum(weights)) for name, weight in zip(config.sources, weights, strict=True)
+    )
+    return MergeResult(
+        Path(config.out),
+        shares,
+        base.name if base else None,
+        len(keys),
+        parameters,
+        files.folder_size(folder),
+    )
+
+
+def _require_same_shapes(first: Weights, other: Weights) -> None:
+    for key in sorted(first.shapes.keys() | other.shapes.keys()):
+        has, lacks = (first, other) if key in first.shapes else (other, first)
+        if key not in lacks.shapes:
+            cause = f"{has.source.name} has {has.names[key]} of shape {has.shapes[key]}, and {lacks.source.name} lacks it."
+        elif first.shapes[key] != other.shapes[key]:
+            cause = (
+                f"{first.names[key]} has the shape {first.shapes[key]} in {first.source.name}, "
+                f"and {other.shapes[key]} in {other.source.name}."
+            )
+        else:
+            continue
+        raise StudioError(cause, _SAME_BASE, field="sources")
+    if first.config.model_type != other.config.model_type:
+        raise StudioError(
+            f"{first.source.name} is a {first.config.model_type} model, and {other.source.name} a "
+            f"{other.config.model_type} one.",
+            _SAME_BASE,
+            field="sources",
+        )

@@ -1,0 +1,93 @@
+"""The Merge tab."""
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QWidget
+
+from studio import jobs
+from studio.config.compress import MergeConfig
+from studio.files import format_bytes
+from studio.gui.tools.tool import Tool, new_folder_for, output_picker
+from studio.gui.widgets import Button, EmptyState, Form, Label, SourcePicker, Stat, Table, column, row, rule
+from studio.gui.worker import Worker
+from studio.results.compress import MergeResult
+
+_ORDER = ("sources", "method", "weights", "t", "density", "drop", "scale", "base", "out")
+
+
+class Sources(QWidget):
+    """Two pickers, and as many more as are added."""
+
+    changed = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pickers: list[SourcePicker] = []
+        self._lines = column(gap=6)
+        self.add_button = Button("Add a model", self.add, role="quiet", icon="plus")
+        column(self._lines, row(self.add_button, None), gap=4, on=self)
+
+    def value(self) -> list[str]:
+        return [value for picker in self.pickers if (value := picker.value())]
+
+    def set_value(self, values: list[str] | None) -> None:
+        values = values or []
+        while len(self.pickers) < max(2, len(values)):
+            self.add()
+        for number, picker in enumerate(self.pickers):
+            picker.set_value(values[number] if number < len(values) else None)
+
+    def add(self) -> None:
+        picker, line = SourcePicker(), QWidget()
+        picker.changed.connect(self.changed)
+        layout = row((picker, 1), gap=4, on=line)
+        if len(self.pickers) >= 2:
+            layout.addWidget(
+                Button("", lambda: self._remove(picker, line), role="quiet", icon="x", tip="Remove")
+            )
+        self.pickers.append(picker)
+        self._lines.addWidget(line)
+
+    def _remove(self, picker: SourcePicker, line: QWidget) -> None:
+        self.pickers.remove(picker)
+        line.hide()
+        line.deleteLater()
+        self.changed.emit()
+
+
+class MergeTool(Tool):
+    def __init__(self, worker: Worker) -> None:
+        editors = {
+            "sources": Sources(),
+            "base": SourcePicker("Found from the adapters or runs"),
+            "out": output_picker(),
+        }
+        names = [*_ORDER, *(name for name in MergeConfig.model_fields if name not in _ORDER)]
+        empty = EmptyState(
+            "git-merge",
+            "One model with the skills of several",
+            "Merge runs, adapters or models that were tuned from the same base. Linear averages them; TIES and DARE "
+            "thin out each one's changes first, so that they clash less; SLERP blends two along an arc.",
+        )
+        super().__init__(worker, Form(MergeConfig, names, editors=editors, selector="method"), "Merge", empty)
+        self.parameters, self.tensors, self.size_stat = Stat("Parameters"), Stat("Tensors"), Stat("On disk")
+        self.table, self.note = Table(["Model", "Share"]), Label(role="small", wrap=True)
+        self.report.addLayout(row(self.parameters, self.tensors, self.size_stat, None, gap=32))
+        self.report.addWidget(self.table, 1)
+        self.report.addWidget(self.note)
+        self.report.addWidget(rule())
+
+    def start(self) -> None:
+        values = self.form.values()
+        out = values["out"] or new_folder_for(next(iter(values["sources"]), ""), values["method"])
+        if config := self.form.parse(out=out):
+            self.run(lambda monitor: jobs.merge(config, monitor))
+
+    def show_result(self, result: MergeResult) -> None:
+        self.parameters.set(f"{result.parameters:,}")
+        self.tensors.set(f"{result.tensors:,}")
+        self.size_stat.set(format_bytes(result.size_bytes))
+        self.table.set_rows([(name, f"{share:.0%}") for name, share in result.shares])
+        base = f"Changes were measured from {result.base}. " if result.base else ""
+        self.note.setText(
+            f"{base}A merge can lose what each model knew: try it in Chat before you rely on it."
+        )

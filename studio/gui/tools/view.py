@@ -1,0 +1,28 @@
+"""The tabs of the Tools screen."""
+
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QTabWidget, QWidget
+
+from studio.gui.tools.merge import MergeTool
+from studio.gui.tools.prune import PruneTool
+from studio.gui.widgets import Page
+from studio.gui.worker import Worker
+
+
+class ToolsView(Page):
+    start_requested = Signal(object)  # a RunConfig to run at once
+    train_requested = Signal(object)  # a RunConfig to open in the wizard
+    export_requested = Signal(str)
+    chat_requested = Signal(str)
+
+    def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
+        super().__init__("Tools", "Prune a model, or merge several into one.", parent)
+        self.prune, self.merge = PruneTool(worker), MergeTool(worker)
+        self.prune.start_requested.connect(self.start_requested)
+        self.prune.train_requested.connect(self.train_requested)
+        self.tabs = QTabWidget()
+        for tool, title in ((self.prune, "Prune"), (self.merge, "Merge")):
+            tool.export_requested.connect(self.export_requested)
+            tool.chat_requested.connect(self.chat_requested)
+            self.tabs.addTab(tool, title)
+        self.body.addWidget(self.tabs, 1)
