@@ -5,12 +5,15 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
+from studio.config import RunConfig
 from studio.config.evaluation import EvaluateConfig
 from studio.data.dataset import Dataset
 from studio.engine import evaluate as exams
 from studio.engine import hardware, models
+from studio.engine.checkpoints import read_state
 from studio.engine.corpus import prepare
 from studio.engine.encoding import Encoder
 from studio.engine.generate import context_length
@@ -19,7 +22,7 @@ from studio.engine.network import Network
 from studio.engine.tokenizer import load_tokenizer
 from studio.engine.verdict import conclude
 from studio.errors import StudioError
-from studio.events import Evaluation, Monitor, Step
+from studio.events import Evaluation, Log, Monitor, Step
 from studio.jobs.lineage import start_of
 from studio.results.evaluation import Verdict
 from studio.runs.folder import RunFolder, checkpoint_step
@@ -28,6 +31,7 @@ from studio.sources import Source, resolve
 ANSWER_SECONDS = 30.0
 VERDICT_SHARE, VERDICT_SECONDS = 0.2, (20.0, 300.0)
 VERDICT_EXAMPLES = 2000
+GLIMPSES, GLIMPSE_SECONDS = 4, 8.0  # With nothing held out, a few answers are all there is to show.
 LOSS_SHARE = 0.4  # of each model's time; the rest is for answers
 
 
@@ -46,6 +50,9 @@ class _Examiner:
     def marks(self, exam: exams.Exam, source: Source, name: str) -> exams.Marks:
         options: dict[str, Any] = {"bits": self.bits, "trust_remote_code": self.trust}
         model = models.load_model(source, self.device, self.dtype, self.monitor, **options)
+        tokenizer = exam.corpus.encoder.tokenizer
+        if len(tokenizer) > len(model.get_input_embeddings().weight) and not source.adapter_dir:
+            model.resize_token_embeddings(len(tokenizer))  # as a run with a tokenizer of its own begins
         try:
             return exams.sit(
                 exam, Network(model, self.dtype), self.monitor, name, self.loss_s, self.answers_s
@@ -60,16 +67,13 @@ class _Examiner:
             del model
             hardware.release_memory()
 
-    def compare(self, exam: exams.Exam, base: Source, tuned: Source, **history: Any) -> Verdict:
+    def compare(self, exam: exams.Exam, base: Source, tuned: Source) -> tuple[Verdict, np.ndarray]:
+        """Both models' scores on the examples that both got through, and the gain on each."""
         before = self.marks(exam, base, "the base model")
         after = self.marks(exam.as_far_as(before), tuned, "the tuned model")
-        measured = Verdict(
-            exams.scores(exam, after, before),
-            exams.comparisons(exam, after, before),
-            exams.scores(exam, before, after),
-            step=history.pop("step", None),
-        )
-        return conclude(measured, exams.gains(before, after), pairs=len(exam.corpus[0]) == 2, **history)
+        samples = exams.comparisons(exam, after, before)
+        measured = Verdict(exams.scores(exam, after, before), samples, exams.scores(exam, before, after))
+        return measured, exams.gains(before, after)
 
 
 def _encoder(source: Source, max_length: int, train_on: str, trust: bool) -> Encoder:
@@ -102,7 +106,7 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
         device, hardware.pick_dtype("auto", device), bits, trust, math.inf, answers_s, monitor
     )
     if base:
-        return examiner.compare(exam, base, source)
+        return conclude(*examiner.compare(exam, base, source), pairs=dataset.kind == "pairs")
     marks = examiner.marks(exam, source, "the model")
     return Verdict(exams.scores(exam, marks), exams.comparisons(exam, marks, None))
 
@@ -113,40 +117,52 @@ def judge(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> Ve
     folder = RunFolder(run_dir)
     if not folder.exists():
         raise StudioError(f"{run_dir} is not a run folder.", "Give the data to measure it on, with --data.")
-    config, weights = folder.config(), folder.weights()
+    config, weights, history = folder.config(), folder.weights(), folder.history()
     tuned, base = resolve(str(weights), monitor), resolve(start_of(folder), monitor)
-    encoder = _encoder(tuned, config.data.max_length, config.data.train_on, config.trust_remote_code)
-    data = prepare(
-        config.data,
-        encoder,
-        monitor.relay(_without_logs(monitor)),
-        pairs=config.objective.uses_pairs,
-        seed=config.training.seed,
-    )
-    if data.validation:
-        exam = exams.set_exam(data.validation, limit=VERDICT_EXAMPLES)
-    else:
-        exam = replace(exams.set_exam(data.train, answers=exams.SHOWN // 2), order=[], scored=False)
+    facts = folder.artifact() if weights == folder.final else vars(read_state(weights))
+    step, exam = facts["step"], _held_out_exam(config, tuned, facts["data_fingerprint"], monitor)
 
-    history = folder.history()
+    curve = [event for event in history if isinstance(event, Evaluation) and math.isfinite(event.eval_loss)]
     steps = [event for event in history if isinstance(event, Step)]
-    step = _step_of(weights)
+
     seconds = config.evaluation.verdict_seconds
     if seconds == "auto":
         least, most = VERDICT_SECONDS
         seconds = min(most, max(least, VERDICT_SHARE * steps[-1].elapsed_s if steps else 0))
+        seconds = seconds if exam.order else GLIMPSE_SECONDS
     device = hardware.pick_device(config.device)
-    dtype = hardware.pick_dtype(config.training.precision, device)
-    times = seconds / 2 * LOSS_SHARE, seconds / 2 * (1 - LOSS_SHARE)
-    verdict = _Examiner(
-        device, dtype, config.tuning.base_bits, config.trust_remote_code, *times, monitor
-    ).compare(
-        exam,
-        base,
-        tuned,
-        step=step,
-        curve=[event for event in history if isinstance(event, Evaluation) and event.step <= step],
+    examiner = _Examiner(
+        device,
+        hardware.pick_dtype(config.training.precision, device),
+        config.tuning.base_bits,
+        config.trust_remote_code,
+        seconds / 2 * LOSS_SHARE,
+        seconds / 2 * (1 - LOSS_SHARE),
+        monitor,
+    )
+    measured, gains = examiner.compare(exam, base, tuned)
+    verdict = conclude(
+        replace(measured, step=step),
+        gains,
+        pairs=config.objective.uses_pairs,
+        curve=[point for point in curve if point.step <= step],
         kept_steps=[checkpoint_step(path) for path in folder.checkpoints()],
     )
     verdict.save(folder.path)
     return verdict
+
+
+def _held_out_exam(config: RunConfig, tuned: Source, fingerprint: str, monitor: Monitor) -> exams.Exam:
+    encoder = _encoder(tuned, config.data.max_length, config.data.train_on, config.trust_remote_code)
+    # The run's log already says what was left out of the data.
+    quiet = monitor.relay(lambda event: None if isinstance(event, Log) else monitor.emit(event))
+    data = prepare(config.data, encoder, quiet, pairs=config.objective.uses_pairs, seed=config.training.seed)
+    if data.fingerprint != fingerprint:
+        raise StudioError(
+            "The data has changed since the run, so it is no longer known which examples were held out.",
+            "Put the file back as it was, or give new examples to `whetstone eval` with --data.",
+            field="data.path",
+        )
+    if data.validation:
+        return exams.set_exam(data.validation, limit=VERDICT_EXAMPLES)
+    return replace(exams.set_exam(data.train, limit=GLIMPSES), order=[])

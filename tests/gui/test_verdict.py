@@ -1,0 +1,68 @@
+import pytest
+from PySide6.QtWidgets import QLabel
+
+from studio import jobs
+from studio.events import Samples
+from studio.gui.verdict import SamplesView, VerdictView
+from studio.results.evaluation import Verdict
+
+
+@pytest.fixture
+def shown(qtbot):
+    def show(view):
+        qtbot.addWidget(view)
+        view.resize(1000, 560)
+        view.show()
+        return view
+
+    return show
+
+
+def texts(card):
+    return [box.text() for box in card.boxes]
+
+
+def test_samples_follow_the_run_until_the_user_goes_back(shown):
+    view = shown(SamplesView())
+    for step in (0, 5, 10):
+        view.add(Samples(step, ("<i>Q</i>",), (f"<b>{step}</b>",)))
+    (card,) = view.cards
+    assert (card.prompt.text(), texts(card)) == ("<i>Q</i>", ["<b>0</b>", "<b>10</b>"])
+
+    view.slider.setValue(1)
+    view.add(Samples(15, ("<i>Q</i>",), ("later",)))
+    assert (view.position.text(), texts(card)[1]) == ("After step 5", "<b>5</b>")
+    view.add(Samples(5, ("<i>Q</i>",), ("resumed",)))
+    assert ([samples.step for samples in view.rounds], texts(card)[1]) == ([0, 5], "resumed")
+    view.clear()
+    assert not card.isVisible()
+
+
+def test_a_run_is_measured_from_its_tab_and_shown_again_from_disk(
+    shown, worker, settle, run_config, tmp_path
+):
+    run_dir = jobs.train(run_config({"evaluation.samples": 0})).run_dir
+    view = shown(VerdictView(worker))
+    view.show_run(run_dir)
+    assert view.measure_button.isVisible()
+    view.measure_button.click()
+    settle()
+    verdict = Verdict.load(run_dir)
+    assert view.headline.text() == verdict.headline == "Too little data to tell"
+
+    again = shown(VerdictView(worker))
+    again.show_run(run_dir)
+    first, labels = verdict.samples[0], {label.text() for label in again.findChildren(QLabel)}
+    assert texts(again.cards[0])[2] == first.expected
+    assert {f"{verdict.base.loss:.3f}", f"{verdict.scores.loss:.3f}"} <= labels
+
+    (tmp_path / "questions.jsonl").unlink()
+    again.again_button.click()
+    settle()
+    assert "questions.jsonl" in again.banner.text()
+    assert again.headline.isVisible()
+
+    (run_dir / "verdict.json").write_text("{")
+    again.show_run(run_dir)
+    assert "damaged" in again.banner.text()
+    assert again.measure_button.isVisible()
