@@ -73,7 +73,7 @@ class Trainer(QObject):
 
     @property
     def state(self) -> str:
-        """The record's, or while the job runs: preparing, running, pausing, paused or stopping."""
+        """The record's, or while the job runs: preparing, running, pausing, paused, judging or stopping."""
         assert self.record
         if self.task and self.task.monitor.cancelled:
             return "stopping"
@@ -105,6 +105,8 @@ class Trainer(QObject):
                 self.progress = None
             case Progress():
                 self.progress = event
+                if record.state == "running" and record.path and (record.path / "artifact.json").exists():
+                    record.state = "judging"
             case Paused():
                 record.state = "paused" if event.paused else "running"
             case RunStarted():

@@ -75,7 +75,7 @@ def click(qtbot):
     """A real mouse click, on something that the user can see and use."""
 
     def click(widget):
-        assert widget.isVisible() and widget.isEnabled()
+        qtbot.waitUntil(lambda: widget.isVisible() and widget.isEnabled())
         qtbot.mouseClick(widget, Qt.MouseButton.LeftButton)
 
     return click

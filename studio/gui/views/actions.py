@@ -21,6 +21,7 @@ _TONES = {
     "finished": "success",
     "running": "info",
     "preparing": "info",
+    "judging": "info",
     "interrupted": "warning",
     "paused": "warning",
     "failed": "error",

@@ -171,13 +171,16 @@ class RunView(Page):
         folder = RunFolder(record.path) if record.path and state not in ("loading", "damaged") else None
         has_weights = bool(folder and not active and (folder.final.exists() or folder.checkpoints()))
         self.badge.set(*state_badge(state))
-        self.pause_button.setVisible(active)
+        self.pause_button.setVisible(active and state != "judging")
         self.pause_button.setEnabled(state not in ("preparing", "stopping"))
         self.pause_button.set(
             *(("Continue", "play") if state in ("paused", "pausing") else ("Pause", "pause"))
         )
         self.stop_button.setVisible(active)
         self.stop_button.setEnabled(state != "stopping")
+        self.stop_button.set(
+            *(("Skip the verdict", "skip-forward") if state == "judging" else ("Stop", "stop"))
+        )
         self.resume_button.setVisible(bool(folder) and state in RESUMABLE)
         self.chat_button.setVisible(has_weights)
         self.export_button.setVisible(has_weights and state == "finished")

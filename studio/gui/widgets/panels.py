@@ -278,6 +278,13 @@ class ProgressPanel(QWidget):
         self.running_changed.emit(True)
         return self.task
 
+    def abandon(self) -> None:
+        if self.task:
+            self.task.abandon()
+            self.task = None
+            self.hide()
+            self.running_changed.emit(False)
+
     def cancel(self) -> None:
         if self.task:
             self.task.cancel()

@@ -115,6 +115,8 @@ class DataStep(Step):
 
     def _inspected(self, report: DataReport) -> None:
         self._report = report
+        known = report.lengths and report.complete and report.kind != "text"
+        self.draft.longest = report.lengths.longest if report.lengths and known else None
 
     def _choose_files(self) -> None:
         if files := choose_files(self, "Choose your data"):

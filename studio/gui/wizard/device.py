@@ -9,27 +9,38 @@ from studio.errors import StudioError
 from studio.files import format_bytes
 from studio.gui.widgets import Choice, Label, column, scrolling
 from studio.gui.wizard.draft import Draft
+from studio.gui.wizard.forecast import FITS, TOO_LARGE, Forecast
 from studio.gui.wizard.memory import MemoryBar
 from studio.gui.wizard.step import Step, grid
 from studio.gui.worker import Worker
+from studio.results.plan import DevicePlan
+from studio.runs.record import format_duration
 
 _ICONS = {"cpu": "cpu", "cuda": "lightning", "mps": "apple-logo"}
 
 
 class DeviceCard(Choice):
     def __init__(self, device: Device) -> None:
-        memory = f"{format_bytes(device.free_bytes)} free of {format_bytes(device.total_bytes)}"
-        super().__init__(
-            device.label, f"{memory}. {device.note}" if device.note else memory, _ICONS[device.kind]
-        )
+        super().__init__(device.label, " ", _ICONS[device.kind])
         self.device = device
         self.bar, self.tick = MemoryBar(), QCheckBox("Use this GPU, together with others that are ticked")
-        self.bar.set(device, {})
         self.body.addSpacing(6)
         self.body.addWidget(self.bar)
         self.body.addWidget(self.tick)
-        if not device.usable:
-            self.badge.set("Cannot be used", "error")
+        self.show_plan(None)
+
+    def show_plan(self, plan: DevicePlan | None) -> None:
+        device = self.device
+        free = plan.free_bytes if plan else device.free_bytes
+        self.bar.set(device.total_bytes, free, plan.memory if plan else {})
+        text = f"{format_bytes(free)} free of {format_bytes(device.total_bytes)}. {device.note}"
+        if plan:
+            text += f"The run needs about {format_bytes(plan.memory_bytes)}"
+            text += f", and would take about {format_duration(plan.seconds)}." if plan.fits else "."
+            self.badge.set(*(FITS if plan.fits else TOO_LARGE))
+        else:
+            self.badge.set("" if device.usable else "Cannot be used", "error")
+        self.text.setText(text)
 
 
 class DeviceStep(Step):
@@ -37,10 +48,13 @@ class DeviceStep(Step):
         super().__init__(draft, worker)
         self.cards: dict[str, DeviceCard] = {}
         self._grid, self.note = grid([], 1), Label(role="muted", wrap=True)
-        column(self.banner, scrolling(column(self._grid, self.note, None)), on=self)
+        self.forecast = Forecast(draft, worker)
+        self.forecast.planned.connect(self._mark)
+        self.forecast.offer_taken.connect(self.forecast.refresh)
+        column(self.banner, scrolling(column(self._grid, self.note, self.forecast, None)), on=self)
 
     def enter(self) -> None:
-        self._mark()
+        self.forecast.refresh()
         self.worker.submit(
             lambda _: list_devices(), on_done=self._found, on_error=self.show_error, light=True
         )
@@ -70,16 +84,21 @@ class DeviceStep(Step):
 
     def _ticked(self) -> None:
         self._use(
-            [name for name, card in self.cards.items() if card.tick.isChecked() and card.tick.isVisible()]
+            [name for name, card in self.cards.items() if card.tick.isChecked() and not card.tick.isHidden()]
         )
 
     def _use(self, names: list[str]) -> None:
         if names and all(self.cards[name].device.usable for name in names):
             self.draft.update({"device": ",".join(names)})
             self.banner.clear()
+            self.forecast.refresh()
         self._mark()
 
     def _mark(self) -> None:
+        plan = self.forecast.plan
+        plans = {one.device: one for one in plan.devices} if plan else {}
         for name, card in self.cards.items():
+            together = name in self._chosen() and len(self._chosen()) > 1
+            card.show_plan(plan.chosen if plan and together else plans.get(name))
             card.set_chosen(name in self._chosen())
             card.tick.setChecked(card.chosen)

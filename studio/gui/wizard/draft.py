@@ -1,10 +1,11 @@
 """The run that the wizard is putting together: values as typed, which need not be valid yet. No Qt."""
 
+import copy
 import functools
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from studio import paths
 from studio.config import DataConfig, RunConfig
@@ -17,15 +18,16 @@ OBJECTIVES = {"example": ("sft",), "preference": ("dpo", "orpo"), "text": ("sft"
 @dataclass(frozen=True)
 class Suggestion:
     name: str
-    size: str
     note: str
-    base: bool = False
+    shape: Mapping[str, Any]
 
 
 @functools.cache
 def suggestions(goal: str) -> list[Suggestion]:
     table = tomllib.loads(paths.resource("models.toml").read_text(encoding="utf-8"))
-    return [model for entry in table["model"] if (model := Suggestion(**entry)).base == (goal == "text")]
+    return [
+        Suggestion(m["base" if goal == "text" else "chat"], m["note"], m["shape"]) for m in table["model"]
+    ]
 
 
 class Draft:
@@ -34,6 +36,7 @@ class Draft:
     def __init__(self) -> None:
         self.goal = "example"
         self.file = "run.toml"  # where it was last saved
+        self.longest: int | None = None  # tokens in the longest example, once the data has been inspected
         self.values: dict[str, Any] = {"model": suggestions(self.goal)[0].name}
 
     def __getitem__(self, key: str) -> Any:
@@ -49,7 +52,7 @@ class Draft:
         self.values = {key: value for key, value in merged.items() if value is not None}
 
     def load(self, config: RunConfig) -> None:
-        self.values, self.file = {}, "run.toml"
+        self.values, self.file, self.longest = {}, "run.toml", None
         for name, value in config:
             self.update(_flat(name, value) if isinstance(value, Section) else {name: value})
         files = [config.data.path] if isinstance(config.data.path, str) else config.data.path
@@ -61,7 +64,7 @@ class Draft:
         """Starts from an earlier run's result. Preferences are what usually follows."""
         kept = {name: getattr(earlier, name) for name in ("device", "trust_remote_code")}
         self.values = {"model": earlier.output_dir, **kept, **_flat("tuning", earlier.tuning)}
-        self.file = "run.toml"
+        self.file, self.longest = "run.toml", None
         self.set_goal("preference")
 
     def set_goal(self, goal: str) -> None:
@@ -80,6 +83,11 @@ class Draft:
         self.update({"model": name})
         if self.is_new_model != was_new:  # An adapter on random weights learns next to nothing.
             self.update({"tuning.kind": "full" if self.is_new_model else None, "tuning.base_bits": None})
+
+    def with_model(self, name: str) -> Self:
+        other = copy.copy(self)  # `update` never changes `values` in place.
+        other.set_model(name)
+        return other
 
     def set_data(self, data: DataConfig) -> None:
         self.update(_flat("data", data))

@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 
 from PySide6.QtCore import QPointF, QRectF, Qt
-from PySide6.QtGui import QPainter, QPainterPath, QPaintEvent, QPen
+from PySide6.QtGui import QPainter, QPainterPath, QPaintEvent, QPen, QResizeEvent
 from PySide6.QtWidgets import QWidget
 
-from studio.devices import Device
 from studio.files import format_bytes
 from studio.gui import theme
 
 BAR, LINE = 12, 20
-LABEL_WIDTH = 160
 
 
 class MemoryBar(QWidget):
@@ -19,24 +17,30 @@ class MemoryBar(QWidget):
         super().__init__()
         self.parts: list[tuple[str, int, str | int]] = []
         self._total = 1
+        self._places: list[tuple[int, int]] = []
         self.setMinimumHeight(BAR + 8 + LINE)
 
-    def set(self, device: Device, parts: Mapping[str, int]) -> None:
-        self._total = max(1, device.total_bytes)
-        self.parts = [("In use", device.total_bytes - device.free_bytes, "outline")]
+    def set(self, total: int, free: int, parts: Mapping[str, int]) -> None:
+        self._total = max(1, total)
+        self.parts = [("In use", total - free, "faint")]
         self.parts += [(name, size, number) for number, (name, size) in enumerate(parts.items()) if size]
         self.setAccessibleName(", ".join(f"{name} {format_bytes(size)}" for name, size, _ in self.parts))
         self._fit()
         self.update()
 
-    def resizeEvent(self, event: object) -> None:
+    def resizeEvent(self, event: QResizeEvent) -> None:
         self._fit()
 
-    def _columns(self) -> int:
-        return max(1, self.width() // LABEL_WIDTH)
-
     def _fit(self) -> None:
-        self.setFixedHeight(BAR + 8 + LINE * -(-len(self.parts) // self._columns()))
+        """Lays the legend out in as many lines as it needs."""
+        self._places, x, y = [], 0, BAR + 8
+        for name, size, _ in self.parts:
+            width = self.fontMetrics().horizontalAdvance(f"{name} {format_bytes(size)}") + 22
+            if x and x + width > self.width():
+                x, y = 0, y + LINE
+            self._places.append((x, y))
+            x += width
+        self.setFixedHeight(y + LINE)
 
     def paintEvent(self, event: QPaintEvent) -> None:
         needed = sum(size for _, size, _ in self.parts)
@@ -47,20 +51,18 @@ class MemoryBar(QWidget):
         with QPainter(self) as painter:
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             painter.setFont(font)
-            painter.fillPath(outline, theme.colour("border"))
+            painter.fillPath(outline, theme.colour("hover"))
             left = 0.0
-            for index, (name, size, colour) in enumerate(self.parts):
+            for (name, size, colour), (x, y) in zip(self.parts, self._places, strict=True):
                 piece = QPainterPath()
                 piece.addRect(QRectF(left, 2, size * scale, BAR))
                 painter.fillPath(piece.intersected(outline), theme.colour(colour))
                 left += size * scale
-                line, place = divmod(index, self._columns())
-                x, y = place * LABEL_WIDTH, BAR + 8 + line * LINE
                 painter.setPen(Qt.PenStyle.NoPen)
                 painter.setBrush(theme.colour(colour))
                 painter.drawEllipse(QPointF(x + 4, y + LINE / 2), 4, 4)
                 painter.setPen(theme.colour("muted"))
-                box = QRectF(x + 13, y, LABEL_WIDTH, LINE)
+                box = QRectF(x + 13, y, self.width(), LINE)
                 painter.drawText(box, Qt.AlignmentFlag.AlignVCenter, f"{name} {format_bytes(size)}")
             if needed > self._total:  # where the device ends
                 painter.setPen(QPen(theme.colour("error"), 2))

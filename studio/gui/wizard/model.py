@@ -1,5 +1,6 @@
 """Step 3: the model to start from, and for distilling, its teacher."""
 
+import copy
 from functools import partial
 
 from PySide6.QtWidgets import QWidget
@@ -12,8 +13,10 @@ from studio.events import Monitor
 from studio.files import format_bytes
 from studio.gui.widgets import Banner, Choice, Label, SourcePicker, column, row, scrolling, set_tip
 from studio.gui.wizard.draft import Draft, suggestions
+from studio.gui.wizard.forecast import size_up
 from studio.gui.wizard.step import Step, grid
 from studio.gui.worker import Task, Worker
+from studio.planning.shape import Shape
 from studio.sources import local_models, resolve
 
 COLUMNS = 3
@@ -26,6 +29,10 @@ def look_up(name: str, monitor: Monitor) -> str | None:
         return None
     config = resolve(name, monitor, weights=False).config()
     return gguf_obstacle(config) if config else None
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.1f}B" if parameters >= 5e8 else f"{parameters / 1e6:.0f}M"
 
 
 class _Field(QWidget):
@@ -65,6 +72,7 @@ class ModelStep(Step):
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__(draft, worker)
         self.cards: dict[str, Choice] = {}
+        self._sizing: Task | None = None
         self._downloaded: dict[str, int] = {}
         self.model, self.teacher = _Field("Model", worker), _Field("Teacher", worker)
         self.model.picker.changed.connect(lambda: self.choose(self.model.picker.value() or ""))
@@ -104,6 +112,7 @@ class ModelStep(Step):
     def _teacher_chosen(self) -> None:
         self.draft.update({"objective.teacher": self.teacher.picker.value()})
         self.teacher.show_model(self.draft["objective.teacher"], exported=False)
+        self._size_up()
 
     def _found(self, downloaded: dict[str, int]) -> None:
         if downloaded != self._downloaded:
@@ -112,11 +121,14 @@ class ModelStep(Step):
     def _fill(self, downloaded: dict[str, int]) -> None:
         self._downloaded = downloaded
         suggested = {
-            model.name: f"{model.size} parameters{', downloaded' * (model.name in downloaded)}. {model.note}"
+            model.name: f"{_count(Shape.of(model.shape).parameters)} parameters{', downloaded' * (model.name in downloaded)}. {model.note}"
             for model in suggestions(self.draft.goal)
         }
         new = {
-            NEW_MODEL + size: f"{preset.parameters() / 1e6:.0f}M parameters with its own small vocabulary."
+            NEW_MODEL
+            + size: f"{_count(preset.parameters())} parameters, and more with the teacher's vocabulary."
+            if self.draft.goal == "distill"
+            else f"{_count(preset.parameters())} parameters. Its tokenizer is made from your text."
             for size, preset in PRESETS.items()
             if self.draft.goal in ("text", "distill")
         }
@@ -132,6 +144,17 @@ class ModelStep(Step):
             grid([self.cards[name] for name in notes], COLUMNS, layout)
             title.setVisible(bool(notes))
         self._mark()
+        self._size_up()
+
+    def _size_up(self) -> None:
+        if self._sizing:
+            self._sizing.abandon()
+        job = partial(size_up, copy.copy(self.draft), list(self.cards))
+        self._sizing = self.worker.submit(job, on_done=self._sized, light=True)
+
+    def _sized(self, badges: dict[str, tuple[str, str]]) -> None:
+        for name, badge in badges.items():
+            self.cards[name].badge.set(*badge)
 
     def _mark(self) -> None:
         for name, card in self.cards.items():

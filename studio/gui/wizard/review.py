@@ -11,15 +11,20 @@ from PySide6.QtWidgets import QApplication, QGridLayout
 from studio.config import RunConfig
 from studio.config.settings import Settings
 from studio.errors import StudioError
+from studio.files import format_bytes
 from studio.gui import theme
-from studio.gui.widgets import Banner, Button, Card, Label, column, row, scrolling
+from studio.gui.widgets import Banner, Button, Card, Label, Stat, column, row, scrolling
 from studio.gui.widgets.form import choice_label
 from studio.gui.wizard.draft import Draft
+from studio.gui.wizard.forecast import Forecast
 from studio.gui.wizard.goal import GOALS
+from studio.gui.wizard.memory import MemoryBar
 from studio.gui.wizard.model import look_up
 from studio.gui.wizard.step import Step
 from studio.gui.wizard.sweep import SweepCard
 from studio.gui.worker import Task, Worker
+from studio.results.plan import Plan
+from studio.runs.record import format_duration
 
 _LINES = ("Goal", "Model", "Data", "Trains", "Schedule", "Afterwards", "Saved in")
 
@@ -78,7 +83,18 @@ class ReviewStep(Step):
         hint = Label("Save the run file, and this does the same in a terminal.", "small", wrap=True)
         terminal = Card(hint, row((self.command, 1), copy), title="As a command", gap=4)
         left = column(Card(table, title="What will happen"), self.gguf, terminal, None)
-        right = column(self.sweep, None)
+        self.forecast, self.bar, self.device = (
+            Forecast(draft, worker),
+            MemoryBar(),
+            Label(role="muted", wrap=True),
+        )
+        self.forecast.planned.connect(self._planned)
+        self.forecast.offer_taken.connect(self.enter)
+        self.needs = {name: Stat(name) for name in ("Time, about", "Memory", "Disk, at most", "Download")}
+        stats = row(*((stat, 1) for stat in self.needs.values()))
+        right = column(
+            Card(stats, self.device, self.bar, self.forecast, title="What it needs"), self.sweep, None
+        )
         column(self.banner, scrolling(row((left, 1), (right, 1), gap=theme.GAP)), on=self)
 
     def enter(self) -> None:
@@ -93,6 +109,7 @@ class ReviewStep(Step):
         words = ["whetstone", "train", self.draft.file]
         self.command.setText(subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words))
         self.sweep.show_config(config)
+        self.forecast.refresh()
         self.gguf.clear()
         if self._lookup:
             self._lookup.abandon()
@@ -101,3 +118,23 @@ class ReviewStep(Step):
             on_done=lambda obstacle: self.gguf.show_message(obstacle or "", "warning"),
             light=True,
         )
+
+    def _planned(self, plan: Plan | None) -> None:
+        self.bar.setVisible(bool(plan))
+        self.device.setVisible(bool(plan))
+        figures = ["–"] * len(self.needs)
+        if plan:
+            chosen = plan.chosen
+            download = format_bytes(plan.download_bytes) if plan.download_bytes else "None"
+            figures = [
+                format_duration(chosen.seconds),
+                *map(format_bytes, (chosen.memory_bytes, plan.disk_bytes)),
+                download,
+            ]
+            where = self.draft["device"] if "," in self.draft["device"] else chosen.label
+            self.device.setText(
+                f"{plan.steps:,} steps over {plan.examples:,} examples in {chosen.precision}, on {where}."
+            )
+            self.bar.set(chosen.total_bytes, chosen.free_bytes, chosen.memory)
+        for stat, figure in zip(self.needs.values(), figures, strict=True):
+            stat.set(figure)

@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from studio.config import RunConfig
 from studio.errors import StudioError, explain
-from studio.gui.widgets import Button, Page, choose_file, choose_save, row, rule
+from studio.gui.widgets import Button, Page, ask, choose_file, choose_save, row, rule
 from studio.gui.wizard.draft import Draft
 from studio.gui.wizard.step import Step
 from studio.gui.worker import Worker
@@ -140,7 +140,10 @@ class Wizard(Page):
 
     def _finish(self, *, queue: bool) -> None:
         if self._passes(_NAMES[:-1]) and (sweep := self.step("review").sweep.values()) is not None:
-            config = self.draft.config().anchored(Path.cwd())
+            config, plan = self.draft.config().anchored(Path.cwd()), self.step("review").forecast.plan
+            warning = "It is not expected to fit", "The run will probably stop in its first seconds."
+            if plan and not plan.chosen.fits and not ask(self, *warning, "Go on anyway"):
+                return
             if queue or sweep:
                 self.queue_requested.emit(config, sweep, not queue)
             else:

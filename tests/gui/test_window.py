@@ -1,0 +1,159 @@
+"""The main job, as a user does it: real clicks, and real training of a tiny model."""
+
+import subprocess
+import sys
+
+import pytest
+
+from studio.runs import queue
+from studio.runs.catalog import list_runs
+from studio.runs.folder import RunFolder
+from tests import tiny
+
+LONG = {"training.max_steps": 100_000, "evaluation.samples": 0}
+
+
+def wait_for_steps(qtbot, window, steps):
+    qtbot.waitUntil(lambda: window.trainer.record.step >= steps or not window.trainer.task, timeout=120_000)
+    assert window.trainer.task, window.trainer.failure
+
+
+def test_click_through_the_wizard_train_and_export(
+    window, qtbot, click, settle, dialogs, tiny_model, tmp_path
+):
+    wizard = window.view("wizard")
+    click(wizard.step("goal").goals["example"])
+    click(wizard.next_button)
+    dialogs.path = tiny.write_jsonl(tmp_path / "boxes.jsonl", tiny.questions(40))
+    click(wizard.step("data").choose_button)
+    settle()
+    click(wizard.next_button)
+    field = wizard.step("model").model.picker.field
+    field.clear()
+    qtbot.keyClicks(field, f"{tiny_model}\r")
+    for expected in ("device", "method", "review"):
+        settle()
+        click(wizard.next_button)
+        assert wizard.current == expected
+    click(wizard.next_button)
+    settle()
+
+    page = window.view("run")
+    qtbot.waitUntil(lambda: page.badge.text() == "Finished")
+    assert page.tabs.currentWidget() is page.verdict and page.verdict.verdict
+    page.tabs.setCurrentWidget(page.charts)
+    [entry] = list_runs()
+    losses = [event.loss for event in RunFolder(entry.path).history() if hasattr(event, "loss")]
+    drawn = page.charts.plots["loss"].series
+    assert len(losses) == 9 and list(drawn["raw"].item.yData) == losses
+    assert drawn["validation"].y[-1] < drawn["validation"].y[0]
+    assert page.charts.glimpse.after.isVisible()
+
+    click(page.export_button)
+    settle()
+    export = window.view("export")
+    export.choose("safetensors")
+    click(export.export_button)
+    settle()
+    assert (export.outcome.result.folder / "model.safetensors").is_file()
+
+
+def test_pause_stop_and_resume(window, qtbot, click, settle, run_config):
+    window.start(run_config(LONG))
+    page = window.view("run")
+    wait_for_steps(qtbot, window, 2)
+    qtbot.waitUntil(page.pause_button.isEnabled)
+    click(page.pause_button)
+    qtbot.waitUntil(lambda: page.badge.text() == "Paused")
+    paused_at = page.record.step
+    qtbot.wait(200)
+    assert page.record.step == paused_at
+
+    click(page.stop_button)
+    settle()
+    qtbot.waitUntil(page.resume_button.isVisible)
+    assert RunFolder(page.record.path).checkpoint(page.record.step).is_dir()
+    click(page.resume_button)
+    wait_for_steps(qtbot, window, paused_at + 3)
+    steps = list(window.trainer.record.curve("loss")[0])
+    assert steps == list(range(1, len(steps) + 1))
+
+
+def test_closing_during_a_run_asks_then_saves(window, qtbot, dialogs, run_config):
+    window.start(run_config(LONG))
+    wait_for_steps(qtbot, window, 2)
+    dialogs.agree = False
+    window.close()
+    assert window.isVisible() and window.trainer.state == "running"
+
+    dialogs.agree = True
+    with qtbot.waitSignal(window.closed, timeout=60_000):
+        window.close()
+    folder = RunFolder(window.trainer.record.path)
+    assert dialogs.asked == ["Stop the run and quit?"] * 2
+    assert folder.status().state == "stopped" and folder.checkpoint(folder.status().step).is_dir()
+
+
+def test_a_run_that_cannot_start_leads_back_to_the_setting(window, qtbot, click, settle, run_config):
+    window.start(run_config({"tuning.targets": ["no_such_layer"]}))
+    settle()
+    page = window.view("run")
+    qtbot.waitUntil(page.banner.isVisible)
+    click(page.banner.buttons[0])
+    row = window.view("wizard").step("method").forms["tuning"].rows["targets"]
+    assert row.isVisible() and "no_such_layer" in row.error.text()
+
+
+@pytest.mark.parametrize(
+    "kind, shown", [("dpo", {"reward_margin", "reward_accuracy"}), ("distill", {"soft_loss", "hard_loss"})]
+)
+def test_a_replay_draws_what_the_live_run_drew(window, qtbot, settle, run_config, tiny_model, kind, shown):
+    def curves():
+        plots = {key: plot for key, plot in page.charts.plots.items() if plot.isVisible()}
+        return {key: {name: list(s.y) for name, s in plot.series.items()} for key, plot in plots.items()}
+
+    teacher = {"objective.teacher": str(tiny_model)} if kind == "distill" else {}
+    window.start(run_config({"objective.kind": kind, **teacher}))
+    settle()
+    page = window.view("run")
+    qtbot.waitUntil(lambda: page.badge.text() == "Finished")
+    live = curves()
+    assert set(live) == {"loss", "learning_rate", "grad_norm", "tokens_per_s", "memory_bytes"} | shown
+    window.open_run(page.record.path)
+    settle()
+    assert page.record is not window.trainer.record and curves() == live
+
+
+def test_a_sweep_from_the_wizard_is_queued_trained_and_ranked(window, qtbot, click, settle, run_config):
+    wizard = window.view("wizard")
+    wizard.load(run_config({"evaluation.samples": 0}))
+    setting, values = wizard.step("review").sweep.lines[0]
+    setting.set_value("training.learning_rate")
+    setting.changed.emit(1)
+    qtbot.keyClicks(values, "0, 5")
+    click(wizard.next_button)
+    assert "cannot be 5" in wizard.step("review").sweep.note.text() and not queue.items()
+    qtbot.keyClicks(values, "e-3")
+    click(wizard.next_button)
+    settle()
+
+    rows = window.view("queue").table.rows
+    assert [(row.state, row.rank, row.item.name[-4:]) for row in rows] == [
+        ("finished", 1, "5e-3"),
+        ("finished", 2, "te 0"),
+    ]
+    assert "finished" in window.notices.banner.text() and window.notices.isVisible()
+
+
+def test_the_window_opens_and_closes_without_torch():
+    code = """
+import sys
+from PySide6.QtWidgets import QApplication
+from studio.cli.main import main
+from studio.gui.window import Window
+
+Window.warm_up = lambda window: (print(window.isVisible(), "torch" in sys.modules), window.close())
+sys.exit(main([]))
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "True False\n"), done.stderr

@@ -1,0 +1,235 @@
+"""Runs, Compare, Queue and Settings, on stored runs."""
+
+import csv
+import json
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QImage
+from PySide6.QtWidgets import QApplication
+
+from studio import __version__, paths
+from studio.config.settings import Settings
+from studio.gui import theme
+from studio.gui.window import Window
+from studio.runs import queue
+from studio.runs.catalog import list_runs
+from studio.runs.folder import RunFolder
+from studio.runs.metrics import Recorder
+from tests.stored_runs import step, store_run
+
+
+@pytest.fixture
+def stored(run_config):
+    return lambda name, **details: store_run(run_config(), name, **details)
+
+
+@pytest.fixture
+def visit(window, click, settle):
+    def visit(place):
+        click(window.sidebar.buttons[place])
+        settle()
+        return window.view(place)
+
+    return visit
+
+
+def trigger(menu, *texts):
+    [action] = [action for action in menu.actions() if action.text().startswith(texts[0])]
+    assert action.isEnabled()
+    trigger(action.menu(), *texts[1:]) if texts[1:] else action.trigger()
+
+
+def test_runs_are_listed_sorted_searched_and_opened(window, visit, qtbot, settle, stored):
+    assert visit("runs").empty.isVisible()
+    stored("Alpha", eval_loss=10.0)
+    stored("Beta", eval_loss=9.0)
+    (stored("Gamma") / "status.json").write_text("{")
+    visit("queue")
+    view = visit("runs")
+    view.table.horizontalHeader().setSortIndicator(5, Qt.SortOrder.AscendingOrder)
+    assert [(e.name, e.state) for e in view.table.rows] == [
+        ("Beta", "finished"),
+        ("Alpha", "finished"),
+        ("run-2", "damaged"),
+    ]
+    window.grab()
+
+    qtbot.keyClicks(view.search, "alp")
+    view.table.selectRow(0)
+    qtbot.keyClick(view.table, Qt.Key.Key_Return)
+    settle()
+    page = window.view("run")
+    assert page.title.text() == "Alpha" and list(page.charts.plots["loss"].series["raw"].y) == [3, 2, 1]
+
+    window.open_run(Settings.load().runs_path / "run-2")
+    settle()
+    assert page.badge.text() == "Damaged" and "status.json is damaged" in page.banner.text()
+
+
+def test_a_run_in_another_process_is_followed(window, qtbot, settle, stored):
+    folder = RunFolder(stored("Elsewhere", state="running"))
+    with folder.locked():
+        page = window.view("run")
+        page._watch.setInterval(20)
+        window.open_run(folder.path)
+        qtbot.waitUntil(lambda: page.badge.text() == "Running")
+        assert not page.stop_button.isVisible() and not page.resume_button.isVisible()
+        Recorder(folder.path, 3).record(step(4, 0.5))
+        qtbot.waitUntil(lambda: page.stats["Loss"].value.text() == "0.500")
+
+
+def test_rename_clone_continue_and_export_a_checkpoint(window, settle, dialogs, stored):
+    path = stored("Old", changes={"tuning.rank": 12})
+    RunFolder(path).checkpoint(2).mkdir(parents=True)
+    menu, draft = window.run_actions.menu(path), window.view("wizard").draft
+    dialogs.text = "New <b>"
+    trigger(menu, "Rename")
+    trigger(menu, "Clone")
+    settle()
+    assert list_runs()[0].name == "New <b>"
+    assert (draft.config().tuning.rank, draft.config().output_dir) == (12, None)
+
+    trigger(menu, "Continue")
+    settle()
+    assert (draft["model"], draft["objective.kind"], draft["data.path"]) == (str(path), "dpo", None)
+    exported = []
+    window.run_actions.export_requested.connect(exported.append)
+    trigger(menu, "Export", "Step 2")
+    assert exported == [str(path / "checkpoints" / "step-2")] and window.current == "export"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a test have a trash of its own")
+def test_a_run_goes_to_the_trash_only_when_agreed(visit, click, settle, dialogs, stored, home, monkeypatch):
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("XDG_DATA_HOME", str(home))
+    path = stored("Unwanted")
+    view = visit("runs")
+    view.table.selectRow(0)
+    for dialogs.agree in (False, True):
+        assert path.exists()
+        click(view.trash_button)
+        settle()
+    assert view.empty.isVisible() and (home / "Trash" / "files" / path.name / "metrics.jsonl").exists()
+
+
+def test_compare_overlays_curves_and_saves_them(window, visit, click, settle, dialogs, stored, tmp_path):
+    stored("Narrow", eval_loss=2.0)
+    stored("Wide", eval_loss=1.0, changes={"tuning.rank": 64})
+    runs = visit("runs")
+    runs.table.selectAll()
+    click(runs.compare_button)
+    settle()
+    view = window.view("compare")
+    assert {s.label: list(s.y) for s in view.plot.series.values()} == {"Wide": [1], "Narrow": [2]}
+    assert [view.table.item(2, x).text() for x in range(3)] == ["tuning.rank", "64", "4"]
+    assert view.table.rowCount() == 3
+
+    dialogs.path = tmp_path / "plot.png"
+    click(view.png_button)
+    image = QImage(dialogs.path)
+    colours = {
+        image.pixelColor(x, y).name() for x in range(0, image.width(), 2) for y in range(0, image.height(), 2)
+    }
+    assert {theme.colour(0).name(), theme.colour(1).name()} <= colours
+    dialogs.path = tmp_path / "metrics.csv"
+    click(view.csv_button)
+    settle()
+    rows = csv.DictReader(dialogs.path.read_text(encoding="utf-8-sig").splitlines())
+    assert [row["run"] for row in rows] == ["Wide"] * 3 + ["Narrow"] * 3
+
+
+def test_a_queue_from_an_earlier_start_is_offered_and_reordered(window, click, settle, run_config):
+    queue.add(run_config(), {"tuning.rank": [1, 2, 3]})
+    window.notices.offer_recovery()
+    settle()
+    assert "3 runs are waiting" in window.notices.banner.text()
+    click(window.notices.banner.buttons[0])
+    settle()
+    view = window.view("queue")
+    view.table.selectRow(2)
+    for _ in range(2):
+        click(view.up_button)
+        settle()
+    view.table.selectRow(1)
+    click(view.remove_button)
+    settle()
+    assert [item.settings["tuning"]["rank"] for item in queue.items()] == [3, 2]
+    assert view.start_button.isVisible() and not window.trainer.task
+
+
+def test_after_a_crash_it_offers_to_resume(window, click, settle, stored, monkeypatch):
+    path = stored("Cut off", state="running")
+    resumed = []
+    monkeypatch.setattr(window.trainer, "resume", resumed.append)
+    monkeypatch.setattr(window, "show_live", lambda: None)
+    for answer in (0, 1):
+        window.notices.offer_recovery()
+        settle()
+        assert "Cut off" in window.notices.banner.text()
+        click(window.notices.banner.buttons[answer])
+        settle()
+    assert resumed == [path]
+    assert list_runs()[0].state == "stopped" and window.notices.isHidden()
+
+
+def test_settings_apply_at_once_and_lose_no_runs(visit, click, settle, stored, tmp_path):
+    stored("Earlier")
+    view = visit("settings")
+    light = theme.colour("window")
+    view.form.editor("theme").set_value("dark")
+    view.form.editor("runs_dir").choose(tmp_path / "new place")
+    assert Settings.load() == Settings(theme="dark", runs_dir=str(tmp_path / "new place"))
+    assert theme.colour("window").lightness() < 64 < light.lightness()
+    assert [entry.name for entry in list_runs()] == ["Earlier"]
+
+    view.form.editor("models_dir").choose("relative")
+    assert view.form.rows["models_dir"].error.isVisible() and Settings.load().models_dir is None
+    click(view.copy_button)
+    settle()
+    assert f"Whetstone {__version__}" in QApplication.clipboard().text()
+    assert "torch 2." in QApplication.clipboard().text()
+
+
+def test_damaged_settings_do_not_keep_the_window_shut(worker):
+    paths.config_dir().mkdir(parents=True)
+    (paths.config_dir() / "settings.json").write_text("{")
+    window = Window(worker)
+    assert "settings.json is damaged" in window.notices.banner.text()
+    window.deleteLater()
+
+
+def test_signing_in_and_out(visit, qtbot, click, settle, monkeypatch, tmp_path):
+    from huggingface_hub import constants, hf_api
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.headers["Authorization"] == "Bearer hf_good" else 401)
+            self.end_headers()
+            who = {"name": "me", "auth": {"accessToken": {"role": "read", "displayName": "test"}}}
+            self.wfile.write(json.dumps(who).encode())
+
+    server = HTTPServer(("127.0.0.1", 0), Hub)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setattr("huggingface_hub._login.unset_git_credential", lambda: None)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(hf_api.api, "endpoint", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setattr(constants, "HF_STORED_TOKENS_PATH", str(tmp_path / "tokens"))
+    card = visit("settings").account
+    qtbot.keyClicks(card.token, "hf_bad\r")
+    settle()
+    assert "did not accept" in card.banner.text() and "hf_bad" not in card.banner.text()
+    card.token.setText("hf_good")
+    click(card.in_button)
+    settle()
+    server.shutdown()
+    server.server_close()
+    assert (tmp_path / "token").read_text() == "hf_good"
+    click(card.out_button)
+    settle()
+    assert not (tmp_path / "token").exists() and card.token.isVisible()
