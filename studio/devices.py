@@ -5,7 +5,7 @@ import os
 import platform
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +26,7 @@ class Device:
     note: str = ""  # why it is not usable, and the remedy
     name: str = ""
     capability: tuple[int, int] | None = None  # NVIDIA's compute capability
+    peak_flops: float = 0.0  # of 16-bit matrix products; 0 when unknown
 
 
 def number_gpus_as_listed() -> None:
@@ -85,6 +86,20 @@ def _gpu(
     return Device(f"cuda:{index}", label, "cuda", total, free, not note, note, name, capability)
 
 
+def _peak_flops(handle: object, capability: tuple[int, int]) -> float:
+    # Operations for each CUDA core and clock, with fp32 sums. Data-centre chips have far wider matrix units.
+    wide = {(7, 0): 16, (7, 5): 8, (8, 0): 32, (9, 0): 32, (10, 0): 64}
+    try:
+        hertz = 1e6 * pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM)
+        return (
+            pynvml.nvmlDeviceGetNumGpuCores(handle)
+            * hertz
+            * wide.get(capability, 4 if capability > (8, 0) else 2)
+        )
+    except pynvml.NVMLError:
+        return 0.0
+
+
 def _nvidia() -> list[Device]:
     try:
         pynvml.nvmlInit()
@@ -109,7 +124,8 @@ def _nvidia() -> list[Device]:
                 total, free = psutil.virtual_memory()[:2]
             capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
             note = nvidia_problem(_torch_build("cuda"), driver, capability)
-            devices.append(_gpu(index, pynvml.nvmlDeviceGetName(handle), total, free, note, capability))
+            gpu = _gpu(index, pynvml.nvmlDeviceGetName(handle), total, free, note, capability)
+            devices.append(replace(gpu, peak_flops=_peak_flops(handle, capability)))
         return devices
     except pynvml.NVMLError:
         return []

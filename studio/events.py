@@ -111,19 +111,17 @@ class Monitor:
     def __init__(self, listener: Callable[[Event], None] | None = None) -> None:
         self._listener = listener
         self._cancelled = threading.Event()
-        self._going = threading.Event()
-        self._going.set()
+        self._paused = threading.Event()
 
     def cancel(self) -> None:
         """Training saves a checkpoint and returns; other jobs raise `Cancelled`."""
         self._cancelled.set()
-        self._going.set()
 
     def pause(self) -> None:
-        self._going.clear()
+        self._paused.set()
 
     def resume(self) -> None:
-        self._going.set()
+        self._paused.clear()
 
     @property
     def cancelled(self) -> bool:
@@ -131,7 +129,7 @@ class Monitor:
 
     @property
     def paused(self) -> bool:
-        return not self._going.is_set() and not self.cancelled
+        return self._paused.is_set() and not self.cancelled
 
     def emit(self, event: Event) -> None:
         if self._listener:
@@ -152,14 +150,8 @@ class Monitor:
         if self.cancelled:
             raise Cancelled
 
-    def wait_while_paused(self) -> None:
-        if self.paused:
-            self.emit(Paused(True))
-            self._going.wait()
-            self.emit(Paused(False))
-
     def relay(self, listener: Callable[[Event], None]) -> "Monitor":
         """A monitor with another listener, which is cancelled and paused together with this one."""
         other = Monitor(listener)
-        other._cancelled, other._going = self._cancelled, self._going
+        other._cancelled, other._paused = self._cancelled, self._paused
         return other

@@ -19,7 +19,7 @@ def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if path.is_dir() and os.name == "nt":  # Windows cannot open a folder.
         return
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
@@ -35,7 +35,7 @@ def new_file(path: Path) -> Iterator[Path]:
     staged = _beside(path)
     try:
         yield staged
-        _sync(staged)
+        sync(staged)
         staged.replace(path)
     finally:
         staged.unlink(missing_ok=True)
@@ -49,10 +49,10 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         yield staged
         for entry in [*staged.rglob("*"), staged]:
-            _sync(entry)
+            sync(entry)
         old = path.rename(_beside(path)) if path.exists() else None
         staged.rename(path)
-        _sync(path.parent)
+        sync(path.parent)
         if old:
             shutil.rmtree(old)
     finally:

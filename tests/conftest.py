@@ -47,3 +47,11 @@ def run_config(tmp_path, tiny_model):
         ).changed(changes)
 
     return make
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

@@ -1,11 +1,14 @@
 """Shows a job's events in a terminal: answers on standard output, all else on standard error."""
 
+import os
 import sys
 from typing import Any, Self
 
 from tqdm import tqdm
 
+from studio.cli.answers import print_verdict
 from studio.events import CheckpointSaved, Evaluation, Event, Log, Progress, RunStarted, Step, Text
+from studio.results.evaluation import Verdict
 from studio.results.training import RunResult
 
 _TRAINING = "Training"
@@ -75,6 +78,10 @@ class Console:
 
 
 def print_run(result: RunResult) -> None:
+    if os.environ.get("RANK", "0") != "0":  # Under torchrun, the leader speaks for all.
+        return
+    if verdict := Verdict.load(result.run_dir):
+        print_verdict(verdict)
     figures = [
         (label, result.metrics.get(key))
         for label, key in (("loss", "loss"), ("validation loss", "eval_loss"))

@@ -1,20 +1,26 @@
 """Frozen settings: the one home of each default, bound and help text."""
 
+from studio.config.chat import ChatConfig, SamplingConfig
 from studio.config.compress import MergeConfig, PruneConfig, PruningConfig, QuantizationConfig
 from studio.config.data import DataConfig
-from studio.config.evaluation import EvaluationConfig
+from studio.config.evaluation import EvaluateConfig, EvaluationConfig
+from studio.config.export import ExportConfig
 from studio.config.run import RunConfig
 from studio.config.training import ObjectiveConfig, TrainingConfig, TuningConfig
 
 __all__ = [
+    "ChatConfig",
     "DataConfig",
+    "EvaluateConfig",
     "EvaluationConfig",
+    "ExportConfig",
     "MergeConfig",
     "ObjectiveConfig",
     "PruneConfig",
     "PruningConfig",
     "QuantizationConfig",
     "RunConfig",
+    "SamplingConfig",
     "TrainingConfig",
     "TuningConfig",
 ]

@@ -4,10 +4,10 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import tomli_w
-from pydantic import field_validator, model_validator
+from pydantic import AfterValidator, model_validator
 
 from studio import files
 from studio.config.base import Section, setting
@@ -25,6 +25,14 @@ NEW_MODEL = "new:"  # model = "new:tiny" starts from random weights
 _LEARNING_RATES = {("dpo", False): 2e-5, ("dpo", True): 1e-6, ("orpo", False): 5e-5, ("orpo", True): 8e-6}
 
 
+def device_name(value: str) -> str:
+    """The usual spelling, which "GPU:0" and "cuda" are given too."""
+    value = value.lower().replace(" ", "").replace("gpu", "cuda")
+    if not re.fullmatch(r"auto|cpu|mps|cuda|cuda:\d\d?(,cuda:\d\d?)*", value):
+        raise ValueError("Use auto, cpu, mps, cuda:0, or several GPUs as cuda:0,cuda:1.")
+    return "cuda:0" if value == "cuda" else ",".join(dict.fromkeys(value.split(",")))
+
+
 class RunConfig(Section):
     model: str = setting(..., "Model", "A Hub name, a folder, a file or an earlier run.", min_length=1)
     data: DataConfig
@@ -34,7 +42,9 @@ class RunConfig(Section):
     output_dir: str | None = setting(
         None, "Run folder", "Empty: a new one in your runs folder.", advanced=True
     )
-    device: str = setting("auto", "Device", "auto, cpu, mps, cuda:0, or several GPUs as cuda:0,cuda:1.")
+    device: Annotated[str, AfterValidator(device_name)] = setting(
+        "auto", "Device", "auto, cpu, mps, cuda:0, or several GPUs as cuda:0,cuda:1."
+    )
     trust_remote_code: bool = setting(
         False,
         "Run the model's own code",
@@ -47,14 +57,6 @@ class RunConfig(Section):
     evaluation: EvaluationConfig = EvaluationConfig()
     quantization: QuantizationConfig = QuantizationConfig()
     pruning: PruningConfig = PruningConfig()
-
-    @field_validator("device")
-    @classmethod
-    def _known_device(cls, value: str) -> str:
-        value = value.lower().replace(" ", "").replace("gpu", "cuda")
-        if not re.fullmatch(r"auto|cpu|mps|cuda|cuda:\d+(,cuda:\d+)*", value):
-            raise ValueError("Use auto, cpu, mps, cuda:0, or several GPUs as cuda:0,cuda:1.")
-        return "cuda:0" if value == "cuda" else value
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """The [objective], [tuning] and [training] sections of a run file."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -179,6 +180,12 @@ class TrainingConfig(Section):
     tensorboard: bool = setting(
         False, "TensorBoard log", "Also write the metrics for TensorBoard.", advanced=True
     )
+
+    def steps_for(self, examples: int) -> int:
+        """An epoch ends with a short batch when the examples don't divide evenly."""
+        return self.max_steps or max(
+            1, math.ceil(round(self.epochs * math.ceil(examples / self.batch_size), 9))
+        )
 
     @field_validator("warmup")
     @classmethod

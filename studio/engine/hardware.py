@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from studio import devices
+from studio.config.run import device_name
 from studio.errors import StudioError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -15,16 +16,19 @@ devices.number_gpus_as_listed()
 
 def pick_device(name: str = "auto") -> torch.device:
     """Also makes it the current device of this thread. Of several GPUs, it picks the first."""
-    name = name.split(",")[0]
+    try:
+        name = device_name(name).split(",")[0]
+    except ValueError as error:
+        raise StudioError(f"There is no device named {name}.", str(error), field="device") from None
     listed = devices.list_devices()
     if name == "auto":
         name = devices.best_device(listed).id
-        if not _available(torch.device(name)):
+        if not has_device(name):
             name = "cpu"
         if name == "cpu" and torch.cuda.is_available():  # a card that only torch knows how to find
             name = "cuda:0"
     device = torch.device(name)
-    if not _available(device):
+    if not has_device(name):
         note = next((d.note for d in listed if d.id == name), "")
         choices = ", ".join(d.id for d in listed if d.usable and d.id != name)
         raise StudioError(
@@ -36,7 +40,8 @@ def pick_device(name: str = "auto") -> torch.device:
     return device
 
 
-def _available(device: torch.device) -> bool:
+def has_device(name: str) -> bool:
+    device = torch.device("cpu" if name == "auto" else name)
     if device.type == "cuda":
         return torch.cuda.is_available() and (device.index or 0) < torch.cuda.device_count()
     return device.type == "cpu" or (device.type == "mps" and torch.backends.mps.is_available())

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from studio.config import RunConfig
+from studio.engine.team import Team
 from studio.events import Monitor
 from studio.runs.folder import RunFolder
 from studio.sources import Source
@@ -27,6 +28,9 @@ class Session:
     data: "Prepared"
     total_steps: int
     monitor: Monitor
+    team: Team = Team()  # noqa: RUF009 (frozen)
+    sharded: bool = False
+    resumed: bool = False
 
 
 class Hook:
@@ -40,6 +44,13 @@ class Hook:
 
     def after_evaluation(self, step: int) -> None:
         """Also before the first step, with 0, and after the last; also without validation data."""
+
+    def finish(self) -> None:
+        """Training is over, and the final weights are about to be written."""
+
+    def header(self, step: int, epoch: float, loss: float | None) -> dict[str, str]:
+        """Metadata for the safetensors header of the weights that are about to be written."""
+        return {}
 
     def save(self, folder: Path, step: int, epoch: float, loss: float | None) -> None:
         """The weights of a checkpoint, or the final ones, have been written to `folder`."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
 from studio.engine import hardware
@@ -21,7 +21,7 @@ logging.disable_progress_bar()
 
 
 @contextmanager
-def _explained(source: Source) -> Iterator[None]:
+def explained(source: Source) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, KeyError, RuntimeError, ImportError, SafetensorError) as error:
@@ -37,14 +37,13 @@ def _explained(source: Source) -> Iterator[None]:
         raise StudioError(cause, remedy, field="model") from None
 
 
-def _options(source: Source, trust_remote_code: bool) -> dict[str, Any]:
-    gguf = {"gguf_file": source.gguf_file.name} if source.gguf_file else {}
-    return {"trust_remote_code": trust_remote_code, **gguf}
-
-
 def load_config(source: Source, *, trust_remote_code: bool = False) -> Any:
-    with _explained(source):
-        return AutoConfig.from_pretrained(source.model_dir, **_options(source, trust_remote_code))
+    with explained(source):
+        if source.gguf_file:
+            from studio.engine.gguf_source import read_config
+
+            return read_config(source.gguf_file)
+        return AutoConfig.from_pretrained(source.model_dir, trust_remote_code=trust_remote_code)
 
 
 def load_model(
@@ -59,11 +58,15 @@ def load_model(
 ) -> Any:
     """The model, in evaluation mode. An adapter is merged in, unless `merge` is false or the base is
     quantized: merging into 4 or 8 bits would round the training away."""
+    from studio.engine.compress import constraints
+
     model = load_base(source, device, dtype, monitor, bits=bits, trust_remote_code=trust_remote_code)
     if source.adapter_dir:
         model = load_adapter(model, source)
         if merge and bits == 16:
             model = model.merge_and_unload()
+    else:
+        constraints.restore(model, source.folder)
     return model.eval()
 
 
@@ -72,11 +75,15 @@ def load_adapter(base: Any, source: Source, *, trainable: bool = False) -> Any:
 
     from studio.engine.compress import constraints
 
-    with _explained(source):
+    with explained(source):
         model = PeftModel.from_pretrained(
             base, source.adapter_dir, is_trainable=trainable, torch_device="cpu"
         )
     constraints.restore(model, source.folder)
+    if (
+        source.folder / "generation_config.json"
+    ).is_file():  # with the stop tokens that the adapter has learnt
+        base.generation_config = GenerationConfig.from_pretrained(source.folder)
     return model
 
 
@@ -92,8 +99,9 @@ def load_base(
     """The weights under the source's adapter, if it has one."""
     monitor.progress(f"Loading {source.name}")
     config = load_config(source, trust_remote_code=trust_remote_code)
-    options = _options(source, trust_remote_code)
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
     if source.gguf_file:
+        options["gguf_file"] = source.gguf_file.name
         monitor.log(f"{source.gguf_file.name} is expanded to floating point as it loads; its rounding stays.")
     else:
         options["use_safetensors"] = True
@@ -105,7 +113,7 @@ def load_base(
         from studio.engine import quantized
 
         options["quantization_config"] = quantized.loading_config(bits, dtype)
-    with _explained(source):
+    with explained(source):
         model, report = AutoModelForCausalLM.from_pretrained(
             source.model_dir,
             config=config,

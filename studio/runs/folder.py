@@ -23,7 +23,18 @@ from studio.runs import metrics
 FORMAT_VERSION = 1
 State = Literal["running", "finished", "stopped", "failed", "interrupted"]
 _CONFIG, _STATUS, _LOCK = "run.toml", "status.json", ".lock"
-_OWN = (_CONFIG, _STATUS, metrics.METRICS, metrics.EVENTS, "artifact.json", "checkpoints", "final", "initial")
+_OWN = (
+    _CONFIG,
+    _STATUS,
+    metrics.METRICS,
+    metrics.EVENTS,
+    "artifact.json",
+    "checkpoints",
+    "final",
+    "initial",
+    "reference.safetensors",
+    "tensorboard",
+)
 
 
 @dataclass(frozen=True)

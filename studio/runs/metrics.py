@@ -34,12 +34,21 @@ def _line(row: dict[str, Any]) -> str:
 class Recorder:
     """Appends a run's events, after dropping those past `step`, which a resumed run will redo."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Path, step: int, *, tensorboard: bool = False) -> None:
         self._folder = folder
         self._step = step
         for name in (METRICS, EVENTS):
             kept = [row for row in _rows(folder / name) if step and row["step"] <= step]
             files.write_text(folder / name, "".join(map(_line, kept)))
+        self._board: Any = None
+        if tensorboard:
+            from tensorboardX import SummaryWriter
+
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
 
     def record(self, event: Event) -> None:
         row: dict[str, Any]
@@ -60,6 +69,9 @@ class Recorder:
                 return
         with (self._folder / name).open("a", encoding="utf-8") as file:
             file.write(_line(row))
+        if self._board and name == METRICS:
+            for key in row.keys() - {"step"}:
+                self._board.add_scalar(key, row[key], row["step"])
 
 
 def replay(folder: Path) -> list[Event]:

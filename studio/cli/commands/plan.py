@@ -1,0 +1,50 @@
+"""Estimate the memory, time and disk that a run will need, without downloading its weights."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from dataclasses import asdict
+from datetime import timedelta
+
+from studio import jobs
+from studio.config import RunConfig
+from studio.events import Monitor
+from studio.files import format_bytes
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("run_file", metavar="RUN.toml")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: Namespace, monitor: Monitor) -> None:
+    config = RunConfig.load(args.run_file)
+    plan = jobs.plan(config, monitor)
+    if args.json:
+        print(json.dumps(asdict(plan), indent=2))
+        return
+    chosen = plan.chosen
+    print(f"Model     {plan.parameters:,} parameters, {plan.trained_parameters:,} trained")
+    print(f"Work      {plan.examples:,} examples, {plan.steps:,} steps, {plan.tokens:,} tokens")
+    print(f"Device    {chosen.label}")
+    checkpointing = "on" if chosen.gradient_checkpointing else "off"
+    print(
+        f"Settings  {chosen.precision}, pieces of {chosen.micro_batch_tokens:,} tokens, checkpointing {checkpointing}"
+    )
+    verdict = "fits" if chosen.fits else "does not fit"
+    print(
+        f"Memory    {format_bytes(chosen.memory_bytes)} of {format_bytes(chosen.free_bytes)} free: {verdict}"
+    )
+    for part, size in chosen.memory.items():
+        print(f"            {part:26}{format_bytes(size):>10}")
+    print(f"Time      roughly {timedelta(seconds=round(chosen.seconds))}")
+    print(
+        f"Disk      up to {format_bytes(plan.disk_bytes)}, and {format_bytes(plan.download_bytes)} to download"
+    )
+    if not chosen.fits:
+        print("To make it fit:")
+        for offer in plan.offers:
+            print(
+                f"  {offer.label}: "
+                + ", ".join(f"{key} = {json.dumps(value)}" for key, value in offer.changes.items())
+            )
+        print("  Choose a smaller model.")

@@ -1,0 +1,118 @@
+"""Checkpoints and the final model. Each appears whole, and older ones go only afterwards."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from studio import files
+from studio.engine import weights
+from studio.engine.hooks import Hook, Session
+from studio.engine.optim import Optimizer
+from studio.errors import StudioError
+from studio.events import CheckpointSaved, Monitor
+from studio.runs import metrics
+from studio.runs.folder import RunFolder, checkpoint_step
+
+FORMAT_VERSION = 1
+_STATE, _OPTIMIZER = "state.json", "optimizer.safetensors"
+
+
+@dataclass
+class State:
+    """Where a run is. The rate, the examples and the random numbers of a step follow from its number."""
+
+    data_fingerprint: str
+    total_steps: int
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    loss_scale: float = 1.0
+    step: int = 0
+    epoch: float = 0.0
+    tokens: int = 0
+    elapsed_s: float = 0.0
+    loss: float | None = None
+    evaluated_step: int = -1
+    eval_loss: float | None = None
+    best_step: int | None = None
+    best_eval_loss: float | None = None
+    evaluations_since_best: int = 0
+    skipped_in_a_row: int = 0
+
+
+def read_state(checkpoint: Path) -> State:
+    values = files.read_json(checkpoint / _STATE, FORMAT_VERSION)
+    return State(**{field.name: values[field.name] for field in fields(State)})
+
+
+def newest_intact(folder: RunFolder, monitor: Monitor) -> Path | None:
+    """Whetstone never leaves half a checkpoint, but a copy that was cut short can."""
+    for checkpoint in reversed(folder.checkpoints()):
+        try:
+            files.read_json(checkpoint / _STATE)
+            for path in [checkpoint / _OPTIMIZER, *(weights.files_in(checkpoint) or [checkpoint / "model"])]:
+                with safe_open(path, "pt"):
+                    pass
+        except (StudioError, OSError, SafetensorError):
+            aside = checkpoint.with_name(f"damaged-{checkpoint.name}")
+            if aside.exists():
+                files.remove_folder(aside)
+            checkpoint.rename(aside)
+            monitor.warn(f"The checkpoint {checkpoint.name} is damaged, so it is set aside as {aside.name}.")
+        else:
+            return checkpoint
+    return None
+
+
+class Checkpoints:
+    def __init__(self, session: Session, optimizer: Optimizer, hooks: Sequence[Hook]) -> None:
+        self._session, self._optimizer, self._hooks = session, optimizer, hooks
+        self._model, self._folder = session.network.model, session.folder
+        self._weight_bytes = sum(p.numel() * p.element_size() for p in optimizer.parameters.values())
+
+    def require_space(self) -> None:
+        if self._session.team.leads:
+            files.require_space(self._folder.path, 3 * self._weight_bytes, "A checkpoint")
+
+    def save(self, state: State) -> None:
+        tensors = weights.gather(weights.stored_tensors(self._model))
+        moments = weights.gather(self._optimizer.state())
+        if not self._session.team.leads:
+            return
+        self.require_space()
+        files.sync(self._folder.path / metrics.METRICS)  # A resumed run counts on finding every step so far.
+        path = self._folder.checkpoint(state.step)
+        with files.new_folder(path) as staged:
+            self._write_model(tensors, staged, state, final=False)
+            save_file(moments, staged / _OPTIMIZER)
+            files.write_json(staged / _STATE, {"format_version": FORMAT_VERSION, **asdict(state)})
+        self._session.monitor.emit(CheckpointSaved(state.step, path))
+        for old in self._folder.checkpoints()[: -self._session.config.training.keep_checkpoints]:
+            if checkpoint_step(old) != state.best_step:
+                files.remove_folder(old)
+
+    def save_final(self, state: State) -> None:
+        for hook in self._hooks:
+            hook.finish()
+        tensors = weights.gather(weights.stored_tensors(self._model))
+        if self._session.team.leads:
+            files.require_space(self._folder.path, self._weight_bytes, "The trained model")
+            with files.new_folder(self._folder.final) as staged:
+                self._write_model(tensors, staged, state, final=True)
+
+    def _write_model(self, tensors: dict, folder: Path, state: State, *, final: bool) -> None:
+        moment = state.step, state.epoch, state.loss
+        header = {key: value for hook in self._hooks for key, value in hook.header(*moment).items()}
+        weights.write(self._model, tensors, folder, header, final=final)
+        self._session.encoder.tokenizer.save_pretrained(folder)
+        for hook in self._hooks:
+            hook.save(folder, *moment)
+
+    def load(self, checkpoint: Path) -> State:
+        weights.read(weights.stored_tensors(self._model), weights.files_in(checkpoint))
+        weights.read(self._optimizer.state(), [checkpoint / _OPTIMIZER])
+        for hook in self._hooks:
+            hook.load(checkpoint)
+        return read_state(checkpoint)

@@ -1,0 +1,53 @@
+"""Which examples a step uses, and at what learning rate. Both follow from the step's number alone."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from studio.config import TrainingConfig
+
+
+def rate_factor(settings: TrainingConfig, step: int, total_steps: int) -> float:
+    """The share of the peak rate for a step, counted from 1. No step has a rate of 0, which would waste it."""
+    warmup = (
+        int(settings.warmup) if settings.warmup >= 1 else math.ceil(round(settings.warmup * total_steps, 9))
+    )
+    if step <= warmup:
+        return step / warmup
+    done, span = step - 1 - warmup, total_steps - warmup
+    match settings.schedule:
+        case "constant":
+            return 1.0
+        case "linear":
+            return 1 - done / span
+        case "cosine_restarts":
+            done = done * settings.cycles % span
+    return (1 + math.cos(math.pi * done / span)) / 2
+
+
+class Order:
+    """Each epoch is a fresh shuffle, and ends with a short batch if the examples don't divide evenly."""
+
+    def __init__(self, examples: int, settings: TrainingConfig) -> None:
+        self._examples, self._size, self._seed = examples, settings.batch_size, settings.seed
+        self.steps_per_epoch = math.ceil(examples / self._size)
+        self.total_steps = settings.steps_for(examples)
+        self._shuffled = (-1, np.empty(0, int))
+
+    def keys(self, step: int) -> list[int]:
+        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        if self._shuffled[0] != epoch:
+            # NumPy promises that this generator's stream never changes, so a run resumes under any version.
+            self._shuffled = epoch, np.random.RandomState([self._seed, epoch]).permutation(self._examples)
+        return self._shuffled[1][place * self._size : (place + 1) * self._size].tolist()
+
+    def first_epoch(self) -> Iterator[list[int]]:
+        """The batches that bring each example that the run uses for the first time."""
+        return map(self.keys, range(1, min(self.total_steps, self.steps_per_epoch) + 1))
+
+    def heaviest(self, lengths: np.ndarray) -> list[int]:
+        """The batch with the most tokens. A long run is judged by its first 5,000 steps."""
+        return max(
+            map(self.keys, range(1, min(self.total_steps, 5000) + 1)), key=lambda keys: lengths[keys].sum()
+        )

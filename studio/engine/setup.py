@@ -1,0 +1,152 @@
+"""From settings to a session that is ready to train, with every "auto" resolved."""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from studio import devices, files
+from studio.config import RunConfig
+from studio.config.run import NEW_MODEL
+from studio.engine import adapters, hardware, models
+from studio.engine.corpus import Prepared, prepare
+from studio.engine.encoding import Encoder
+from studio.engine.generate import context_length
+from studio.engine.hooks import Session
+from studio.engine.network import Network
+from studio.engine.team import Team
+from studio.engine.tokenizer import load_tokenizer
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.planning import choice
+from studio.planning.shape import Shape
+from studio.runs.folder import RunFolder
+from studio.sources import Source, resolve
+
+_MOST_EVALUATIONS = 10
+# Validation is at most a third of the tokens that training sees in between, which is about a seventh of the time.
+_TRAINED_PER_VALIDATED = 3
+
+
+def _new_model(config: RunConfig, folder: Path, monitor: Monitor) -> Source:
+    from studio.engine.compress.presets import create_model
+
+    if not folder.exists():
+        with files.new_folder(folder) as staged:
+            create_model(config, staged, monitor)
+    return resolve(str(folder), monitor)
+
+
+@contextmanager
+def unweighted_source(config: RunConfig, monitor: Monitor) -> Iterator[Source]:
+    """The run's model as far as its tokenizer and config, outside any run folder."""
+    if not config.model.startswith(NEW_MODEL):
+        yield resolve(config.model, monitor, weights=False)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        yield _new_model(config, Path(scratch, "initial"), monitor)
+
+
+def read_data(config: RunConfig, source: Source, monitor: Monitor) -> tuple[RunConfig, Encoder, Prepared]:
+    trust = config.trust_remote_code
+    context = context_length(models.load_config(source, trust_remote_code=trust))
+    if config.data.max_length > context:
+        monitor.log(f"This model holds {context:,} tokens, so that is the length limit.")
+        config = config.changed({"data.max_length": context})
+    tokenizer = load_tokenizer(source, config.tokenizer, trust_remote_code=trust)
+    encoder = Encoder(tokenizer, config.data.max_length, config.data.train_on)
+    data = prepare(
+        config.data, encoder, monitor, pairs=config.objective.uses_pairs, seed=config.training.seed
+    )
+    return config, encoder, data
+
+
+def _resolve_autos(
+    config: RunConfig, source: Source, data: Prepared, device: torch.device, team: Team, monitor: Monitor
+) -> RunConfig:
+    def shape(of: Source) -> Shape:
+        return Shape.of(models.load_config(of, trust_remote_code=config.trust_remote_code).to_dict())
+
+    settings, teacher = (
+        config.training,
+        config.objective.teacher if config.objective.kind == "distill" else None,
+    )
+    work = choice.Work(
+        config,
+        shape(source),
+        data.train.lengths,
+        shape(resolve(teacher, monitor, weights=False)) if teacher else None,
+    )
+    kind = "cuda" if device.type == "cuda" else "mps" if device.type == "mps" else "cpu"
+    room = devices.Device(str(device), str(device), kind, 0, hardware.memory_available(device))  # type: ignore[arg-type]
+    dtype = hardware.pick_dtype(settings.precision, device)
+    setup = choice.choose(
+        work, room, team.size, next(name for name, one in hardware.DTYPES.items() if one == dtype)
+    )
+    if (needed := sum(work.parts(setup, team.size).values())) > room.free_bytes:
+        ways = [offer.label for offer in choice.offers(work, room, team.size)] + ["Choose a smaller model"]
+        monitor.warn(
+            f"This run needs about {files.format_bytes(needed)}, and {files.format_bytes(room.free_bytes)} is free. "
+            f"If memory runs out: {'. Or: '.join(ways)}."
+        )
+    every = settings.eval_every
+    if every == "auto":
+        validated = int(data.validation.lengths.sum()) if data.validation else 0
+        affordable = _TRAINED_PER_VALIDATED * validated / work.step_tokens
+        every = max(1, math.ceil(max(work.steps / _MOST_EVALUATIONS, min(affordable, work.steps / 2))))
+    return config.changed(
+        {
+            "device": config.device if team.size > 1 else str(device),
+            "training.learning_rate": config.learning_rate,
+            "training.precision": setup.precision,
+            "training.micro_batch_tokens": setup.micro_batch_tokens,
+            "training.gradient_checkpointing": setup.gradient_checkpointing,
+            "training.sharding": setup.shards > 1,
+            "training.eval_every": every,
+        }
+    )
+
+
+def open_session(
+    config: RunConfig, folder: RunFolder, team: Team, monitor: Monitor, fingerprint: str | None
+) -> Session:
+    """`fingerprint` is that of the data when the checkpoint to resume from was saved."""
+    device = hardware.pick_device(team.device_name(config.device))
+    new = config.model.startswith(NEW_MODEL)
+    with team.leader_first():
+        # Data before weights, so that bad data is refused before a long download.
+        source = (
+            _new_model(config, folder.path / "initial", monitor)
+            if new
+            else resolve(config.model, monitor, weights=False)
+        )
+        config, encoder, data = read_data(config, source, monitor)
+        if fingerprint not in (None, data.fingerprint):
+            raise StudioError(
+                "The data has changed since this run was saved, so it cannot continue where it was.",
+                "Restore the data, or start a new run with this one as its model.",
+                field="data.path",
+            )
+        source = source if new else resolve(config.model, monitor)
+    config = adapters.inherited_tuning(config, source, monitor)
+    config = team.share(_resolve_autos(config, source, data, device, team, monitor))
+    if source.run_dir and not new:  # Its newest checkpoint may be another by the time this run is resumed.
+        config = config.changed({"model": str(source.weights_file or source.folder)})
+    settings = config.training
+    dtype, sharded = (
+        hardware.pick_dtype(settings.precision, device),
+        settings.sharding is True and team.size > 1,
+    )
+    model = adapters.trainable_model(
+        config, source, encoder, torch.device("cpu") if sharded else device, dtype, monitor
+    )
+    if sharded:
+        team.shard(model, models.blocks(model), device)
+    network = Network(model, dtype, fused=settings.fused and not sharded)
+    steps = settings.steps_for(len(data.train))
+    session = Session(config, folder, source, network, encoder, data, steps, monitor)
+    return replace(session, team=team, sharded=sharded, resumed=fingerprint is not None)

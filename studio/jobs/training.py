@@ -1,0 +1,212 @@
+"""Starts and resumes runs."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from studio.config import RunConfig
+from studio.engine import checkpoints, hardware, setup
+from studio.engine.checkpoints import State
+from studio.engine.compress import training as compression
+from studio.engine.hooks import Session
+from studio.engine.loop import Loop
+from studio.engine.samples import SampleHook
+from studio.engine.team import Team, assemble, in_team
+from studio.errors import Cancelled, StudioError, explain
+from studio.events import Evaluation, Event, Monitor, RunStarted, Step
+from studio.jobs import launch
+from studio.results.training import RunResult
+from studio.runs.folder import RunFolder, checkpoint_step, remember
+from studio.runs.metrics import Recorder
+
+_STATUS_SECONDS = 2
+
+
+def train(config: RunConfig, monitor: Monitor | None = None) -> RunResult:
+    """Trains in a new run folder. Cancelling saves a checkpoint and returns a stopped run."""
+    monitor, config = monitor or Monitor(), config.anchored(Path.cwd())
+    if "," in config.device and not in_team():
+        return launch.run_team(config.device.split(","), config, monitor)
+    with assemble() as team, ExitStack() as held:
+        folder = team.share(RunFolder.for_config(config) if team.leads else None)
+        assert folder
+        if team.leads:
+            held.enter_context(_new_run(folder, config))
+        return _run(config.changed({"output_dir": str(folder.path)}), folder, team, monitor)
+
+
+def resume(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> RunResult:
+    """Continues a run from its newest checkpoint, exactly as if it had not been stopped."""
+    monitor, folder = monitor or Monitor(), RunFolder(run_dir)
+    if not folder.exists():
+        raise StudioError(
+            f"{folder.path} is not a run folder.", "Give the folder that holds the run's run.toml."
+        )
+    config, status = folder.config(), folder.status()
+    if status.state == "finished":
+        monitor.log("This run has already finished.")
+        return RunResult(folder.path, "finished", status.step, status.metrics)
+    if not in_team() and not all(map(hardware.has_device, config.device.split(","))):
+        monitor.warn(
+            f"The run began on {config.device}, which is not here, so it continues on another device."
+        )
+        config = config.changed({"device": "auto", "training.precision": "auto"})
+    if "," in config.device and not in_team():
+        return launch.run_team(config.device.split(","), folder.path, monitor)
+    with assemble() as team, ExitStack() as held:
+        if team.leads:
+            held.enter_context(folder.locked())
+        return _run(config, folder, team, monitor)
+
+
+@contextmanager
+def _new_run(folder: RunFolder, config: RunConfig) -> Iterator[None]:
+    try:
+        with folder.locked():
+            folder.create(config)
+            try:
+                yield
+            except BaseException:
+                if not folder.status().total_steps:  # It never began.
+                    folder.discard()
+                raise
+    except BaseException:
+        if folder.path.is_dir() and not folder.in_use():
+            folder.remove_if_empty()
+        raise
+
+
+def _run(config: RunConfig, folder: RunFolder, team: Team, control: Monitor) -> RunResult:
+    checkpoint = team.share(checkpoints.newest_intact(folder, control) if team.leads else None)
+    try:
+        with ExitStack() as held:
+            listener = (
+                held.enter_context(_bookkeeping(config, folder, checkpoint, control)) if team.leads else None
+            )
+            # In a team, one process alone must not raise `Cancelled`: the loop stops them together.
+            monitor = control.relay(listener) if listener and team.size == 1 else Monitor(listener)
+            result = _train(config, folder, checkpoint, team, monitor, control)
+    finally:
+        hardware.release_memory()
+    if team.leads and result.state == "finished" and config.evaluation.verdict:
+        from studio.jobs.evaluation import judge
+
+        try:
+            judge(folder.path, control)
+        except Cancelled:
+            control.log("The verdict was skipped.")
+        except (StudioError, OSError) as error:
+            control.warn(f"The model is saved, but there is no verdict: {explain(error) or error}")
+    return result
+
+
+@contextmanager
+def _bookkeeping(
+    config: RunConfig, folder: RunFolder, checkpoint: Path | None, control: Monitor
+) -> Iterator[Callable[[Event], None]]:
+    """Yields a listener that records events in the run folder and passes them on."""
+    start = checkpoint_step(checkpoint) if checkpoint else 0
+    remember(folder.path)
+    folder.update(state="running", error="")
+    recorder = Recorder(folder.path, start, tensorboard=config.training.tensorboard)
+    latest, written = dict(folder.status().metrics), 0.0
+
+    def listen(event: Event) -> None:
+        nonlocal written
+        recorder.record(event)
+        if isinstance(event, RunStarted):
+            folder.update(step=event.step, total_steps=event.total_steps)
+        elif isinstance(event, Evaluation) and math.isfinite(event.eval_loss):
+            latest["eval_loss"] = event.eval_loss
+        elif (
+            isinstance(event, Step)
+            and math.isfinite(event.loss)
+            and time.monotonic() > written + _STATUS_SECONDS
+        ):
+            latest["loss"], written = event.loss, time.monotonic()
+            folder.update(step=event.step, metrics=latest)
+        control.emit(event)
+
+    try:
+        yield listen
+    except BaseException as error:
+        stopped = isinstance(error, (Cancelled, KeyboardInterrupt))
+        with suppress(OSError, StudioError):  # The disk may be what failed.
+            folder.update(
+                state="stopped" if stopped else "failed",
+                error="" if stopped else str(explain(error) or error),
+            )
+        raise
+    finally:
+        recorder.close()
+
+
+def _train(
+    config: RunConfig,
+    folder: RunFolder,
+    checkpoint: Path | None,
+    team: Team,
+    monitor: Monitor,
+    control: Monitor,
+) -> RunResult:
+    fingerprint = checkpoints.read_state(checkpoint).data_fingerprint if checkpoint else None
+    session = setup.open_session(config, folder, team, monitor, fingerprint)
+    hooks = compression.hooks(session)
+    if team.leads and not session.sharded:
+        hooks.append(SampleHook(session))
+    if team.leads and not checkpoint:
+        folder.save_config(session.config)
+    loop = Loop(session, hooks, control)
+    monitor.log(_summary(session))
+    loop.prepare(checkpoint)
+    finished, state = loop.run(), loop.state
+    figures = {"loss": state.loss, "eval_loss": state.eval_loss, "best_eval_loss": state.best_eval_loss}
+    figures |= {
+        "steps": state.step,
+        "epochs": state.epoch,
+        "tokens": state.tokens,
+        "elapsed_s": state.elapsed_s,
+    }
+    metrics = {name: value for name, value in figures.items() if value is not None}
+    result = RunResult(folder.path, "finished" if finished else "stopped", state.step, metrics)
+    if team.leads:
+        if finished:
+            _save_artifact(session, state, metrics)
+        folder.update(state=result.state, step=state.step, metrics=metrics)
+    return result
+
+
+def _summary(session: Session) -> str:
+    settings, network = session.config.training, session.network
+    trained = sum(parameter.numel() for parameter in network.model.parameters() if parameter.requires_grad)
+    team = (
+        f" and {session.team.size - 1} more ({'FSDP' if session.sharded else 'DDP'})"
+        if session.team.size > 1
+        else ""
+    )
+    return (
+        f"Training {trained:,} parameters on {len(session.data.train):,} examples for {session.total_steps:,} steps, "
+        f"on {network.device}{team} in {settings.precision}: {network.describe()}, pieces of up to "
+        f"{settings.micro_batch_tokens:,} tokens, gradient checkpointing {'on' if settings.gradient_checkpointing else 'off'}."
+    )
+
+
+def _save_artifact(session: Session, state: State, metrics: dict[str, float]) -> None:
+    tuning = session.config.tuning
+    adapter = tuning.kind != "full"
+    session.folder.save_artifact(
+        {
+            "model_path": session.folder.final.name,  # relative, so that the folder can be moved
+            "format": "adapter" if adapter else "safetensors",
+            "base_model": session.source.base,
+            "metrics": metrics,
+            "lora_config": tuning.model_dump() if adapter else None,
+            "step": state.best_step
+            if session.config.training.early_stopping and state.best_step
+            else state.step,
+            "data_fingerprint": state.data_fingerprint,
+        }
+    )

@@ -1,0 +1,64 @@
+"""The reference: a padded batch through an unmodified transformers or PEFT model."""
+
+import numpy as np
+import torch
+from peft import LoraConfig, get_peft_model
+
+from studio.engine.tokens import Tokens
+from tests import tiny
+
+
+def tuned(family="llama", kind="lora", targets="all-linear", **overrides):
+    model = tiny.model(family, **overrides)
+    with torch.no_grad():  # Norms of 1 and biases of 0 would hide a mistake in using them.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    if kind == "full":
+        return model.train()
+    lora = LoraConfig(
+        r=4, lora_alpha=6, target_modules=targets, use_dora=kind == "dora", fan_in_fan_out=family == "gpt2"
+    )
+    model = get_peft_model(model, lora)
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.05)
+    return model.train()
+
+
+def sequences(lengths=(23, 5, 17, 30), shared=0, seed=0, vocabulary=320):
+    """Random examples with a prompt and two answers each. All begin with the same `shared` tokens."""
+    rng = np.random.default_rng(seed)
+    start = rng.integers(3, vocabulary, shared)
+    found = []
+    for length in lengths:
+        ids = np.concatenate([start, rng.integers(3, vocabulary, length)])
+        trained = np.arange(len(ids)) >= len(ids) // 3
+        trained[len(ids) // 2] = False
+        found.append(Tokens(ids, trained))
+    return found
+
+
+def padded(rows, device="cpu"):
+    width = max(map(len, rows))
+    ids, labels, mask = (torch.full((len(rows), width), fill) for fill in (0, -100, 0))
+    for n, row in enumerate(rows):
+        ids[n, : len(row)], mask[n, : len(row)] = torch.tensor(row.ids), 1
+        labels[n, : len(row)] = torch.tensor(np.where(row.trained, row.ids.astype(np.int64), -100))
+    return {"input_ids": ids.to(device), "attention_mask": mask.to(device), "labels": labels.to(device)}
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def distance(found, expected):
+    """The relative error of two sets of tensors, taken together."""
+    assert found.keys() == expected.keys() and expected
+    a, b = (
+        torch.cat([tensors[name].float().flatten().cpu() for name in expected])
+        for tensors in (found, expected)
+    )
+    return float((a - b).norm() / b.norm())

@@ -1,0 +1,129 @@
+"""Every way of running a model gives the loss and gradients of a plain padded step."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from studio.engine import batches, logprobs
+from studio.engine.network import Network
+from studio.planning.shape import FUSED_FAMILIES
+from tests import tiny
+from tests.engine import plain
+
+
+def assert_matches(model, network, rows):
+    expected_loss = model(**plain.padded(rows)).loss
+    expected = plain.gradients(model, expected_loss)
+    loss = -network.logprobs(network.collate([(row,) for row in rows])).mean()
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
+    torch.testing.assert_close(plain.gradients(model, loss), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.fixture(autouse=True)
+def several_chunks(monkeypatch):
+    monkeypatch.setattr(logprobs, "chunk_rows", lambda *_, **__: 16)
+
+
+@pytest.mark.parametrize("kind", ["lora", "dora", "full"])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_joined_step_equals_padded_step(family, kind):
+    model = plain.tuned(family, kind)
+    network = Network(model, torch.float32)
+    assert network.joined
+    assert network.fused == (kind == "lora" and family in FUSED_FAMILIES)
+    for shared in (0, 11):
+        assert_matches(model, network, plain.sequences(shared=shared))
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma3_text", "gpt2"])
+def test_gradient_checkpointing_changes_nothing(family, fused):
+    model = plain.tuned(family)
+    network = Network(model, torch.float32, fused=fused)
+    network.set_checkpointing(True)
+    rows = plain.sequences(shared=4)
+    found = plain.gradients(model, -network.logprobs(network.collate([(row,) for row in rows])).mean())
+    network.set_checkpointing(False)
+    assert plain.distance(found, plain.gradients(model, model(**plain.padded(rows)).loss)) < 1e-4
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["down_proj"], ["up_proj", "lm_head"]])
+def test_fused_layers_with_some_adapters(targets):
+    model = plain.tuned("qwen2", targets=targets)
+    network = Network(model, torch.float32)
+    assert network.fused
+    assert_matches(model, network, plain.sequences())
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("granite", {"logits_scaling": 4.0}),
+        ("cohere", {"logit_scale": 0.25}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
+    ],
+)
+def test_scaled_logits_and_partial_windows(family, overrides):
+    model = plain.tuned(family, **overrides)
+    network = Network(model, torch.float32)
+    assert network.joined
+    assert_matches(model, network, plain.sequences())
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("mamba", {"state_size": 4}), ("bloom", {})],
+)
+def test_models_that_would_leak_get_padded_batches(family, overrides):
+    model = plain.tuned(family, "full", **overrides)
+    network = Network(model, torch.float32)
+    assert not network.joined
+    assert_matches(model, network, plain.sequences())
+
+
+def test_an_undeclared_leak_is_found_by_trial():
+    model = plain.tuned(kind="full")
+    model.model.layers[0].mlp.register_forward_hook(
+        lambda _, __, out: out + 0.1 * torch.nn.functional.pad(out, (0, 0, 1, -1))
+    )
+    assert not Network(model, torch.float32).joined
+
+
+def test_an_unknown_change_to_the_logits_is_kept():
+    model = plain.tuned(kind="full")
+
+    def halve(_, __, out):
+        out.logits = out.logits / 2
+
+    model.register_forward_hook(halve)
+    network, rows = Network(model, torch.float32), plain.sequences()
+    inputs = plain.padded(rows)
+    expected = torch.nn.functional.cross_entropy(model(**inputs).logits[:, :-1].mT, inputs["labels"][:, 1:])
+    assert -network.logprobs(network.collate([(row,) for row in rows])).mean().item() == pytest.approx(
+        expected.item()
+    )
+
+
+def test_a_shared_prompt_is_computed_once():
+    chosen, rejected = plain.sequences((5, 7), shared=20)
+    batch = batches.collate([(chosen, rejected)], torch.device("cpu"), joined=True)
+    assert batch.ids.shape == (1, 20 + 4 + 6)  # A sequence's last token predicts nothing.
+    assert batch.tokens == 25 + 27
+
+
+def test_identical_and_nested_sequences_share_rightly():
+    model = plain.tuned()
+    [row] = plain.sequences((20,))
+    prefix = type(row)(row.ids[:12], row.trained[:12])
+    assert_matches(model, Network(model, torch.float32), [row, row, prefix, row])
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.integers(1, 300), max_size=40), st.integers(1, 1000), st.booleans())
+def test_groups_hold_each_example_once_within_the_limit(lengths, limit, padded):
+    groups = batches.group(lengths, limit, padded=padded)
+    assert sorted(i for members in groups for i in members) == list(range(len(lengths)))
+    for members in groups:
+        sizes = [lengths[i] for i in members]
+        assert len(members) == 1 or (max(sizes) * len(sizes) if padded else sum(sizes)) <= limit

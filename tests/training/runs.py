@@ -1,0 +1,36 @@
+"""Ways to drive a run and to read what it left."""
+
+import json
+
+from safetensors.torch import load_file
+
+from studio import jobs
+from studio.events import Monitor, Step
+
+
+def rows(run_dir, key="loss"):
+    lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    return [row for row in lines if key in row]
+
+
+def column(run_dir, key="loss"):
+    return [row[key] for row in rows(run_dir, key)]
+
+
+def weights(folder):
+    [path] = folder.glob("*model.safetensors")
+    return load_file(path)
+
+
+def stopping_at(step):
+    def listen(event):
+        if isinstance(event, Step) and event.step == step:
+            monitor.cancel()
+
+    monitor = Monitor(listen)
+    return monitor
+
+
+def train(run_config, folder, changes=None, monitor=None):
+    settings = {"output_dir": str(folder), "evaluation.samples": 0, **(changes or {})}
+    return jobs.train(run_config(settings), monitor).run_dir
