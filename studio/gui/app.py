@@ -1,7 +1,5 @@
-"""Starts the window. Qt is imported late, after the process has been made ready for it."""
+"""Starts the window."""
 
-import ctypes
-import importlib.util
 import logging
 import os
 import signal
@@ -11,8 +9,13 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from types import TracebackType
 
+from PySide6.QtCore import QTimer
+from PySide6.QtGui import QIcon
+from PySide6.QtWidgets import QApplication
+
 from studio import __version__, paths
 from studio.errors import StudioError, explain
+from studio.gui.window import Window
 
 log = logging.getLogger(__name__)
 
@@ -26,13 +29,10 @@ def log_file() -> Path:
     return paths.data_dir() / "window.log"
 
 
-def _prepare() -> None:
+def prepare_process() -> None:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # under pythonw
             setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
-    if sys.platform == "win32" and (spec := importlib.util.find_spec("torch")) and spec.origin:
-        with suppress(OSError):  # Loading it after Qt is reported to fail.
-            ctypes.CDLL(str(Path(spec.origin).parent / "lib" / "c10.dll"))
     # The window waits this long for the interpreter at each of the many calls that one frame makes.
     sys.setswitchinterval(0.001)
     with suppress(OSError):
@@ -48,13 +48,7 @@ def run(demo: bool = False) -> int:
         raise StudioError(
             "There is no display to open the window on.", "`whetstone --help` lists the commands."
         )
-    _prepare()
-    from PySide6.QtCore import QTimer
-    from PySide6.QtGui import QIcon
-    from PySide6.QtWidgets import QApplication
-
-    from studio.gui.window import Window
-
+    prepare_process()
     app = QApplication(sys.argv[:1])
     app.setApplicationName("Whetstone")
     app.setApplicationVersion(__version__)

@@ -1,6 +1,7 @@
 """The run in progress, whichever screen is showing, and the queue behind it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -116,7 +117,8 @@ class Trainer(QObject):
                 self.record.state, self.record.error = "preparing", ""
             case queue.Taken():
                 self.item, record.name = event.item, event.item.name
-                record.config = RunConfig.model_validate(event.item.settings)
+                with suppress(StudioError):  # The job reports it.
+                    record.config = RunConfig.parse(event.item.settings)
         self.changed.emit()
 
     def _failed(self, error: StudioError) -> None:

@@ -1,6 +1,8 @@
 """The main window: builds each screen when it is first needed, and joins the screens up."""
 
+import gc
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,11 @@ from PySide6.QtCore import QSize, Signal
 from PySide6.QtGui import QCloseEvent, QKeySequence, QShortcut
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
-from studio import jobs, paths
+from studio import paths
 from studio.config import RunConfig
 from studio.config.settings import Settings
 from studio.errors import StudioError
+from studio.events import Monitor
 from studio.gui import screens, theme
 from studio.gui.notices import Notices
 from studio.gui.sidebar import PLACES, Sidebar
@@ -20,6 +23,12 @@ from studio.gui.views.actions import RunActions
 from studio.gui.widgets import ProgressPanel, ask, column, row
 from studio.gui.worker import Worker
 from studio.runs import queue
+
+
+def _load_engine(monitor: Monitor) -> None:
+    """Imports torch while the user is still choosing."""
+    import_module("studio.jobs.training")
+    gc.freeze()  # Its objects live for ever, and walking them would stall the window.
 
 
 class Window(QWidget):
@@ -80,9 +89,10 @@ class Window(QWidget):
     def warm_up(self) -> None:
         """What can wait until the window has been painted."""
         self.notices.offer_recovery()
-        self.worker.submit(lambda _: jobs.train)  # Imports torch while the user is still choosing.
+        self.worker.submit(_load_engine)
 
     def start_demo(self) -> None:
+        self.worker.submit(_load_engine)
         self.start(RunConfig.load(paths.resource("samples", "sft.toml")))
 
     def start(self, config: RunConfig) -> None:

@@ -3,6 +3,7 @@
 import gc
 import logging
 import queue
+import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, QThread, QTimer, Signal
 
+from studio import garbage
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, Monitor, Progress
 
@@ -48,7 +50,10 @@ class _Lane(QThread):
 
     def run(self) -> None:
         while task := self.tasks.get():
-            self._outbox.append((task, *_outcome(task)))
+            kind, arguments = _outcome(task)
+            if kind != "done" and not task.light:
+                garbage.collect()  # Until now, the exception's frames held on to the job's model.
+            self._outbox.append((task, kind, arguments))
 
 
 def _outcome(task: Task) -> tuple[str, tuple[Any, ...]]:
@@ -89,6 +94,8 @@ class Worker(QObject):
         self._collector = QTimer(self, interval=1000)
         self._collector.timeout.connect(_collect)
         self._collector.start()
+        self._collections: deque[threading.Event] = deque()
+        garbage.collect = self._collect_for_job
 
     @property
     def busy(self) -> bool:
@@ -130,12 +137,28 @@ class Worker(QObject):
         for lane in self._lanes:
             lane.tasks.put(None)
         for lane in self._lanes:
-            lane.wait()
+            while not lane.wait(20):
+                self._collect_as_asked()
         self._post.stop()
         self._collector.stop()
+        garbage.collect = gc.collect
         gc.enable()
 
+    def _collect_for_job(self) -> None:
+        """A job that has let go of a model waits here until its memory is really free."""
+        if QThread.isMainThread():
+            gc.collect()
+        else:
+            self._collections.append(done := threading.Event())
+            done.wait()
+
+    def _collect_as_asked(self) -> None:
+        while self._collections:
+            gc.collect()
+            self._collections.popleft().set()
+
     def _deliver(self) -> None:
+        self._collect_as_asked()
         # A callback may open a dialog, whose event loop comes back here.
         for _ in range(len(self._outbox)):
             if not self._outbox:

@@ -4,11 +4,12 @@ import pytest
 from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QTextDocument
 
+from studio import garbage
 from studio.config import TrainingConfig, TuningConfig
 from studio.errors import StudioError
 from studio.events import Log
 from studio.gui import theme
-from studio.gui.widgets import Button, Form, Label, ProgressPanel, SourcePicker
+from studio.gui.widgets import Button, Form, Icon, Label, ProgressPanel, SourcePicker
 from studio.gui.widgets.plot import Plot
 from tests.stored_runs import store_run
 
@@ -136,3 +137,26 @@ def test_text_has_the_contrast_that_wcag_asks_for(name):
     for pair in [*pairs, ("on_accent", "accent")]:
         low, high = sorted(map(luminance, pair))
         assert high / low >= 4.5, pair
+
+
+def test_an_icon_that_does_not_exist_fails_when_it_is_made():
+    with pytest.raises(Exception, match="no-such-icon"):
+        Icon("no-such-icon")
+
+
+def test_a_jobs_garbage_is_collected_at_once_but_on_the_windows_thread(worker, settle):
+    class Cycle:
+        def __del__(self):
+            died_on.append(threading.get_ident())
+
+    def job(monitor):
+        cycle = Cycle()
+        cycle.itself = cycle
+        del cycle
+        garbage.collect()
+        return list(died_on)
+
+    died_on, seen = [], []
+    worker.submit(job, on_done=seen.append)
+    settle()
+    assert seen == [[threading.get_ident()]]

@@ -189,3 +189,10 @@ def test_when_it_does_not_fit_one_click_makes_it(wizard, click, settle, dialogs,
     settle()
     assert wizard.draft["tuning.kind"] == "lora" and not step.forecast.offers
     assert sum(size for _, size, _ in step.bar.parts[1:]) == needed
+
+
+def test_a_samples_settings_do_not_follow_the_users_own_data(wizard):
+    wizard.open_file(paths.resource("samples", "sft.toml"))
+    wizard.draft.set_files(["mine.csv"])
+    config = wizard.draft.config()
+    assert flatten(config) == flatten(RunConfig.parse({"model": config.model, "data": {"path": "mine.csv"}}))

@@ -32,6 +32,7 @@ METRICS = {
 }
 _OBJECTIVES = ("reward_margin", "reward_accuracy", "soft_loss", "hard_loss")
 _BELOW = ("learning_rate", "grad_norm", "tokens_per_s", "memory_bytes")
+_FROM_ZERO = (*_BELOW, "reward_accuracy")
 
 
 class Glimpse(Card):
@@ -72,7 +73,11 @@ def _brief(text: str) -> str:
 class Charts(QWidget):
     def __init__(self) -> None:
         super().__init__()
-        self.plots = {key: Plot(metric.title) for key, metric in METRICS.items() if key != "loss"}
+        self.plots = {
+            key: Plot(metric.title, from_zero=key in _FROM_ZERO)
+            for key, metric in METRICS.items()
+            if key != "loss"
+        }
         self.plots["loss"] = Plot("Loss", empty="The curve starts with the first step. Lower is better.")
         self._beside = QWidget()
         column(*(self.plots[key] for key in _OBJECTIVES), on=self._beside)

@@ -128,10 +128,11 @@ class Badge(Label):
 class Icon(QWidget):
     def __init__(self, name: str, tint: str = "muted", size: int = 20) -> None:
         super().__init__()
-        self._icon = name, tint
+        self.set(name, tint)
         self.setFixedSize(size, size)
 
     def set(self, name: str, tint: str) -> None:
+        theme.icon(name, tint)  # A wrong name fails here, not while painting.
         self._icon = name, tint
         self.update()
 

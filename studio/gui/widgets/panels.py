@@ -161,6 +161,7 @@ class EmptyState(QWidget):
         for label in (self.title, self.text):
             label.setAlignment(Qt.AlignmentFlag.AlignCenter)
         picture, text_row = row(None, Icon(icon, "faint", 44), None), row(None, (self.text, 3), None)
+        text_row.setContentsMargins(0, 0, 0, 10)
         column(None, picture, self.title, text_row, row(None, *buttons, None), None, gap=10, on=self)
 
 

@@ -60,6 +60,12 @@ class _Legend(QWidget):
 
 
 class _Axis(pg.AxisItem):
+    whole = False  # There is no step 2.5.
+
+    def tickSpacing(self, minVal: float, maxVal: float, size: float) -> list[tuple[float, float]]:
+        levels = super().tickSpacing(minVal, maxVal, size)
+        return [(max(1, int(spacing)), offset) for spacing, offset in levels] if self.whole else levels
+
     def tickStrings(self, values: list[float], scale: float, spacing: float) -> list[str]:
         if self.logMode:
             return super().tickStrings(values, scale, spacing)
@@ -72,17 +78,26 @@ class Plot(QFrame):
     """Drag to pan, scroll to zoom, double-click to see it all. `view` is the pyqtgraph PlotItem."""
 
     def __init__(
-        self, title: str = "", x_name: str = "Step", *, x_label: str = "", y_label: str = "", empty: str = ""
+        self,
+        title: str = "",
+        x_name: str = "Step",
+        *,
+        x_label: str = "",
+        y_label: str = "",
+        empty: str = "",
+        from_zero: bool = False,
     ) -> None:
         super().__init__()
         self.setProperty("role", "card")
         self.setAccessibleName(title)
         self.series: dict[str, Series] = {}
+        self._from_zero = from_zero
         # Items are reused, never dropped: a job's garbage collection would destroy them on its thread.
         self._spare: list[Any] = []
         self._x_name, self._labels = x_name, {"bottom": x_label, "left": y_label}
         self.title, self.legend = Label(title, "strong"), _Legend()
         axes = {side: _Axis(side, maxTickLength=0) for side in self._labels}
+        axes["bottom"].whole = x_name == "Step"
         self.canvas = pg.PlotWidget(self, axisItems=axes, enableMenu=False)
         self.canvas.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.canvas.setMinimumHeight(70)
@@ -122,7 +137,12 @@ class Plot(QFrame):
         self.series[key] = series
         if new:
             self._style(series)
+        # A wide path is slow to stroke; separate segments are quick, but show their joints.
+        item.curve.setSegmentedLineMode("on" if style != "faint" and len(series.x) > 200 else "off")
         item.setData(series.x, series.y, connect="finite")
+        if self._from_zero:
+            top = max(s.y[np.isfinite(s.y)].max(initial=0) for s in self.series.values())
+            self.view.setYRange(0, 1.1 * top or 1, padding=0.03)
         self.read_out(self._pointer.value() if self._pointer.isVisible() else None)
 
     def set_marks(self, positions: Sequence[float], label: str = "") -> None:
@@ -138,7 +158,7 @@ class Plot(QFrame):
             self._spare.append(series.item)
         self.series = {}
         self.set_marks([])
-        self.view.enableAutoRange()
+        self._show_all()
         self.read_out(None)
 
     def read_out(self, x: float | None) -> None:
@@ -171,7 +191,6 @@ class Plot(QFrame):
         curve = style in ("line", "faint")
         item.opts["antialias"] = True
         item.setPen(None if style == "points" else pg.mkPen(colour, width=1 if style == "faint" else 2))
-        item.curve.setSegmentedLineMode("off" if style == "faint" else "on")  # A wide path is slow to stroke.
         item.setSymbol(None if curve else "o")
         item.setSymbolSize(10 if style == "points" else 7)
         item.setSymbolBrush(colour)
@@ -209,4 +228,7 @@ class Plot(QFrame):
 
     def _clicked(self, event: Any) -> None:
         if event.double():
-            self.view.enableAutoRange()
+            self._show_all()
+
+    def _show_all(self) -> None:
+        self.view.getViewBox().enableAutoRange(x=True, y=not self._from_zero)

@@ -72,9 +72,7 @@ class DataStep(Step):
             self.inspector.show_data(*view)
 
     def use(self, files: list[str]) -> None:
-        """The ways of reading that were chosen for the last file go with it."""
-        stale = [f"data.{name}" for name in ("columns", "roles", "header", "encoding")]
-        self.draft.update({"data.path": files[0] if len(files) == 1 else files or None}, without=stale)
+        self.draft.set_files(files)
         self._shown = None
         self.banner.clear()
         self.enter()

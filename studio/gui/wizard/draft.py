@@ -34,6 +34,9 @@ class Draft:
     """Keys are dotted, as in "training.epochs". A setting that is absent has its default."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
         self.goal = "example"
         self.file = "run.toml"  # where it was last saved
         self.longest: int | None = None  # tokens in the longest example, once the data has been inspected
@@ -52,7 +55,7 @@ class Draft:
         self.values = {key: value for key, value in merged.items() if value is not None}
 
     def load(self, config: RunConfig) -> None:
-        self.values, self.file, self.longest = {}, "run.toml", None
+        self.reset()
         for name, value in config:
             self.update(_flat(name, value) if isinstance(value, Section) else {name: value})
         files = [config.data.path] if isinstance(config.data.path, str) else config.data.path
@@ -63,8 +66,8 @@ class Draft:
     def build_on(self, earlier: RunConfig) -> None:
         """Starts from an earlier run's result. Preferences are what usually follows."""
         kept = {name: getattr(earlier, name) for name in ("device", "trust_remote_code")}
+        self.reset()
         self.values = {"model": earlier.output_dir, **kept, **_flat("tuning", earlier.tuning)}
-        self.file, self.longest = "run.toml", None
         self.set_goal("preference")
 
     def set_goal(self, goal: str) -> None:
@@ -88,6 +91,14 @@ class Draft:
         other = copy.copy(self)  # `update` never changes `values` in place.
         other.set_model(name)
         return other
+
+    def set_files(self, files: list[str]) -> None:
+        """What was chosen for the last data goes with it. A sample's settings suit that sample alone."""
+        stale = [f"data.{name}" for name in ("columns", "roles", "header", "encoding")]
+        if str(self["data.path"]).startswith(str(paths.resource("samples"))):
+            stale += [key for key in self.values if key.startswith(("data.", "training.", "evaluation."))]
+        self.update({"data.path": files[0] if len(files) == 1 else files or None}, without=stale)
+        self.longest = None
 
     def set_data(self, data: DataConfig) -> None:
         self.update(_flat("data", data))

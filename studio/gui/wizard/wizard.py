@@ -53,6 +53,7 @@ class Wizard(Page):
             self.tools.addWidget(self.crumbs[name])
         self.open_button = Button("Open run file…", self._open, role="quiet", icon="folder-open")
         self.save_button = Button("Save run file…", self._save, role="quiet", icon="floppy-disk")
+        self.reset_button = Button("Start over", self.reset, role="quiet", icon="arrow-counter-clockwise")
         self.back_button = Button("Back", lambda: self.go(_NAMES[_NAMES.index(self.current) - 1]))
         self.queue_button = Button("Add to queue", lambda: self._finish(queue=True), icon="queue")
         self.next_button = Button("Next", self._next, role="primary")
@@ -60,7 +61,7 @@ class Wizard(Page):
         self.body.addWidget(self._stack, 1)
         self.body.addWidget(rule())
         ends = self.back_button, self.queue_button, self.next_button
-        self.body.addLayout(row(self.open_button, self.save_button, None, *ends))
+        self.body.addLayout(row(self.open_button, self.save_button, self.reset_button, None, *ends))
         self.body.setContentsMargins(28, 22, 28, 14)
         QShortcut(QKeySequence.StandardKey.Open, self, self._open)
         QShortcut(QKeySequence.StandardKey.Save, self, self._save)
@@ -85,6 +86,11 @@ class Wizard(Page):
         self.draft.load(config)
         self._forget_sweep()
         self._show(step)
+
+    def reset(self) -> None:
+        self.draft.reset()
+        self._forget_sweep()
+        self._show("goal")
 
     def build_on(self, earlier: RunConfig) -> None:
         self.draft.build_on(earlier)
@@ -129,6 +135,7 @@ class Wizard(Page):
             crumb.setChecked(other == name)
         self.back_button.setVisible(name != "goal")
         self.save_button.setVisible(name != "goal")
+        self.reset_button.setVisible(name == "goal" and self.draft.values != Draft().values)
         self.queue_button.setVisible(name == "review")
         self.next_button.set(*(("Start", "play") if name == "review" else ("Next", None)))
 
@@ -148,6 +155,8 @@ class Wizard(Page):
                 self.queue_requested.emit(config, sweep, not queue)
             else:
                 self.start_requested.emit(config)
+            if not queue:  # After queueing, a variation is the likely next run.
+                self.reset()
 
     def _open(self) -> None:
         if path := choose_file(self, "Open a run file", RUN_FILES):
