@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 
 # The names of each part, likeliest first, in lower case without spaces or punctuation.
@@ -13,7 +14,7 @@ NAMES = {
     "instructions prompts questions q",
     "response": "output response completion answer solution assistant reply target outputtext targettext targets "
     "bot gpt outputs responses completions answers a",
-    "input": "input context",
+    "input": "input context question",
     "system": "system systemprompt systemmessage",
     "history": "history",
     "tools": "tools functions",
@@ -29,7 +30,7 @@ _FIELD = re.compile(r'\{([^{}"\n]+)\}')
 @functools.lru_cache(4096)
 def plain(name: str) -> str:
     """The name without case, spaces or punctuation, so that "System Prompt" matches system_prompt."""
-    return re.sub(r"[\W_]+", "", name.casefold()) or name
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name
 
 
 def find(wanted: str, names: Iterable[str]) -> str | None:

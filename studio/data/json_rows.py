@@ -1,8 +1,10 @@
 """JSON Lines, JSON arrays, and arrays under a key. Each row keeps its line, and a broken one spoils no other."""
 
+import ast
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from studio.data.rows import (
@@ -19,10 +21,10 @@ from studio.data.text import lines
 from studio.errors import StudioError
 
 _MAX_SYNTAX_ERRORS = 1000  # in one array, where the parser counts lines from the top for each
-_GAP = re.compile(r"[\s,]*")
+# Between rows: commas, comment lines, and the code fences of JSON that was copied from a chat.
+GAP = re.compile(r"(?:[\s,\ufeff\x1a]|//[^\n]*|```\w*)*+")
 _KEY = re.compile(r'[\s,]*"((?:[^"\\]|\\.)*)"\s*:\s*')
 _LIST_OF_ROWS = re.compile(r"\[\s*[\[{]")
-_OBJECT_LINE = re.compile(r'^\{\s*".*\}[ \t,]*$', re.MULTILINE)
 # Lists of objects that belong to one example.
 _OWN_LIST = re.compile(r'\[\s*\{[^{}\[\]]{0,2000}?"(role|from|speaker)"\s*:', re.IGNORECASE)
 
@@ -46,13 +48,22 @@ def parse(text: str) -> Any:
         return _unreadable(error, text)
 
 
+def parse_cell(text: str) -> Any:
+    """As `parse`, but it also takes the Python spelling in which pandas writes a list into a table's cell."""
+    value = parse(text)
+    if isinstance(value, BadRow):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(json.dumps(ast.literal_eval(text.strip())))
+    return value
+
+
 def read_json(text: IO[str], head: str, name: str) -> Iterator[Row]:
     if _is_lines(head):
         for number, line in enumerate(lines(text), 1):
             if len(line) > MAX_ROW_CHARS:
                 yield Row(number, too_long(line))
-            elif line := line.strip().strip("\ufeff\x1a").removesuffix(","):  # Joined files keep their BOMs.
-                yield Row(number, parse(line))
+            elif (start := _skip(line, 0)) < len(line):
+                yield Row(number, parse(line[start:].rstrip().removesuffix(",")))
         return
     document = text.read(MAX_DOCUMENT_BYTES + 1)
     if len(document) > MAX_DOCUMENT_BYTES:
@@ -71,19 +82,15 @@ def read_json(text: IO[str], head: str, name: str) -> Iterator[Row]:
 
 
 def _is_lines(head: str) -> bool:
-    first, _, rest = head.strip().partition("\n")
-    if not rest:
-        return False
-    if first.rstrip().endswith(("[", "{")) or (first.startswith("[") and first.rstrip().endswith(",")):
-        return False
-    return not isinstance(parse(first), BadRow) or (
-        bool(_OBJECT_LINE.search(rest))
-        and not (first.rstrip().endswith("},") and _LIST_OF_ROWS.search(first) and rest.endswith(("]", "]}")))
-    )
+    """Whether the first line is a whole value with more to follow, or most of the next ones are."""
+    first, *rest = [line.strip() for line in head.split("\n", 50) if _skip(line, 0) < len(line)] or [""]
+    if not rest or not isinstance(parse(first.removesuffix(",")), BadRow):
+        return bool(rest)
+    return 2 * sum(isinstance(parse(line), dict) for line in rest) > len(rest)
 
 
 def _skip(document: str, at: int) -> int:
-    gap = _GAP.match(document, at)
+    gap = GAP.match(document, at)
     return gap.end() if gap else at
 
 
@@ -113,13 +120,14 @@ def _wrapped_list(document: str, at: int, name: str) -> int | None:
 
 
 def _values(document: str, at: int, name: str, closer: str = "", wrapped: bool = False) -> Iterator[Row]:
-    line, counted, errors = 1, 0, 0
+    line, counted, errors, closed = 1, 0, 0, not closer
     while (at := _skip(document, at)) < len(document):
         if document[at] == closer:
-            at = _skip(document, at + 1)
             if wrapped:
                 return
-            at += document.startswith("[", at)  # Arrays written one after another
+            at = _skip(document, at + 1)
+            closed = not document.startswith("[", at)  # Arrays can be written one after another.
+            at += not closed
             continue
         line += document.count("\n", counted, at)
         counted = at
@@ -136,8 +144,14 @@ def _values(document: str, at: int, name: str, closer: str = "", wrapped: bool =
                 ) from None
             if end == len(document):
                 value.reason += " Nothing after it could be read."
+                closed = True
         yield Row(line, value)
         at = end
+    if not closed:
+        line += document.count("\n", counted)
+        yield Row(
+            line, BadRow("The list is never closed: the file may have been cut short.", Fault.UNREADABLE)
+        )
 
 
 def _next_row(document: str, broken: int) -> int:

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from studio.config.data import HUB_DATASET
 from studio.errors import StudioError
@@ -22,8 +24,7 @@ def locate(named: str | list[str], monitor: Monitor, note: Callable[[str], None]
         if name.startswith(HUB_DATASET):
             found += _download(name, monitor, note)
         elif path.is_dir():
-            inside = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
-            found += [path / file for file in _choose(inside, name, note)]
+            found += [path / file for file in _choose(_files_in(path), name, note)]
         elif path.is_file():
             found.append(path)
         else:
@@ -61,26 +62,38 @@ def _choose(names: list[str], where: str, note: Callable[[str], None]) -> list[s
 
 def _download(name: str, monitor: Monitor, note: Callable[[str], None]) -> list[Path]:
     import huggingface_hub as hub
+    from tqdm import tqdm
+
+    class Meter(tqdm):
+        """Passes on the progress of a download, which is also where it can be cancelled."""
+
+        def __init__(self, *args: Any, total: int | None = None, initial: int = 0, **options: Any) -> None:
+            super().__init__(disable=True, total=total, initial=initial)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += int(n or 0)
+            monitor.progress(f"Downloading {file}", self.n, int(self.total or 0), "bytes")
 
     parts = name.removeprefix(HUB_DATASET).strip("/").split("/")
     repo, _, revision = "/".join(parts[:2]).partition("@")
     inner = "/".join(parts[2:])
     monitor.progress(f"Looking up {repo}")
     try:
-        listed = hub.list_repo_files(repo, repo_type="dataset", revision=revision or None)
+        listed = _list_files(repo, revision or None)
         names = [inner] if inner in listed else _one_subset(listed, inner, name, note)
         found = []
-        for done, file in enumerate(names):
-            monitor.progress(f"Downloading {repo}", done, len(names), "files")
-            found.append(
-                Path(hub.hf_hub_download(repo, file, repo_type="dataset", revision=revision or None))
+        for file in names:
+            monitor.progress(f"Downloading {file}")
+            path = hub.hf_hub_download(
+                repo, file, repo_type="dataset", revision=revision or None, tqdm_class=Meter
             )
+            found.append(Path(path))
     except StudioError:
         raise
     except hub.errors.GatedRepoError:
         raise StudioError(
             f"The dataset {repo} is gated.",
-            f"Accept its terms at huggingface.co/datasets/{repo}, then sign in with `hf auth login`.",
+            f"Accept its terms at huggingface.co/datasets/{repo}, then sign in under Settings or with `hf auth login`.",
         ) from None
     except Exception as error:  # The HTTP library, and so its errors, differ between hub versions.
         monitor.check()
@@ -89,6 +102,25 @@ def _download(name: str, monitor: Monitor, note: Callable[[str], None]) -> list[
             "Check its name and your connection. A private one needs `hf auth login`.",
         ) from None
     return found
+
+
+def _list_files(repo: str, revision: str | None) -> list[str]:
+    """The dataset's files or, when the Hub is out of reach, those that were downloaded before."""
+    import huggingface_hub as hub
+
+    try:
+        return hub.list_repo_files(repo, repo_type="dataset", revision=revision)
+    except Exception:
+        with suppress(OSError, ValueError):
+            folder = hub.snapshot_download(
+                repo, repo_type="dataset", revision=revision, local_files_only=True
+            )
+            return _files_in(Path(folder))
+        raise
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
 
 
 def _one_subset(listed: list[str], inner: str, name: str, note: Callable[[str], None]) -> list[str]:

@@ -2,12 +2,13 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from studio.data.columns import plain
 from studio.data.examples import Message, Tools
-from studio.data.json_rows import Number, parse
+from studio.data.json_rows import Number, parse, parse_cell
 from studio.data.rows import MAX_MESSAGES, BadRow, Fault, quoted
 
 _SPELLINGS = {
@@ -20,6 +21,8 @@ _SPELLINGS = {
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings.split()}
 _ROLE_KEYS = ("role", "from", "speaker", "author")
 _CONTENT_KEYS = ("content", "value", "text", "message", "parts")
+_WRITTEN_TURNS = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_TRANSCRIPT = re.compile(r"(?:\A|\n\n)(Human|Assistant): ?")
 
 
 def as_text(value: Any) -> str:
@@ -40,7 +43,7 @@ def as_text(value: Any) -> str:
 def unpacked(value: Any) -> Any:
     """A list or object, also when a table's cell holds it as JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        value = parse(value)
+        value = parse_cell(value)
         if isinstance(value, BadRow):
             raise value
     return value
@@ -48,8 +51,8 @@ def unpacked(value: Any) -> Any:
 
 def turns_in(value: Any) -> list[Any] | None:
     """The turns of a cell that holds messages rather than text."""
-    if isinstance(value, str) and value.startswith("[") and '"role"' in value[:200]:
-        value = parse(value)
+    if isinstance(value, str) and _WRITTEN_TURNS.match(value):
+        value = parse_cell(value)
     if isinstance(value, dict):
         value = value.get("messages", [value])
     if isinstance(value, list) and value and isinstance(value[0], dict):
@@ -57,6 +60,14 @@ def turns_in(value: Any) -> list[Any] | None:
         if keys & {"role", "from"} and keys & {*_CONTENT_KEYS, "toolcalls"}:
             return value
     return None
+
+
+def transcript(value: Any) -> list[Any] | None:
+    """The turns of a text in the form "Human: ...", a blank line, "Assistant: ..."."""
+    before, *parts = _TRANSCRIPT.split(value) if isinstance(value, str) else [""]
+    if before.strip() or len(parts) < 4:
+        return None
+    return [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
 
 
 def read_messages(turns: Any, roles: Mapping[str, str]) -> list[Message]:
@@ -119,7 +130,7 @@ def _content(content: Any) -> str:
     texts = []
     for part in content:
         if isinstance(part, dict):
-            if not as_text(part.get("type") or "text").endswith("text"):
+            if not plain(as_text(part.get("type") or "text")[:60]).endswith("text"):
                 raise BadRow(
                     f"A message holds {quoted(part['type'])} content, and only text can be trained on."
                 )
@@ -154,4 +165,4 @@ def read_tools(value: Any) -> Tools:
     tools = [tools] if isinstance(tools, dict) else tools
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("The tools are not a list of function descriptions.")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
+    return [{"type": "function", "function": tool.get("function") or tool} for tool in tools] or None

@@ -1,6 +1,5 @@
 """One file to rows. The format is told by the contents, since names are often wrong."""
 
-import csv
 import gzip
 import re
 import zipfile
@@ -12,6 +11,7 @@ from typing import IO, cast
 from studio.config import DataConfig
 from studio.data import json_rows, tables, text
 from studio.data.columns import recognised
+from studio.data.locate import PROSE_SUFFIXES
 from studio.data.rows import Row
 from studio.errors import StudioError
 
@@ -57,7 +57,6 @@ class Reader:
                 EOFError,
                 zlib.error,
                 zipfile.BadZipFile,
-                csv.Error,
                 ValueError,
                 OSError,
                 KeyError,
@@ -84,7 +83,7 @@ class Reader:
             yield from tables.read_parquet(stream)
         elif start.startswith(b"PK\x03\x04"):
             self._check_workbook(stream)
-            for sheet, rows in tables.read_sheets(stream):
+            for sheet, rows in tables.read_sheets(stream, self._recognise, self.notes.append):
                 yield from self._named(rows, sheet)
         else:
             self.encoding = self._config.encoding or text.detect_encoding(start)
@@ -98,17 +97,17 @@ class Reader:
 
     def _text_rows(self, decoded: IO[str], head: str) -> Iterator[Row]:
         suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
-        if _JSON.match(head):
+        # A note or a program may well open with a comment or a fence around some JSON.
+        gap = None if suffix in PROSE_SUFFIXES else json_rows.GAP.match(head)
+        if _JSON.match(head, gap.end() if gap else 0):
             return json_rows.read_json(decoded, head, self.path.name)
-        delimiter, padded, known = tables.find_dialect(head[: 2**17], self._recognise)
+        dialect = tables.find_dialect(head[: 2**17], self._recognise)
         # Excel saves "Unicode text" tables as .txt.
-        mapped = bool(self._config.columns.keys() - {"text"})
-        if suffix in (".csv", ".tsv") or (known >= 2 and suffix not in (".md", ".markdown")):
-            return self._named(tables.read_delimited(decoded, delimiter, padded))
-        if suffix in (".json", ".jsonl", ".ndjson"):
+        is_table = dialect.known >= 2 and dialect.even >= 0.5 and suffix not in (".md", ".markdown")
+        if suffix in (".json", ".jsonl", ".ndjson") and not is_table:
             return json_rows.read_json(decoded, head, self.path.name)
-        if mapped:
-            return self._named(tables.read_delimited(decoded, delimiter, padded))
+        if is_table or suffix in (".csv", ".tsv") or self._config.columns.keys() - {"text"}:
+            return self._named(tables.read_delimited(decoded, dialect))
         return text.read_passages(decoded)
 
     def _check_workbook(self, stream: IO[bytes]) -> None:

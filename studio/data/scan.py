@@ -3,6 +3,7 @@
 import hashlib
 import json
 import struct
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -36,6 +37,7 @@ class ColumnsNeeded(StudioError):
     """The rows can be read, but only the user can say what they mean."""
 
     def __init__(self, reason: str, names: list[str], rows: list[list[str]]) -> None:
+        names = [name.encode(errors="replace").decode() for name in names]
         first, second = [*names, "COLUMN", "COLUMN"][:2]
         super().__init__(
             f"{reason} The columns are {', '.join(map(quoted, names[:30]))}.",
@@ -120,12 +122,15 @@ def _main_layout(sample: list[Row], mapper: Mapper, paths: list[Path]) -> tuple[
     if not tables or sum(isinstance(row.value, Document) for row in sample) > len(tables):
         return _PROSE, []
     seen = Counter(tuple(row) for row in tables).most_common()
-    for names, _ in seen:
-        if isinstance(layout := mapper.layout(names), Layout):
-            return layout, list(names[:_MAX_COLUMNS])
     columns = list(dict.fromkeys(name for names, _ in seen for name in names))[:_MAX_COLUMNS]
-    cells = [[as_text(row.get(name))[:200] for name in columns] for row in tables]
-    raise ColumnsNeeded(str(mapper.layout(seen[0][0])), columns, cells)
+    whole = mapper.layout(tuple(columns), lenient=False)
+    layout = next((one for names, _ in seen if isinstance(one := mapper.layout(names), Layout)), None)
+    if layout is None or (isinstance(whole, str) and mapper.chosen_by_user):
+        cells = [[as_text(row.get(name))[:200] for name in columns] for row in tables]
+        raise ColumnsNeeded(
+            whole if isinstance(whole, str) else "No row has all the columns.", columns, cells
+        )
+    return whole if isinstance(whole, Layout) and whole.shape == layout.shape else layout, columns
 
 
 def _example(value: Any, mapper: Mapper, main: Layout) -> Example:
@@ -161,7 +166,7 @@ def _asked(example: Example) -> str:
     else:
         messages = example.messages if isinstance(example, Conversation) else example.prompt
         text = " ".join(message["content"] for message in messages if message["role"] != "assistant")
-    return " ".join(text.casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def _excerpt(value: Any) -> str:

@@ -1,18 +1,19 @@
 """Rows to examples. A shape names the parts that it needs, and builds an example from their cells."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from studio.config import DataConfig
 from studio.data import columns
 from studio.data.examples import Conversation, Document, Example, Message, Pair, is_answer
-from studio.data.messages import as_text, read_messages, read_tools, turns_in, unpacked
+from studio.data.messages import as_text, read_messages, read_tools, transcript, turns_in, unpacked
 from studio.data.rows import BadRow, Fault, quoted
 
 Parts = dict[str, Any]
 Roles = Mapping[str, str]
+_OPTIONAL = ("input", "system", "history", "tools")
 _METADATA = {
     "id",
     "idx",
@@ -94,18 +95,39 @@ def _exchange(parts: Parts, roles: Roles) -> Example:
     return _conversation(parts, _prompt(parts, roles) + _turns(parts["response"], "assistant", roles))
 
 
+def _implicit(chosen: Any, rejected: Any) -> tuple[Any, Any]:
+    """Two texts that each start with the prompt, as two conversations."""
+    if transcript(chosen) and transcript(rejected):
+        return transcript(chosen), transcript(rejected)
+    if not (isinstance(chosen, str) and isinstance(rejected, str)) or turns_in(chosen):
+        return chosen, rejected
+    shared = next(
+        (n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b),
+        min(len(chosen), len(rejected)),
+    )
+    cut = max(chosen.rfind(space, 0, shared) for space in " \n") + 1
+    first, second = (
+        [{"role": "user", "content": text[:cut].rstrip()}, {"role": "assistant", "content": text[cut:]}]
+        for text in (chosen, rejected)
+    )
+    return first, second
+
+
 def _pair(parts: Parts, roles: Roles) -> Example:
-    chosen, rejected = (_turns(parts[side], "assistant", roles) for side in ("chosen", "rejected"))
+    sides = parts["chosen"], parts["rejected"]
+    if not parts.keys() & {"prompt", "input", "messages", "unexplained"}:
+        sides = _implicit(*sides)
+    chosen, rejected = (_turns(side, "assistant", roles) for side in sides)
     if chosen == rejected and any(message["content"].strip() for message in chosen):
         raise BadRow("The chosen and the rejected answer are identical.", Fault.IDENTICAL_PAIR)
-    prompt = read_messages(unpacked(parts["messages"]), roles) if parts.get("messages") else []
     if chosen and chosen[0]["role"] != "assistant":  # Two whole conversations: the prompt is what they share.
         shared = next(
-            (n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), len(chosen)
+            (n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b),
+            min(len(chosen), len(rejected)),
         )
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
-    else:
-        prompt = _prompt(parts, roles) or prompt
+    elif not (prompt := _prompt(parts, roles)) and parts.get("messages"):
+        prompt = read_messages(unpacked(parts["messages"]), roles)
     if any(side and side[0]["role"] != "assistant" for side in (chosen, rejected)):
         raise BadRow("The chosen and the rejected conversation differ before the answer.")
     _check(prompt, chosen, "chosen answer")
@@ -198,20 +220,26 @@ class Mapper:
         self._chosen = {part: choice for part, choice in config.columns.items() if choice}
         self._roles = {columns.plain(name): role for name, role in config.roles.items()}
         self.layout = functools.lru_cache(256)(self._layout)
+        self.chosen_by_user = bool(self._chosen)
 
     def example(self, row: dict[str, Any], layout: Layout) -> Example:
-        return layout.shape.build(
-            {part: _cell(row, pieces) for part, pieces in layout.parts.items()}, self._roles
-        )
+        parts = {part: _cell(row, pieces) for part, pieces in layout.parts.items()}
+        if layout.shape.kind == "pairs" and any(isinstance(row[name], str) for name in _others(layout, row)):
+            parts["unexplained"] = (
+                True  # The prompt may be there, so it must not be guessed from the answers.
+            )
+        return layout.shape.build(parts, self._roles)
 
-    def _layout(self, names: tuple[str, ...]) -> Layout | str:
-        """The layout of rows with these columns, or why they have none."""
+    def _layout(self, names: tuple[str, ...], lenient: bool = True) -> Layout | str:
+        """The layout of rows with these columns, or why they have none. `lenient` lets optional ones be absent."""
         chosen: dict[str, list[str]] = {}
         for part, choice in self._chosen.items():
             pieces = columns.pieces(choice, names)
             found = [columns.find(name, names) for name in pieces[1::2]]
             if part == "system" and found == [None] and pieces[1] == choice and " " in choice:
                 pieces = [choice]  # One system prompt for every row
+            elif found == [None] and part in _OPTIONAL and lenient:
+                continue
             elif None in found:
                 return f"There is no column named {quoted(pieces[1::2][found.index(None)])}."
             else:
@@ -240,9 +268,14 @@ def _completed(shape: Shape, chosen: dict[str, list[str]], names: tuple[str, ...
     return layout if layout.parts.keys() >= set(shape.needs) else None
 
 
+def _others(layout: Layout, names: Iterable[str]) -> list[str]:
+    used = layout.used
+    return [name for name in names if name not in used and columns.plain(name) not in _METADATA]
+
+
 def _text_or_task(layout: Layout, names: tuple[str, ...]) -> Layout | str:
     """Text beside a label is a task. Read as prose, it would train without a sign that the labels were lost."""
-    others = [name for name in names if name not in layout.used and columns.plain(name) not in _METADATA]
+    others = _others(layout, names)
     labels = [
         name for name in others if columns.plain(name) in columns.LABELS or columns.guess("response", [name])
     ]

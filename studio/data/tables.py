@@ -7,9 +7,9 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from studio.data.rows import MAX_ROW_CHARS, BadRow, Fault, Row, counted, too_long
+from studio.data.rows import MAX_ROW_CHARS, BadRow, Fault, Row, counted, quoted, too_long
 from studio.data.text import lines
 
 _DELIMITERS = ",;\t|"
@@ -21,30 +21,37 @@ Cells = tuple[int, list[str] | BadRow]
 Recognise = Callable[[list[str]], int]
 
 
-def find_dialect(head: str, recognise: Recognise) -> tuple[str, bool, int]:
-    """The delimiter, whether spaces pad it, and the number of known columns under it.
+class Dialect(NamedTuple):
+    """One way to split the first rows. The fields that tell a better way come first."""
 
-    The standard sniffer is misled by prose and titles, so each delimiter is judged by the header it gives.
-    """
+    known: int  # columns in the header
+    even: float  # the share of rows that are as wide as the header
+    width: int
+    delimiter: str
+    padded: bool
 
-    def merit(delimiter: str) -> tuple[int, int, int, bool]:
+
+def find_dialect(head: str, recognise: Recognise) -> Dialect:
+    """The standard sniffer is misled by prose and titles, so each delimiter is judged by the header it gives."""
+
+    def tried(delimiter: str) -> Dialect:
         rows = [cells for _, cells in islice(_records(io.StringIO(head), delimiter, False), _SAMPLE_ROWS)]
-        table = [cells for cells in rows if isinstance(cells, list)]
-        if not table:
-            return 0, 0, 0, False
+        table = [cells for cells in rows if isinstance(cells, list)] or [[""]]
         header = table[_header_index(table, recognise)]
-        even = sum(len(cells) == len(header) > 1 for cells in table)
-        padded = len(header) > 1 and all(name != name.strip() for name in header[1:] if name)
-        return recognise(header), even, len(header), padded
+        known, width = recognise(header), len(header)
+        even = sum(len(cells) == width for cells in table) / max(len(rows), 1) if width > 1 or known else 0
+        padded = width > 1 and all(name.startswith(" ") for name in header[1:] if name)
+        return Dialect(known, even, width, delimiter, padded)
 
-    merits = {delimiter: merit(delimiter) for delimiter in _DELIMITERS}
-    best = max(merits, key=lambda delimiter: merits[delimiter][:3])
-    return best, merits[best][3], merits[best][0]
+    return max(map(tried, _DELIMITERS), key=lambda dialect: dialect[:3])
 
 
-def read_delimited(text: IO[str], delimiter: str, padded: bool) -> Iterator[Cells]:
-    for line, cells in _records(lines(text), delimiter, padded):
-        yield line, [cell.strip() for cell in cells] if padded and isinstance(cells, list) else cells
+def read_delimited(text: IO[str], dialect: Dialect) -> Iterator[Cells]:
+    for line, cells in _records(lines(text), dialect.delimiter, dialect.padded):
+        if isinstance(cells, BadRow):
+            yield line, cells
+        elif len(cells) > 1 or not cells[0].startswith("```"):  # the fence of a table copied from a chat
+            yield line, [cell.strip(" ") for cell in cells] if dialect.padded else cells
 
 
 def _records(source: Iterable[str], delimiter: str, padded: bool) -> Iterator[Cells]:
@@ -130,8 +137,10 @@ def with_names(
             yield Row(line, dict(zip(names[:named], chain(cells, [""] * named), strict=False)), sheet)
 
 
-def read_sheets(stream: IO[bytes]) -> Iterator[tuple[str, Iterator[Cells]]]:
-    """The rows of each visible sheet, with its name if there are several."""
+def read_sheets(
+    stream: IO[bytes], recognise: Recognise, note: Callable[[str], None]
+) -> Iterator[tuple[str, Iterator[Cells]]]:
+    """The rows of each visible sheet that has the best-known columns, with its name if there are several."""
     import openpyxl
 
     def rows(sheet: Any) -> Iterator[Cells]:
@@ -143,10 +152,18 @@ def read_sheets(stream: IO[bytes]) -> Iterator[tuple[str, Iterator[Cells]]]:
             elif any(cell.strip() for cell in cells):
                 yield number, cells
 
+    def known(sheet: Any) -> int:
+        found = (recognise(cells) for _, cells in islice(rows(sheet), 20) if isinstance(cells, list))
+        return min(max(found, default=-1), 2)
+
     book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-    sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    for sheet in sheets:
-        yield sheet.title if len(sheets) > 1 else "", rows(sheet)
+    scores = {sheet: known(sheet) for sheet in book.worksheets if sheet.sheet_state == "visible"}
+    chosen = [sheet for sheet, score in scores.items() if score == max(scores.values())]
+    for sheet, score in scores.items():
+        if sheet in chosen:
+            yield sheet.title if len(chosen) > 1 else "", rows(sheet)
+        elif score >= 0:
+            note(f"The sheet {quoted(sheet.title)} was not read: it lacks the columns of the examples.")
 
 
 def _shown(cell: Any) -> str:
@@ -172,4 +189,11 @@ def read_parquet(stream: IO[bytes]) -> Iterator[Row]:
 
     batches = pyarrow.parquet.ParquetFile(stream).iter_batches(256)
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-        yield Row(number, row)
+        yield Row(number, {name: _without_nulls(cell) for name, cell in row.items()})
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every key that any other in its column has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value

@@ -1,6 +1,8 @@
 """Files as text: decoding, lines of bounded length, and prose cut into passages."""
 
+import codecs
 import io
+import json
 from collections.abc import Iterator
 from typing import IO
 
@@ -11,16 +13,20 @@ from studio.data.rows import MAX_ROW_CHARS, Row
 
 HEAD_BYTES = 2**20
 PASSAGE_CHARS = 2000
-# What editors and spreadsheets write. With every code page on offer, short Western text is often misjudged.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+# What Excel writes around the world. With every code page on offer, Western text is often misjudged.
+_CODE_PAGES = ["cp1252", "cp1251", "cp932", "gb18030", "cp949"]
 
 
 def detect_encoding(head: bytes) -> str:
-    end = len(head)
-    while len(head) == HEAD_BYTES and end and head[end - 1] > 127:  # The sample must not end inside a letter.
-        end -= 4
-    match = from_bytes(head[:end], cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    return match.encoding if match else "utf_8"
+    """Text that is mostly valid Unicode is never left to statistics: one odd row would garble all the rest."""
+    encoding = json.detect_encoding(head)
+    text = codecs.getincrementaldecoder(encoding)("replace").decode(head)
+    if encoding != "utf-8" or 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
+        return encoding
+    match = from_bytes(
+        head.rpartition(b"\n")[0] or head, cp_isolation=_CODE_PAGES, preemptive_behaviour=False
+    ).best()
+    return match.encoding if match else _CODE_PAGES[0]
 
 
 def open_text(stream: IO[bytes], encoding: str) -> IO[str]:
@@ -47,12 +53,12 @@ def read_passages(text: IO[str]) -> Iterator[Row]:
     size, start, number, opens, after_blank = 0, 1, 1, True, False
     while line := text.readline(16 * PASSAGE_CHARS):
         blank = line.isspace()
-        if size >= (PASSAGE_CHARS if after_blank else 4 * PASSAGE_CHARS) and not blank:
+        if size >= PASSAGE_CHARS * (16 if blank else 1 if after_blank else 4):
             yield Row(start, Document("".join(held), opens, closes=False))
             held, size, start, opens = [], 0, number, False
         held.append(line)
-        size += 0 if blank else len(line)
+        size += len(line.rstrip()) + 1
         number += line.endswith("\n")
         after_blank = blank
-    if size:
-        yield Row(start, Document("".join(held).rstrip(), opens))
+    if (last := "".join(held).rstrip()) or not opens:
+        yield Row(start, Document(last, opens))

@@ -120,7 +120,7 @@ class Encoder:
         joined = self._tokenize([context + text for context, text in pieces])
         for (context, text), ids in zip(pieces, joined, strict=True):
             lead = self._context_ids(context)
-            for anchor in ("\n", self.tokenizer.eos_token, "") if ids[: len(lead)] != lead else ():
+            for anchor in ("\n", "0", self.tokenizer.eos_token, "") if ids[: len(lead)] != lead else ():
                 lead, ids = self._context_ids(anchor), self._tokenize([anchor + text])[0]
                 if ids[: len(lead)] == lead:
                     break

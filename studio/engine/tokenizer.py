@@ -1,14 +1,12 @@
 """Loading a tokenizer that is ready for conversations."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from studio.errors import StudioError
-
-if TYPE_CHECKING:
-    from studio.sources import Source
+from studio.sources.source import Source, has_tokenizer
 
 # Ordinary words and the model's own end-of-text token: a base model has no untrained embedding to learn.
 DEFAULT_TEMPLATE = (
@@ -21,12 +19,12 @@ DEFAULT_TEMPLATE = (
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|im_end|>", "[EOS]", "[SEP]")
 
 
-def load_tokenizer(source: "Source", override: str | None = None, *, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(source: Source, override: str | None = None, *, trust_remote_code: bool = False) -> Any:
     """The source's tokenizer, or `override` (a tokenizer.json or its folder). It always has a chat template."""
     if override:
-        tokenizer = _from_override(Path(override), source.tokenizer_dir, trust_remote_code)
+        tokenizer = _from_override(Path(override), source, trust_remote_code)
     else:
-        tokenizer = _from_folder(source.tokenizer_dir, trust_remote_code)
+        tokenizer = _own(source, trust_remote_code)
     if tokenizer is None:
         raise StudioError(
             f"{source.name} has no tokenizer that can be loaded.",
@@ -56,6 +54,14 @@ def adds_bos(tokenizer: Any) -> bool:
     return tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
 
+def _own(source: Source, trust_remote_code: bool) -> Any:
+    if source.gguf_file and not (source.adapter_dir and has_tokenizer(source.adapter_dir)):
+        from studio.engine.gguf_source import read_tokenizer
+
+        return read_tokenizer(source.gguf_file)
+    return _from_folder(source.tokenizer_dir, trust_remote_code)
+
+
 def _from_folder(folder: Path, trust_remote_code: bool) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
@@ -71,7 +77,7 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
-def _from_override(path: Path, own_folder: Path, trust_remote_code: bool) -> Any:
+def _from_override(path: Path, source: Source, trust_remote_code: bool) -> Any:
     file = path / "tokenizer.json" if path.is_dir() else path
     if file.name == "tokenizer.json" and file.exists() and file.with_name("tokenizer_config.json").exists():
         tokenizer = _from_folder(file.parent, trust_remote_code)
@@ -86,7 +92,7 @@ def _from_override(path: Path, own_folder: Path, trust_remote_code: bool) -> Any
             field="tokenizer",
         ) from None
     # A bare tokenizer.json names neither special tokens nor a template: take the model's, where they fit.
-    own, vocabulary = _from_folder(own_folder, trust_remote_code), tokenizer.get_vocab()
+    own, vocabulary = _own(source, trust_remote_code), tokenizer.get_vocab()
     if own is not None:
         for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
             if getattr(own, name) in vocabulary:
