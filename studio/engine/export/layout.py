@@ -57,9 +57,9 @@ class Layout:
         names = gguf.get_tensor_name_map(architecture, self.config.num_hidden_layers)
         entries = []
         for path, tensor in skeleton.named_parameters(remove_duplicate=False):
-            name = names.get_name(path.replace("language_model.", ""), try_suffixes=(".weight", ".bias"))
-            if _VISION.search(path) or (tied and name == HEAD):
+            if _VISION.search(path) or (tied and path == "lm_head.weight"):
                 continue
+            name = names.get_name(path.replace("language_model.", ""), try_suffixes=(".weight", ".bias"))
             if not name:
                 raise StudioError(
                     f"GGUF has no place for {path}.", "Export it as safetensors.", field="format"

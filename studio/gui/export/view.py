@@ -86,7 +86,7 @@ class ExportView(Page):
         self.outcome = Outcome(self.progress)
         self.results = QStackedWidget()
         waiting = "The files are loaded again and compared with the trained model. The verdict appears here."
-        self.results.addWidget(EmptyState("seal-check", "Nothing exported yet", waiting))
+        self.results.addWidget(EmptyState("circle-wavy-check", "Nothing exported yet", waiting))
         self.results.addWidget(scrolling(column(self.outcome)))
         self.out = PathPicker("A new folder", folder=True)
         self.out.setAccessibleName("Folder")
