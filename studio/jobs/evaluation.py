@@ -163,6 +163,12 @@ def _held_out_exam(config: RunConfig, tuned: Source, fingerprint: str, monitor: 
             "Put the file back as it was, or give new examples to `whetstone eval` with --data.",
             field="data.path",
         )
-    if data.validation:
-        return exams.set_exam(data.validation, limit=VERDICT_EXAMPLES)
+    held = data.validation
+    if (
+        held and config.data.validation_path
+    ):  # Unlike a split, a file may repeat examples that were trained on.
+        digests = [corpus.dataset.index["digest"][corpus.rows] for corpus in (held, data.train)]
+        held = held.subset(~np.isin(*digests))
+    if held:
+        return exams.set_exam(held, limit=VERDICT_EXAMPLES)
     return replace(exams.set_exam(data.train, limit=GLIMPSES), order=[])

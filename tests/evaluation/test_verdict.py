@@ -103,8 +103,12 @@ def test_the_base_of_a_continued_adapter_is_that_adapter(run_config, adapters, c
     assert (still.outcome, still.scores.loss) == ("unchanged", pytest.approx(verdict.base.loss))
 
 
-def test_without_held_out_examples_nothing_is_claimed(run_config):
-    verdict = Verdict.load(jobs.train(run_config(JUDGED | {"data.validation_split": 0})).run_dir)
+@pytest.mark.parametrize("leaky", [False, True])
+def test_without_held_out_examples_nothing_is_claimed(leaky, run_config, tmp_path):
+    data = (
+        {"data.validation_path": str(tmp_path / "questions.jsonl")} if leaky else {"data.validation_split": 0}
+    )
+    verdict = Verdict.load(jobs.train(run_config(JUDGED | data)).run_dir)
     assert (verdict.outcome, verdict.headline) == ("unknown", "No examples were held out")
     assert [figure.label for figure in verdict.figures()] == ["Loss on general text"]
     assert len(verdict.samples) == 4
