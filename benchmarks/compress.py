@@ -215,9 +215,9 @@ def main() -> None:
     for name in ("text", "intents", "maths"):
         parser.add_argument(f"--{name}", type=Path, required=True)
     parser.add_argument("--only", nargs="+", default=["*"], help="patterns of the names to measure")
-    parser.add_argument("--calibration", type=int, default=8192, help="tokens")
-    parser.add_argument("--windows", type=int, default=16, help=f"held-out windows of {WINDOW} tokens")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--calibration", type=int, default=4096, help="tokens")
+    parser.add_argument("--windows", type=int, default=8, help=f"held-out windows of {WINDOW} tokens")
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     os.environ["WHETSTONE_HOME"] = str(args.work.absolute() / "home")  # These runs are not the user's.
