@@ -1,13 +1,14 @@
 """Colours, icons and the style sheet, in light and dark. Colours are named in resources/themes."""
 
 import functools
+import importlib.util
 import json
+from pathlib import Path
 from string import Template
 from typing import Any
 
-import qtawesome
 from PySide6.QtCore import QObject, Qt, Signal
-from PySide6.QtGui import QColor, QFontDatabase, QIcon, QPalette
+from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QPaintDevice, QPainter, QPalette, QPixmap
 from PySide6.QtWidgets import QApplication
 
 from studio import paths
@@ -59,9 +60,47 @@ def colour(name: str | int) -> QColor:
     )
 
 
+@functools.cache
+def _icon_font() -> tuple[str, dict[str, str]]:
+    """QtAwesome's Phosphor font. Importing that package loads all of Qt and 12 fonts: half of the start-up."""
+    package = importlib.util.find_spec("qtawesome")
+    assert package and package.origin
+    fonts = Path(package.origin).with_name("fonts")
+    number = QFontDatabase.addApplicationFont(str(next(fonts.glob("phosphor*.ttf"))))
+    codes = json.loads(next(fonts.glob("phosphor*.json")).read_bytes())
+    return QFontDatabase.applicationFontFamilies(number)[0], codes
+
+
+def glyph(name: str) -> str:
+    """A Phosphor icon, such as "play" or "folder-open", as a character of its font."""
+    return chr(int(_icon_font()[1][name], 16))
+
+
+def draw_glyph(device: QPaintDevice, character: str, tint: str) -> None:
+    font = QFont(_icon_font()[0])
+    font.setPixelSize(device.height())
+    font.setHintingPreference(QFont.HintingPreference.PreferNoHinting)
+    font.setStyleStrategy(QFont.StyleStrategy.NoSubpixelAntialias)
+    with QPainter(device) as painter:
+        painter.setFont(font)
+        painter.setPen(colour(tint))
+        painter.drawText(0, 0, device.width(), device.height(), Qt.AlignmentFlag.AlignCenter, character)
+
+
 def icon(name: str, tint: str = "text") -> QIcon:
-    """A Phosphor icon, such as "play" or "folder-open"."""
-    return qtawesome.icon(f"ph.{name}", color=colour(tint), color_disabled=colour("faint"))
+    return _icon(name, tint, _state.name)
+
+
+@functools.cache
+def _icon(name: str, tint: str, theme: str) -> QIcon:
+    result = QIcon()
+    for mode, ink in ((QIcon.Mode.Normal, tint), (QIcon.Mode.Disabled, "faint")):
+        for size in (16, 32, 48):
+            pixmap = QPixmap(size, size)
+            pixmap.fill(Qt.GlobalColor.transparent)
+            draw_glyph(pixmap, glyph(name), ink)
+            result.addPixmap(pixmap, mode)
+    return result
 
 
 def apply(choice: str = "system") -> None:

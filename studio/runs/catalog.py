@@ -1,6 +1,7 @@
 """Every run on this computer, as a list to show and search."""
 
 import os
+import re
 import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from studio.errors import StudioError, explain
 from studio.runs.folder import RunFolder, known_runs
 
 RESUMABLE = ("stopped", "interrupted", "failed")
+# Plain settings that the list does not show. Parsing them would take most of its time.
+_UNLISTED = re.compile(r'^(?!model |path |kind |base_bits )\w+ = (?:[\w.+-]+|"[\w-]*")\n', re.MULTILINE)
 _NAMES = {"sft": "SFT", "dpo": "DPO", "orpo": "ORPO", "distill": "Distil", "lora": "LoRA", "dora": "DoRA"}
 
 
@@ -46,8 +49,7 @@ def read_entry(path: Path) -> Entry:
     """Never fails: one bad folder must not hide the others."""
     try:
         status = RunFolder(path).status()
-        # Validating the settings too would make a long list three times slower.
-        settings = tomllib.loads((path / "run.toml").read_text(encoding="utf-8-sig"))
+        settings = tomllib.loads(_UNLISTED.sub("", (path / "run.toml").read_text(encoding="utf-8-sig")))
         data, tuning = settings["data"]["path"], settings["tuning"]
         loss, eval_loss = (status.metrics.get(key) for key in ("loss", "eval_loss"))
         return Entry(

@@ -1,20 +1,15 @@
 """A run's events, gathered into curves. A live run and a finished one take the same path."""
 
-import math
 from array import array
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
-
-import numpy as np
-from numpy.typing import NDArray
 
 from studio.config import RunConfig
 from studio.events import CheckpointSaved, Evaluation, Event, Log, RunStarted, Samples, Step
 from studio.runs.folder import RunFolder
 
-Floats = NDArray[np.float64]
 RECENT_STEPS = 50
 
 
@@ -42,11 +37,12 @@ class Record:
     def add(self, event: Event) -> None:
         match event:
             case Step():
-                values = {key: value for key, value in vars(event).items() if key not in ("step", "extra")}
+                values = {**vars(event), **event.extra}
+                del values["step"], values["extra"]
                 seconds = event.elapsed_s - (self.latest("elapsed_s") or 0)
                 if seconds > 0:
                     values["tokens_per_s"] = (event.tokens - (self.latest("tokens") or 0)) / seconds
-                self._append(event.step, {**values, **event.extra})
+                self._append(event.step, values)
             case Evaluation():
                 extra = {f"eval_{key}": value for key, value in event.extra.items()}
                 self._append(event.step, {"eval_loss": event.eval_loss, **extra})
@@ -60,9 +56,10 @@ class Record:
             case Log():
                 self.log.append(event)
 
-    def curve(self, key: str) -> tuple[Floats, Floats]:
+    def curve(self, key: str) -> tuple[Sequence[float], Sequence[float]]:
+        """Copies of the steps and the values: the arrays cannot grow while numpy looks at them."""
         steps, values = self.curves.get(key, ((), ()))
-        return np.array(steps, dtype=float), np.array(values, dtype=float)
+        return steps[:], values[:]
 
     def latest(self, key: str) -> float | None:
         return self.curves[key][1][-1] if key in self.curves else None
@@ -85,11 +82,10 @@ class Record:
 
     def _append(self, step: int, values: Mapping[str, float]) -> None:
         for key, value in values.items():
-            if isinstance(value, int | float):
-                if key not in self.curves:
-                    self.curves[key] = array("d"), array("d")
-                self.curves[key][0].append(step)
-                self.curves[key][1].append(value)
+            if isinstance(value, (int, float)):
+                steps, numbers = self.curves.get(key) or self.curves.setdefault(key, (array("d"), array("d")))
+                steps.append(step)
+                numbers.append(value)
 
     def _rewind(self, step: int) -> None:
         """A resumed run takes the steps after its checkpoint again."""
@@ -97,19 +93,6 @@ class Record:
         self.curves = {k: (x[: kept[k]], y[: kept[k]]) for k, (x, y) in self.curves.items() if kept[k]}
         self.checkpoints = [saved for saved in self.checkpoints if saved <= step]
         self.samples = [samples for samples in self.samples if samples.step <= step]
-
-
-def smoothed(values: Floats) -> Floats:
-    """The mean of each value's neighbours on both sides, so that the curve does not lag. Gaps are skipped."""
-    count = len(values)
-    index = np.arange(count)
-    # The window narrows towards the start, where a loss falls fastest.
-    reach = np.minimum(math.ceil(math.sqrt(count) / 2), index)
-    low, high = index - reach, np.minimum(index + reach + 1, count)
-    finite = np.isfinite(values)
-    sums, counts = (np.concatenate([[0], np.cumsum(part)]) for part in (np.where(finite, values, 0), finite))
-    with np.errstate(invalid="ignore"):
-        return (sums[high] - sums[low]) / (counts[high] - counts[low])
 
 
 def format_duration(seconds: float) -> str:

@@ -1,5 +1,6 @@
 import threading
 
+import numpy as np
 import pytest
 from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QTextDocument
@@ -9,6 +10,7 @@ from studio.config import TrainingConfig, TuningConfig
 from studio.errors import StudioError
 from studio.events import Log
 from studio.gui import theme
+from studio.gui.views.charts import smoothed
 from studio.gui.widgets import Button, Form, Icon, Label, ProgressPanel, SourcePicker
 from studio.gui.widgets.plot import Plot
 from tests.stored_runs import store_run
@@ -140,7 +142,7 @@ def test_text_has_the_contrast_that_wcag_asks_for(name):
 
 
 def test_an_icon_that_does_not_exist_fails_when_it_is_made():
-    with pytest.raises(Exception, match="no-such-icon"):
+    with pytest.raises(KeyError, match="no-such-icon"):
         Icon("no-such-icon")
 
 
@@ -160,3 +162,8 @@ def test_a_jobs_garbage_is_collected_at_once_but_on_the_windows_thread(worker, s
     worker.submit(job, on_done=seen.append)
     settle()
     assert seen == [[threading.get_ident()]]
+
+
+def test_smoothing_is_the_mean_of_the_neighbours_and_skips_gaps():
+    assert list(smoothed(np.array([9, 3, np.nan, 1]))) == [9, 6, 2, 1]
+    assert list(smoothed(np.array([]))) == []

@@ -3,13 +3,12 @@ import json
 import math
 import shutil
 
-import numpy as np
 import pytest
 
 from studio.cli.main import main
 from studio.events import Evaluation, RunStarted
 from studio.runs import catalog, compare
-from studio.runs.record import Record, format_duration, smoothed
+from studio.runs.record import Record, format_duration
 from tests.stored_runs import step
 
 
@@ -64,11 +63,6 @@ def test_resuming_drops_the_steps_after_the_checkpoint(tmp_path):
         50,
         14,
     )
-
-
-def test_smoothing_is_the_mean_of_the_neighbours_and_skips_gaps():
-    assert list(smoothed(np.array([9, 3, math.nan, 1]))) == [9, 6, 2, 1]
-    assert list(smoothed(np.array([]))) == []
 
 
 def test_durations():

@@ -1,15 +1,18 @@
 """A run's curves: the loss large, and the rest around it."""
 
+import math
 import textwrap
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from PySide6.QtWidgets import QWidget
 
 from studio.events import Samples
 from studio.gui import theme
 from studio.gui.widgets import Card, Label, column, row, rule, scrolling
 from studio.gui.widgets.plot import Plot
-from studio.runs.record import Record, smoothed
+from studio.runs.record import Record
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,24 @@ METRICS = {
 _OBJECTIVES = ("reward_margin", "reward_accuracy", "soft_loss", "hard_loss")
 _BELOW = ("learning_rate", "grad_norm", "tokens_per_s", "memory_bytes")
 _FROM_ZERO = (*_BELOW, "reward_accuracy")
+
+
+def smoothed(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The mean of each value's neighbours on both sides, so that the curve does not lag. Gaps are skipped."""
+    count = len(values)
+    index = np.arange(count)
+    # The window narrows towards the start, where a loss falls fastest.
+    reach = np.minimum(math.ceil(math.sqrt(count) / 2), index)
+    low, high = index - reach, np.minimum(index + reach + 1, count)
+    finite = np.isfinite(values)
+    sums, counts = (np.concatenate([[0], np.cumsum(part)]) for part in (np.where(finite, values, 0), finite))
+    with np.errstate(invalid="ignore"):
+        return (sums[high] - sums[low]) / (counts[high] - counts[low])
+
+
+def scaled(record: Record, key: str, metric: Metric) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    steps, values = record.curve(key)
+    return np.asarray(steps, dtype=float), np.asarray(values, dtype=float) * metric.scale
 
 
 class Glimpse(Card):
@@ -92,8 +113,7 @@ class Charts(QWidget):
 
     def draw(self, record: Record) -> None:
         for key, plot in self.plots.items():
-            steps, values = record.curve(key)
-            values *= METRICS[key].scale
+            steps, values = scaled(record, key, METRICS[key])
             checked = record.curve(f"eval_{key}")
             name = "Training" if key == "loss" else ""
             if METRICS[key].noisy:

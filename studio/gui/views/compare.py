@@ -10,13 +10,13 @@ from PySide6.QtWidgets import QHeaderView
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.gui import theme
-from studio.gui.views.charts import METRICS, Metric
+from studio.gui.views.charts import METRICS, Metric, scaled, smoothed
 from studio.gui.views.table import figure
 from studio.gui.widgets import Banner, Button, Combo, Page, ProgressPanel, Table, choose_save
 from studio.gui.widgets.plot import Plot
 from studio.gui.worker import Worker
 from studio.runs import compare
-from studio.runs.record import Record, format_duration, smoothed
+from studio.runs.record import Record, format_duration
 
 MAX_RUNS = 8  # one for each colour
 _METRICS = {"eval_loss": Metric("Validation loss", noisy=False), **METRICS, "loss": Metric("Training loss")}
@@ -75,8 +75,8 @@ class CompareView(Page):
             for number, (name, record) in enumerate(
                 zip(compare.labels(self.records), self.records, strict=True)
             ):
-                steps, values = record.curve(key)
-                values = (smoothed(values) if metric.noisy else values) * metric.scale
+                steps, values = scaled(record, key, metric)
+                values = smoothed(values) if metric.noisy else values
                 style = "dots" if key == "eval_loss" else "line"
                 self.plot.set_series(str(number), steps, values, label=name, colour=number, style=style)
 

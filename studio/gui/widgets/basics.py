@@ -132,13 +132,11 @@ class Icon(QWidget):
         self.setFixedSize(size, size)
 
     def set(self, name: str, tint: str) -> None:
-        theme.icon(name, tint)  # A wrong name fails here, not while painting.
-        self._icon = name, tint
+        self._glyph, self._tint = theme.glyph(name), tint
         self.update()
 
     def paintEvent(self, event: QPaintEvent) -> None:
-        with QPainter(self) as painter:
-            theme.icon(*self._icon).paint(painter, self.rect())
+        theme.draw_glyph(self, self._glyph, self._tint)
 
 
 class Button(QPushButton):

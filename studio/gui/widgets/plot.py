@@ -139,6 +139,7 @@ class Plot(QFrame):
             self._style(series)
         # A wide path is slow to stroke; separate segments are quick, but show their joints.
         item.curve.setSegmentedLineMode("on" if style != "faint" and len(series.x) > 200 else "off")
+        item.opts["antialias"] = style != "faint" or len(series.x) < 500
         item.setData(series.x, series.y, connect="finite")
         if self._from_zero:
             top = max(s.y[np.isfinite(s.y)].max(initial=0) for s in self.series.values())
@@ -189,7 +190,6 @@ class Plot(QFrame):
         if style == "faint":
             colour.setAlpha(90)
         curve = style in ("line", "faint")
-        item.opts["antialias"] = True
         item.setPen(None if style == "points" else pg.mkPen(colour, width=1 if style == "faint" else 2))
         item.setSymbol(None if curve else "o")
         item.setSymbolSize(10 if style == "points" else 7)
