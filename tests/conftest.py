@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+import studio.gui  # noqa: F401 (removes the import hook of PySide6, which pytest-qt has loaded)
 from tests import tiny
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")

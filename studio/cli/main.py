@@ -12,8 +12,7 @@ from importlib import import_module
 
 from studio import __version__
 from studio.cli import commands
-from studio.cli.console import Console
-from studio.errors import Cancelled, explain
+from studio.errors import Cancelled, StudioError, explain
 from studio.events import Monitor
 
 BAD_INPUT, INTERRUPTED = 2, 130
@@ -54,13 +53,23 @@ def _interruptible(monitor: Monitor) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def _open_window() -> int:
+    try:
+        from studio.gui.app import run
+    except ImportError as error:
+        raise StudioError(
+            f"The window cannot open: {error}.", "Run `whetstone doctor` for the cure."
+        ) from None
+    return run()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else list(argv)
     try:
         if not arguments:
-            from studio.gui.app import run
+            return _open_window()
+        from studio.cli.console import Console  # after that branch, so that the window opens sooner
 
-            return run()
         args = _parser().parse_args(arguments)
         with Console() as console, _interruptible(monitor := Monitor(console.show)):
             return args.run(args, monitor) or 0

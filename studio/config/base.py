@@ -2,9 +2,10 @@
 
 import difflib
 from collections.abc import Mapping
-from typing import Any, Self
+from types import UnionType
+from typing import Any, Literal, Self, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from studio.errors import StudioError
 
@@ -19,6 +20,18 @@ def setting(
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _words_in_any_case(cls, values: Any) -> Any:
+        """Gives a choice typed as "DPO" or "Auto" its own spelling."""
+        if not isinstance(values, dict):
+            return values
+        spelt = dict(values)
+        for name, info in cls.model_fields.items():
+            if isinstance(values.get(name), str):
+                spelt[name] = _choices(info.annotation).get(values[name].strip().lower(), values[name])
+        return spelt
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -38,6 +51,13 @@ class Section(BaseModel):
                 table = table.setdefault(section, {})
             table[name] = value
         return self.parse(values)
+
+
+def _choices(annotation: Any) -> dict[str, str]:
+    if get_origin(annotation) is Literal:
+        return {word.lower(): word for word in get_args(annotation) if isinstance(word, str)}
+    members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else ()
+    return {key: word for member in members for key, word in _choices(member).items()}
 
 
 def setting_names(model: type[BaseModel], prefix: str = "") -> list[str]:

@@ -100,6 +100,11 @@ class TuningConfig(Section):
         16, "Base model bits", "8 or 4 bits (QLoRA) fit a larger model in the same memory.", only=_ADAPTERS
     )
 
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _names_in_one_string(cls, value: object) -> object:
+        return value.replace(",", " ").split() if isinstance(value, str) and value != "all-linear" else value
+
     @model_validator(mode="after")
     def _full_needs_floats(self) -> Self:
         if self.kind == "full" and self.base_bits != 16:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from studio import files
+from studio.config import RunConfig
 from studio.engine import weights
 from studio.engine.hooks import Hook, Session
 from studio.engine.optim import Optimizer
@@ -15,9 +17,16 @@ from studio.errors import StudioError
 from studio.events import CheckpointSaved, Monitor
 from studio.runs import metrics
 from studio.runs.folder import RunFolder, checkpoint_step
+from studio.sources import Source
 
 FORMAT_VERSION = 1
 _STATE, _OPTIMIZER = "state.json", "optimizer.safetensors"
+_BINDING = {
+    "data": "max_length train_on",
+    "objective": "kind beta label_smoothing weight temperature alpha",
+    "tuning": "kind rank alpha dropout base_bits",
+    "training": "epochs max_steps batch_size learning_rate schedule cycles warmup weight_decay max_grad_norm seed",
+}
 
 
 @dataclass
@@ -25,6 +34,8 @@ class State:
     """Where a run is. The rate, the examples and the random numbers of a step follow from its number."""
 
     data_fingerprint: str
+    model_fingerprint: str
+    settings: dict[str, Any]  # those that a resumed run must share
     total_steps: int
     micro_batch_tokens: int
     gradient_checkpointing: bool
@@ -40,6 +51,34 @@ class State:
     best_eval_loss: float | None = None
     evaluations_since_best: int = 0
     skipped_in_a_row: int = 0
+
+
+def binding_settings(config: RunConfig) -> dict[str, Any]:
+    values = config.model_dump(mode="json")
+    return {
+        f"{section}.{key}": values[section][key] for section, keys in _BINDING.items() for key in keys.split()
+    }
+
+
+def require_unchanged(saved: State, config: RunConfig, data_fingerprint: str, source: Source) -> None:
+    """A run that went on with other data, weights or settings would be neither the old run nor a new one."""
+    remedy = "or start a new run with this one as its model."
+    now = binding_settings(config)
+    for key, value in saved.settings.items():
+        if now[key] != value:
+            raise StudioError(
+                f"{key} was {value} when this run was saved.", f"Put it back, {remedy}", field=key
+            )
+    if saved.data_fingerprint != data_fingerprint:
+        raise StudioError(
+            "The data has changed since this run was saved.", f"Restore it, {remedy}", field="data.path"
+        )
+    if saved.model_fingerprint != source.fingerprint():
+        raise StudioError(
+            f"The weights of {source.name} have changed since this run was saved.",
+            "Restore them.",
+            field="model",
+        )
 
 
 def read_state(checkpoint: Path) -> State:

@@ -1,12 +1,11 @@
 """Choosing the torch device and number format, and measuring memory."""
 
-import gc
 from contextlib import AbstractContextManager
 
 import psutil
 import torch
 
-from studio import devices
+from studio import devices, garbage
 from studio.config.run import device_name
 from studio.errors import StudioError
 
@@ -98,9 +97,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def release_memory() -> None:
     """Frees models that nothing uses any more, and hands cached GPU memory back."""
-    # The window turns automatic collection off and collects on its own thread, where Qt's objects may die.
-    if gc.isenabled():
-        gc.collect()
+    garbage.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     elif torch.backends.mps.is_available():

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from studio.engine import hardware, objectives
-from studio.engine.checkpoints import Checkpoints, State
+from studio.engine.checkpoints import Checkpoints, State, binding_settings
 from studio.engine.hooks import Hook, Session
 from studio.engine.optim import Optimizer
 from studio.engine.passes import Passes
@@ -35,6 +35,8 @@ class Loop:
         self._checkpoints = Checkpoints(session, self._optimizer, hooks)
         state = State(
             session.data.fingerprint,
+            session.source.fingerprint(),
+            binding_settings(session.config),
             session.total_steps,
             int(self._settings.micro_batch_tokens),
             self._settings.gradient_checkpointing is True,

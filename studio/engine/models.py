@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
 from studio.engine import hardware
-from studio.errors import StudioError
+from studio.errors import Cancelled, StudioError
 from studio.events import Monitor
 from studio.sources import Source
 
@@ -24,15 +23,21 @@ logging.disable_progress_bar()
 def explained(source: Source) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, RuntimeError, ImportError, SafetensorError) as error:
+    except (StudioError, Cancelled):
+        raise
+    except Exception as error:  # A bad file surfaces as whatever the code that reads it happens to raise.
         if hardware.is_out_of_memory(error):
             cause = f"The weights of {source.name} don't fit in the device's memory."
             remedy = "Use 4 bits for the base model, or a smaller model."
         elif "trust_remote_code" in str(error):
             cause = f"{source.name} needs to run Python code of its own."
             remedy = "If you trust its authors, turn on trust_remote_code."
+        elif "ignore_mismatched_sizes" in str(error):
+            cause = f"The weights of {source.name} don't have the sizes that its config.json gives."
+            remedy = "Put the model's own config.json beside them."
         else:
-            cause = f"{source.name} cannot be loaded as a causal language model: {str(error).splitlines()[0]:.300}"
+            detail = str(error).partition("\n")[0][:300].rstrip(".:")
+            cause = f"{source.name} cannot be loaded as a causal language model: {detail}."
             remedy = "Check that it is a text-generation model and that its files are whole."
         raise StudioError(cause, remedy, field="model") from None
 

@@ -58,3 +58,4 @@ def prepare(model: nn.Module) -> None:
         elif isinstance(layer, bnb.nn.Linear4bit):
             # Or a validation pass repacks the weight into a form that has no backward pass.
             layer.support_avx512bf16_for_cpu = False
+            layer.weight.module = None  # a cycle, which would keep the weights until the next collection

@@ -13,6 +13,7 @@ from studio import devices, files
 from studio.config import RunConfig
 from studio.config.run import NEW_MODEL
 from studio.engine import adapters, hardware, models
+from studio.engine.checkpoints import State, require_unchanged
 from studio.engine.corpus import Prepared, prepare
 from studio.engine.encoding import Encoder
 from studio.engine.generate import context_length
@@ -20,7 +21,6 @@ from studio.engine.hooks import Session
 from studio.engine.network import Network
 from studio.engine.team import Team
 from studio.engine.tokenizer import load_tokenizer
-from studio.errors import StudioError
 from studio.events import Monitor
 from studio.planning import choice
 from studio.planning.shape import Shape
@@ -112,9 +112,9 @@ def _resolve_autos(
 
 
 def open_session(
-    config: RunConfig, folder: RunFolder, team: Team, monitor: Monitor, fingerprint: str | None
+    config: RunConfig, folder: RunFolder, team: Team, monitor: Monitor, saved: State | None
 ) -> Session:
-    """`fingerprint` is that of the data when the checkpoint to resume from was saved."""
+    """`saved` is the state of the checkpoint to resume from."""
     device = hardware.pick_device(team.device_name(config.device))
     new = config.model.startswith(NEW_MODEL)
     with team.leader_first():
@@ -125,15 +125,13 @@ def open_session(
             else resolve(config.model, monitor, weights=False)
         )
         config, encoder, data = read_data(config, source, monitor)
-        if fingerprint not in (None, data.fingerprint):
-            raise StudioError(
-                "The data has changed since this run was saved, so it cannot continue where it was.",
-                "Restore the data, or start a new run with this one as its model.",
-                field="data.path",
-            )
         source = source if new else resolve(config.model, monitor)
     config = adapters.inherited_tuning(config, source, monitor)
     config = team.share(_resolve_autos(config, source, data, device, team, monitor))
+    if saved:
+        require_unchanged(saved, config, data.fingerprint, source)
+    if config.training.early_stopping and not data.validation:
+        monitor.warn("Early stopping needs validation data, so this run goes on to its end.")
     if source.run_dir and not new:  # Its newest checkpoint may be another by the time this run is resumed.
         config = config.changed({"model": str(source.weights_file or source.folder)})
     settings = config.training
@@ -149,4 +147,4 @@ def open_session(
     network = Network(model, dtype, fused=settings.fused and not sharded)
     steps = settings.steps_for(len(data.train))
     session = Session(config, folder, source, network, encoder, data, steps, monitor)
-    return replace(session, team=team, sharded=sharded, resumed=fingerprint is not None)
+    return replace(session, team=team, sharded=sharded, resumed=saved is not None)

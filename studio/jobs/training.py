@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -28,6 +29,10 @@ _STATUS_SECONDS = 2
 def train(config: RunConfig, monitor: Monitor | None = None) -> RunResult:
     """Trains in a new run folder. Cancelling saves a checkpoint and returns a stopped run."""
     monitor, config = monitor or Monitor(), config.anchored(Path.cwd())
+    if config.output_dir == config.model:
+        raise StudioError(
+            "The run cannot be saved in its model's folder.", "Choose another output_dir.", field="output_dir"
+        )
     if "," in config.device and not in_team():
         return launch.run_team(config.device.split(","), config, monitor)
     with assemble() as team, ExitStack() as held:
@@ -40,11 +45,10 @@ def train(config: RunConfig, monitor: Monitor | None = None) -> RunResult:
 
 def resume(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> RunResult:
     """Continues a run from its newest checkpoint, exactly as if it had not been stopped."""
-    monitor, folder = monitor or Monitor(), RunFolder(run_dir)
-    if not folder.exists():
-        raise StudioError(
-            f"{folder.path} is not a run folder.", "Give the folder that holds the run's run.toml."
-        )
+    monitor, folder = monitor or Monitor(), RunFolder.around(run_dir)
+    if not folder:
+        raise StudioError(f"{run_dir} is not a run folder.", "Give the folder that holds the run's run.toml.")
+    folder.mend_status()
     config, status = folder.config(), folder.status()
     if status.state == "finished":
         monitor.log("This run has already finished.")
@@ -89,6 +93,9 @@ def _run(config: RunConfig, folder: RunFolder, team: Team, control: Monitor) -> 
             # In a team, one process alone must not raise `Cancelled`: the loop stops them together.
             monitor = control.relay(listener) if listener and team.size == 1 else Monitor(listener)
             result = _train(config, folder, checkpoint, team, monitor, control)
+    except BaseException as error:
+        _let_go(error)
+        raise
     finally:
         hardware.release_memory()
     if team.leads and result.state == "finished" and config.evaluation.verdict:
@@ -101,6 +108,13 @@ def _run(config: RunConfig, folder: RunFolder, team: Team, control: Monitor) -> 
         except (StudioError, OSError) as error:
             control.warn(f"The model is saved, but there is no verdict: {explain(error) or error}")
     return result
+
+
+def _let_go(error: BaseException | None) -> None:
+    """An exception's frames would keep the model in memory for as long as the caller keeps it."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 @contextmanager
@@ -152,8 +166,8 @@ def _train(
     monitor: Monitor,
     control: Monitor,
 ) -> RunResult:
-    fingerprint = checkpoints.read_state(checkpoint).data_fingerprint if checkpoint else None
-    session = setup.open_session(config, folder, team, monitor, fingerprint)
+    saved = checkpoints.read_state(checkpoint) if checkpoint else None
+    session = setup.open_session(config, folder, team, monitor, saved)
     hooks = compression.hooks(session)
     if team.leads and not session.sharded:
         hooks.append(SampleHook(session))

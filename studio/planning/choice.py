@@ -93,7 +93,11 @@ def _setups(work: Work, device: Device, devices: int, precision: str) -> Iterato
     precisions = [precision]
     if settings.precision == "auto" and precision == "fp32" and work.config.tuning.kind != "full":
         precisions.append("bf16")  # Slow without hardware for it, but half the size.
-    may_shard = devices > 1 and work.config.tuning.base_bits == 16 and settings.sharding is not False
+    unaltered = (
+        work.config.tuning.base_bits == 16
+        and work.config.quantization.kind == work.config.pruning.kind == "none"
+    )
+    may_shard = devices > 1 and unaltered and settings.sharding is not False
     shardings = [1] if not may_shard else [devices] if settings.sharding is True else [1, devices]
     for shards in shardings:
         for one in precisions:

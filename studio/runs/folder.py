@@ -68,9 +68,22 @@ class RunFolder:
                 copy += 1
                 path = path.with_name(f"{stem}-{copy}")
 
+    @classmethod
+    def around(cls, path: str | os.PathLike[str]) -> "RunFolder | None":
+        """The run that `path` is, or is a file, the result or a checkpoint of."""
+        start = cls(path)
+        if start.exists():
+            return start
+        inside = [
+            p
+            for p in start.path.parents[:2]
+            if start.path.exists() and start.path.relative_to(p).parts[0] in _OWN
+        ]
+        return next((folder for folder in map(cls, inside) if folder.exists()), None)
+
     def exists(self) -> bool:
-        return (self.path / _STATUS).is_file() or (
-            (self.path / _CONFIG).is_file() and (self.path / metrics.METRICS).is_file()
+        return (self.path / _CONFIG).is_file() and any(
+            (self.path / name).is_file() for name in (_STATUS, metrics.METRICS)
         )
 
     def config(self) -> RunConfig:
@@ -169,14 +182,24 @@ class RunFolder:
                 "Continue it with `whetstone resume`, or choose another output_dir.",
                 field="output_dir",
             )
-        if clash := [name for name in _OWN if (self.path / name).exists()]:
+        if clash := [name for name in _OWN if name != _STATUS and (self.path / name).exists()]:
             raise StudioError(
                 f"{self.path} holds a {clash[0]} that the run would replace.",
                 "Choose an empty folder for output_dir.",
                 field="output_dir",
             )
+        # The status first: alone, after a kill, it is not a run, and the next start replaces it.
+        self._start_status(self.path.name if config.output_dir else _default_name(config))
         self.save_config(config)
-        name = self.path.name if config.output_dir else _default_name(config)
+
+    def mend_status(self) -> None:
+        """The checkpoints are what matters, so a lost status must not keep a run from resuming."""
+        try:
+            files.read_json(self.path / _STATUS)
+        except (StudioError, FileNotFoundError):
+            self._start_status(self.path.name)
+
+    def _start_status(self, name: str) -> None:
         self._write_status(Status("running", name, datetime.now().astimezone().isoformat(timespec="seconds")))
 
     def discard(self) -> None:

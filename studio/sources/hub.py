@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,12 @@ def local_models() -> list[tuple[str, int]]:
     found = []
     for entry in sorted(cache_dir().glob("models--*")):
         name = entry.name.removeprefix("models--").replace("--", "/")
-        folder = _cached(name, None, weights=True)
-        if folder and (folder / "config.json").is_file():
-            kinds = files.read_json(folder / "config.json").get("architectures") or []
-            if any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds):
-                found.append((name, sum(file.stat().st_size for file in model_files(folder))))
+        with suppress(StudioError):  # One damaged model must not hide the others.
+            folder = _cached(name, None, weights=True)
+            if folder and (folder / "config.json").is_file():
+                kinds = files.read_json(folder / "config.json").get("architectures") or []
+                if any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds):
+                    found.append((name, sum(file.stat().st_size for file in model_files(folder))))
     return found
 
 
@@ -77,7 +79,9 @@ def _cached(repo: str, gguf: str | None, weights: bool) -> Path | None:
 
 def _wanted(repo: str, sizes: dict[str, int], weights: bool) -> list[str]:
     names = [name for name in sizes if "/" not in name]
-    large = [n for n in names if n == _ADAPTER or (n.startswith("model") and n.endswith(".safetensors"))]
+    large = [name for name in names if name.endswith(".safetensors")]
+    # Some repositories hold the weights twice, once under other names.
+    large = [name for name in large if name.startswith(("model", "adapter_model"))] or large
     if not large:
         choices = sorted(name for name in sizes if name.endswith(".gguf"))
         remedy = (

@@ -18,11 +18,10 @@ _HUB_NAME = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)
 def resolve(name: str, monitor: Monitor, *, weights: bool = True) -> Source:
     """Downloads what is missing; with `weights` false, only the config and the tokenizer."""
     path = _locate(name.strip(), monitor, weights)
-    run_dir = None
-    if RunFolder(path).exists():
-        run_dir, path = path, RunFolder(path).weights()
-    elif found := [p for p in path.parents[:2] if RunFolder(p).exists()]:
-        run_dir = found[0]
+    run = RunFolder.around(path)
+    run_dir = run.path if run else None
+    if run and path in (run.path, run.path / "run.toml"):
+        path = run.weights()
     if path.name == "adapter_model.safetensors":
         path = path.parent
     if (path / "adapter_config.json").is_file():

@@ -1,10 +1,12 @@
 """Where a model's files are."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from studio import files
+from studio.errors import StudioError
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 
@@ -17,7 +19,12 @@ def model_files(folder: Path) -> list[Path]:
     """The weight files that a model folder should hold, whether or not they are there."""
     index = folder / "model.safetensors.index.json"
     if index.is_file():
-        return [folder / name for name in sorted(set(files.read_json(index)["weight_map"].values()))]
+        shards = files.read_json(index).get("weight_map")
+        if not shards or not isinstance(shards, dict):
+            raise StudioError(
+                f"{index} lists no weights.", "Copy or download the model again.", field="model"
+            )
+        return [folder / name for name in sorted(set(map(str, shards.values())))]
     return [folder / "model.safetensors"]
 
 
@@ -43,6 +50,20 @@ class Source:
         """The base's weights, without the adapter."""
         single = self.gguf_file or self.weights_file
         return [single] if single else model_files(self.model_dir)
+
+    def fingerprint(self) -> str:
+        """Tells other weights from these, wherever they lie, by samples from all through the files."""
+        digest = hashlib.sha256()
+        for path in [
+            *self.weight_files(),
+            *(self.adapter_dir.glob("adapter_model.*") if self.adapter_dir else ()),
+        ]:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for place in range(64):
+                    file.seek(size * place // 64)
+                    digest.update(file.read(4096))
+        return digest.hexdigest()
 
     def config(self) -> dict[str, Any]:
         """The base's config.json. A GGUF file has none: the engine's `load_config` reads its header."""

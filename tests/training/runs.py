@@ -2,9 +2,11 @@
 
 import json
 
+import torch
 from safetensors.torch import load_file
 
 from studio import jobs
+from studio.engine.objectives.sft import Sft
 from studio.events import Monitor, Step
 
 
@@ -34,3 +36,10 @@ def stopping_at(step):
 def train(run_config, folder, changes=None, monitor=None):
     settings = {"output_dir": str(folder), "evaluation.samples": 0, **(changes or {})}
     return jobs.train(run_config(settings), monitor).run_dir
+
+
+def poison(monkeypatch, steps):
+    """Makes the loss of these steps NaN, and returns settings under which a step is one call."""
+    calls, loss = iter(range(1, 100)), Sft.loss
+    monkeypatch.setattr(Sft, "loss", lambda *a: (loss(*a)[0] * (torch.nan if next(calls) in steps else 1),))
+    return {"data.validation_split": 0, "training.checkpoint_every": 1, "training.max_steps": 9}

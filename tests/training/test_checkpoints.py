@@ -12,7 +12,7 @@ from studio.errors import StudioError
 from studio.events import Log, Monitor, Paused, Step
 from studio.runs.folder import RunFolder, known_runs
 from tests import tiny
-from tests.training.runs import column, rows, stopping_at, train, weights
+from tests.training.runs import column, poison, rows, stopping_at, train, weights
 
 # 19 examples in batches of 4: an epoch ends at step 5.
 LONGER = {"training.max_steps": 7, "training.eval_every": 3}
@@ -119,6 +119,23 @@ def test_changed_data_is_noticed_and_restoring_it_cures_it(run_config, tmp_path)
     assert jobs.resume(run).step == 4
 
 
+def test_changed_settings_and_weights_are_noticed(run_config, tmp_path):
+    model = tiny.save(tmp_path / "model")
+    run = train(run_config, tmp_path / "run", {"model": str(model)}, stopping_at(2))
+    folder = RunFolder(run)
+    config = folder.config()
+    folder.save_config(config.changed({"training.batch_size": 2}))
+    with pytest.raises(StudioError, match="batch_size was 4"):
+        jobs.resume(run)
+    folder.save_config(config)
+    tiny.save(model, seed=1)
+    with pytest.raises(StudioError, match=r"weights .* have changed"):
+        jobs.resume(run)
+    tiny.save(model)
+    (run / "status.json").unlink()
+    assert jobs.resume(run / "checkpoints/step-2").step == 4
+
+
 def test_a_folder_has_one_writer_and_one_run(run_config, tmp_path):
     run = train(run_config, tmp_path / "run", monitor=stopping_at(1))
     with RunFolder(run).locked(), pytest.raises(StudioError, match="Another Whetstone"):
@@ -156,12 +173,6 @@ def test_pause_waits_and_changes_nothing(run_config, tmp_path):
         train(run_config, tmp_path / "paused", monitor=monitor), train(run_config, tmp_path / "plain")
     )
     assert seen == [1, 2, Paused(True), Paused(False), 3, 4]
-
-
-def poison(monkeypatch, steps):
-    calls, loss = iter(range(1, 100)), Sft.loss
-    monkeypatch.setattr(Sft, "loss", lambda *a: (loss(*a)[0] * (torch.nan if next(calls) in steps else 1),))
-    return {"data.validation_split": 0, "training.checkpoint_every": 1, "training.max_steps": 9}
 
 
 def test_a_step_that_is_not_finite_is_skipped(run_config, tmp_path, monkeypatch):

@@ -1,0 +1,105 @@
+"""The planner's estimates against the peak of GPU memory in tensors, and 8B QLoRA under a cap.
+
+python -m benchmarks.memory --data alpaca.json --pairs pairs.jsonl --text any.txt
+"""
+
+import argparse
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from benchmarks.shapes import model_folder
+from studio import jobs
+from studio.config import RunConfig
+from studio.engine import hardware
+from studio.events import Event, Log, Monitor, Step
+from studio.planning.memory import RUNTIME
+
+CHECKPOINTING = {"training.gradient_checkpointing": True}
+SETTINGS = [
+    ("1b", "data", {}),
+    ("1b", "data", {"training.micro_batch_tokens": 2048}),
+    ("1b", "data", CHECKPOINTING),
+    ("1b", "data", {"tuning.base_bits": 4}),
+    ("1b", "data", {"tuning.base_bits": 8, "tuning.rank": 64, "training.batch_size": 8}),
+    ("1b", "data", {"tuning.dropout": 0.05}),
+    ("1b", "data", {"tuning.kind": "dora", "training.micro_batch_tokens": 4096}),
+    ("1b", "data", {"tuning.kind": "full"}),
+    ("1b", "data", {"training.precision": "fp32", "training.batch_size": 8}),
+    ("1b", "pairs", {"objective.kind": "dpo", "training.batch_size": 8}),
+    ("qwen3-0.6b", "text", {"data.max_length": 4096, "training.batch_size": 2}),
+    ("qwen3-0.6b", "data", {"tuning.kind": "full", **CHECKPOINTING}),
+    ("qwen3-0.6b", "pairs", {"objective.kind": "orpo", "training.precision": "fp16"}),
+    ("gemma3-1b", "data", {}),
+    ("gemma3-1b", "text", {"tuning.base_bits": 4, **CHECKPOINTING}),
+    ("gpt2", "text", {"tuning.kind": "full", "training.batch_size": 8}),
+    ("8b", "data", {"tuning.base_bits": 4, **CHECKPOINTING}),
+]
+
+
+class Enough(Exception):
+    pass
+
+
+def first_steps(config: RunConfig, count: int) -> tuple[list[Step], list[str]]:
+    """The first step's peak includes the trial of the run's largest batch."""
+    steps, logs = [], []
+
+    def listen(event: Event) -> None:
+        if isinstance(event, Log):
+            logs.append(event.text)
+        if isinstance(event, Step):
+            steps.append(event)
+            if len(steps) == count:
+                raise Enough
+
+    torch.cuda.reset_peak_memory_stats()
+    with tempfile.TemporaryDirectory() as folder, suppress(Enough):
+        jobs.train(config.changed({"output_dir": folder}), Monitor(listen))
+    hardware.release_memory()
+    return steps, logs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("data", "pairs", "text"):
+        parser.add_argument(f"--{name}", required=True)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "whetstone-benchmarks"))
+    parser.add_argument("--cap", type=float, default=8, help="GiB for 8B QLoRA; 0 leaves the 8B shape out")
+    args = parser.parse_args()
+
+    def configured(shape: str, data: str, changes: dict) -> RunConfig:
+        values = {
+            "model": model_folder(shape, args.tokenizer, args.scratch),
+            "data": {"path": getattr(args, data), "validation_split": 0},
+            "training": {"batch_size": 32, "epochs": 1},
+            "evaluation": {"samples": 0},
+        }
+        return RunConfig.parse(values).changed(changes)
+
+    for shape, data, changes in SETTINGS:
+        if shape == "8b" and not args.cap:
+            continue
+        config = configured(shape, data, changes)
+        plan = jobs.plan(config).chosen
+        estimate = plan.memory_bytes - plan.memory[RUNTIME]
+        peak = max(step.memory_bytes for step in first_steps(config, 2)[0])
+        print(
+            f"{shape:11}{data:6}estimate {estimate / 2**30:6.2f} GiB, measured {peak / 2**30:6.2f} GiB, "
+            f"{peak / estimate - 1:+6.1%}, left {torch.cuda.memory_allocated() >> 20} MiB  {changes}",
+            flush=True,
+        )
+    if args.cap:
+        config = configured("8b", "text", {"tuning.base_bits": 4, "training.batch_size": 4})
+        torch.cuda.set_per_process_memory_fraction(args.cap * 2**30 / torch.cuda.mem_get_info()[1])
+        steps, logs = first_steps(config, 4)
+        speed = (steps[-1].tokens - steps[0].tokens) / (steps[-1].elapsed_s - steps[0].elapsed_s)
+        peak = max(step.memory_bytes for step in steps) / 2**30
+        print(*logs, f"8B QLoRA under {args.cap} GiB: peak {peak:.2f} GiB, {speed:,.0f} tokens/s", sep="\n")
+
+
+if __name__ == "__main__":
+    main()

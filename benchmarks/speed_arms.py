@@ -1,0 +1,174 @@
+"""One trainer's turn in speed.py. The clock for training starts when its model is loaded."""
+
+import json
+import os
+import statistics
+import sys
+import time
+import tomllib
+from pathlib import Path
+
+TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def figures(
+    began: float, halfway: float, ended: float, peak: int, first_loss: float, mean_loss: float
+) -> dict:
+    return {
+        "training_s": ended - began,
+        "second_half_s": ended - halfway,
+        "peak_bytes": peak,
+        "losses": [first_loss, mean_loss],
+    }
+
+
+def whetstone(folder: Path, plain: bool) -> dict:
+    from studio import jobs
+    from studio.config import RunConfig
+    from studio.events import Log, Monitor, Step
+
+    steps, times = [], []
+
+    def listen(event: object) -> None:
+        if isinstance(event, Step):
+            steps.append(event)
+        if isinstance(event, Step) or (isinstance(event, Log) and event.text.startswith("Training ")):
+            times.append(time.monotonic())
+
+    jobs.train(RunConfig.load(folder / "run.toml").changed({"training.fused": not plain}), Monitor(listen))
+    peak, losses = max(step.memory_bytes for step in steps), [step.loss for step in steps]
+    return figures(times[0], times[len(steps) // 2], times[-1], peak, losses[0], statistics.mean(losses))
+
+
+def offer_unsloth_its_fast_attention() -> None:
+    """Unsloth is four times slower unless `varlen_attn` takes grouped heads, which it does from torch 2.12."""
+    import torch
+    from torch.nn.attention import varlen
+
+    if torch.__version__ >= "2.12":
+        return
+
+    def varlen_attn(q, k, v, cu_q, cu_k, max_q, max_k, *, scale=None, window_size=(-1, -1), enable_gqa=False):
+        if tuple(window_size) != (-1, 0):
+            raise NotImplementedError("only causal attention is benchmarked")
+        flash = torch.ops.aten._flash_attention_forward
+        return flash(
+            q,
+            k,
+            v,
+            cu_q,
+            cu_k,
+            max_q,
+            max_k,
+            dropout_p=0.0,
+            is_causal=True,
+            return_debug_mask=False,
+            scale=scale,
+        )[0]
+
+    varlen.varlen_attn = varlen_attn
+    os.environ["UNSLOTH_LEAN_VARLEN"] = "0"
+
+
+def load(name: str, run: dict) -> tuple:
+    if name == "unsloth":
+        offer_unsloth_its_fast_attention()
+        from unsloth import FastLanguageModel
+    import torch
+
+    dtype = torch.bfloat16 if run["training"]["precision"] == "bf16" else torch.float32
+    four_bits, lora = run["tuning"]["base_bits"] == 4, {"r": 16, "lora_alpha": 32, "target_modules": TARGETS}
+    if name == "unsloth":
+        model, tokenizer = FastLanguageModel.from_pretrained(
+            run["model"], max_seq_length=run["data"]["max_length"], dtype=dtype, load_in_4bit=four_bits
+        )
+        checkpointing = run["training"]["gradient_checkpointing"] and "unsloth"
+        return FastLanguageModel.get_peft_model(
+            model, **lora, use_gradient_checkpointing=checkpointing
+        ), tokenizer
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **nf4)} if four_bits else {}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(run["model"], dtype=dtype, device_map=device, **options)
+    return get_peft_model(model, LoraConfig(**lora, task_type="CAUSAL_LM")), AutoTokenizer.from_pretrained(
+        run["model"]
+    )
+
+
+def peer(name: str, folder: Path, liger: bool, micro_batch: int | None, scratch: Path) -> dict:
+    run = tomllib.loads((folder / "run.toml").read_text())
+    model, tokenizer = load(name, run)
+    import torch
+    import trl
+    from datasets import Dataset
+    from transformers import TrainerCallback
+
+    cuda, settings, rows = (
+        torch.cuda.is_available(),
+        run["training"],
+        json.loads((folder / "rows.json").read_text()),
+    )
+    steps, micro_batch, times = len(rows) // settings["batch_size"], micro_batch or settings["batch_size"], []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step in (
+                steps // 2,
+                steps,
+            ):  # Elsewhere the peer is free to run ahead of the GPU.
+                if cuda:
+                    torch.cuda.synchronize()
+                times.append(time.monotonic())
+
+    kind = run["objective"]["kind"].upper()
+    options = getattr(trl, f"{kind}Config")(
+        str(scratch / "out"),
+        per_device_train_batch_size=micro_batch,
+        num_train_epochs=1,
+        gradient_accumulation_steps=settings["batch_size"] // micro_batch,
+        max_length=run["data"]["max_length"],
+        learning_rate=settings["learning_rate"],
+        lr_scheduler_type="constant",
+        warmup_steps=0,
+        weight_decay=0.0,
+        optim="adamw_torch_fused",
+        bf16=settings["precision"] == "bf16",
+        use_cpu=not cuda,
+        use_liger_kernel=liger,
+        gradient_checkpointing=settings["gradient_checkpointing"],
+        logging_first_step=True,
+        logging_steps=10**6,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model=model,
+        args=options,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=tokenizer,
+        callbacks=[Clock()],
+    )
+    trainer._get_train_sampler = lambda *_: torch.utils.data.SequentialSampler(trainer.train_dataset)
+    began = time.monotonic()
+    mean_loss = trainer.train().training_loss
+    if cuda:
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return figures(began, *times, peak, float(trainer.state.log_history[0]["loss"]), mean_loss)
+
+
+if __name__ == "__main__":
+    (arm, _, micro), work, out = sys.argv[1].partition(":"), Path(sys.argv[2]), Path(sys.argv[3])
+    trainer_name, _, option = arm.partition("+")
+    if trainer_name == "whetstone":
+        result = whetstone(work, option == "plain")
+    else:
+        result = peer(trainer_name, work, option == "liger", int(micro) if micro else None, out.parent)
+    out.write_text(json.dumps(result))
