@@ -37,8 +37,6 @@ def export(config: ExportConfig, monitor: Monitor | None = None) -> ExportResult
             raise
         remedy = "Close other programs, choose the CPU as the device, or turn off fitting and the check."
         raise StudioError("There is not enough memory for this export.", remedy, field="device") from None
-    finally:
-        hardware.release_memory()
 
 
 def export_options(config: ExportConfig, monitor: Monitor) -> ExportOptions:

@@ -36,8 +36,11 @@ def measure(
         matrices = {entry: model.get_submodule(entry.layer) for entry in inside if len(entry.shape) == 2}
         with in_fp32(block, device):
             products = calibration.statistics(index, list(matrices.values()), full=True)
+        latest, feedback = None, None
         for entry in inside:
-            yield Feedback.of(products.pop(matrices[entry]), tokens) if entry in matrices else None
+            if entry in matrices and (product := products.pop(matrices[entry])) is not latest:
+                latest, feedback = product, Feedback.of(product, tokens)  # Q, K and V share theirs.
+            yield feedback if entry in matrices else None
     norm = model.get_submodule(next(entry.layer for entry in entries if entry.role == "output_norm"))
     with in_fp32(norm, device):
         final = torch.zeros((), device=device)

@@ -2,6 +2,7 @@
 
 A weight is stored as a whole number `level`, and read as `level * scale + offset`. Each group of 16 or 32
 weights has its own scale. The K types store those scales as small whole multiples of one per 256 weights.
+Here a group lies along the first dimension, so that every operation runs over long contiguous rows.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ SUPER_BLOCK = 256
 
 @dataclass(frozen=True)
 class Grid:
-    """`scale` and `offset` have a row for each group; `stored` holds them as the file does, by block."""
+    """`scale` and `offset` have a value for each group; `stored` holds them as the file does, a row a block."""
 
     scale: Tensor
     offset: Tensor
@@ -45,22 +46,18 @@ def inverse(x: Tensor) -> Tensor:
     return x.reciprocal().nan_to_num_(0, 0, 0)
 
 
-def _sum(x: Tensor) -> Tensor:
-    return x.sum(-1, keepdim=True)
-
-
 def _half(x: Tensor) -> Tensor:
     return x.clamp(-65504, 65504).half().float()
 
 
-def _peak(x: Tensor) -> Tensor:
+def _peak(x: Tensor, dim: int = 0) -> Tensor:
     """The value of largest magnitude, with its sign."""
-    low, high = x.amin(-1, keepdim=True), x.amax(-1, keepdim=True)
+    low, high = x.amin(dim), x.amax(dim)
     return torch.where(high > -low, high, low)
 
 
 class _Best:
-    """Keeps, for each row, the candidate with the least error."""
+    """Keeps, for each group, the candidate with the least error."""
 
     def __init__(self) -> None:
         self.error: Tensor | None = None
@@ -80,23 +77,23 @@ def _search_scale(x: Tensor, w: Tensor, levels: Levels) -> Tensor:
     peak, wx, best = _peak(x), w * x, _Best()
     for step in range(-8, 8):
         q = levels.nearest(x, peak / (levels.low + step * max(1 / 7, -levels.low / 100)))
-        xq = _sum(wx * q)
-        scale = xq * inverse(_sum(q.square_().mul_(w)))
+        xq = (wx * q).sum(0)
+        scale = xq * inverse(q.square_().mul_(w).sum(0))
         best.offer(-scale * xq, scale)
     return best.values[0]
 
 
 def _search_range(x: Tensor, w: Tensor, levels: Levels, ceiling: float) -> tuple[Tensor, Tensor]:
     """A scale, and an offset of at most `ceiling`: the line through the weights against their levels."""
-    w = w * inverse(_sum(w))
+    w = w * inverse(w.sum(0))
     wx, best = w * x, _Best()
-    mean, low = _sum(wx), x.amin(-1, keepdim=True).clamp(max=ceiling)
-    span = x.amax(-1, keepdim=True) - low
+    mean, low = wx.sum(0), x.amin(0).clamp(max=ceiling)
+    span = x.amax(0) - low
 
     def attempt(scale: Tensor, offset: Tensor) -> None:
         q = levels.nearest(x - offset, scale)
         wq = w * q
-        q_mean, qq, xq = _sum(wq), _sum(wq.mul_(q)), _sum(q.mul_(wx))
+        q_mean, qq, xq = wq.sum(0), wq.mul_(q).sum(0), q.mul_(wx).sum(0)
         slope = (xq - mean * q_mean) / (qq - q_mean**2).clamp(min=1e-3)
         offset = (mean - slope * q_mean).clamp(max=ceiling)
         scale = ((xq - offset * q_mean) * inverse(qq)).clamp(min=0)
@@ -112,34 +109,34 @@ def _search_range(x: Tensor, w: Tensor, levels: Levels, ceiling: float) -> tuple
 
 
 def _error(x: Tensor, w: Tensor, levels: Levels, scale: Tensor) -> Tensor:
-    return _sum(levels.nearest(x, scale).mul_(scale).sub_(x).square_().mul_(w))
+    return levels.nearest(x, scale).mul_(scale).sub_(x).square_().mul_(w).sum(0)
 
 
 def _symmetric(x: Tensor, w: Tensor, levels: Levels) -> Grid:
     scale = _half(_search_scale(x, w, levels))
-    return Grid(scale, torch.zeros_like(scale), (scale,))
+    return Grid(scale, torch.zeros_like(scale), (scale[:, None],))
 
 
 def _shifted(x: Tensor, w: Tensor, levels: Levels) -> Grid:
     scale, offset = map(_half, _search_range(x, w, levels, torch.inf))
-    return Grid(scale, offset, (scale, offset))
+    return Grid(scale, offset, (scale[:, None], offset[:, None]))
 
 
 def _symmetric_k(x: Tensor, w: Tensor, levels: Levels) -> Grid:
-    x, w = (t.view(-1, SUPER_BLOCK // levels.group, levels.group) for t in (x, w))
+    x, w = (t.view(levels.group, -1, SUPER_BLOCK // levels.group) for t in (x, w))
     scale, best = _search_scale(x, w, levels), _Best()
-    unit = _half(_peak(scale[..., 0]) / -128)[..., None]
+    unit = _half(_peak(scale, 1) / -128)[:, None]
     centre = (scale * inverse(unit)).round()
     for step in (0, -1, 1):
         multiple = (centre + step).clamp(-128, 127)
         best.offer(_error(x, w, levels, unit * multiple), multiple)
     (multiple,) = best.values
-    scale = (unit * multiple).view(-1, 1)
-    return Grid(scale, torch.zeros_like(scale), (unit[..., 0], multiple[..., 0]))
+    scale = (unit * multiple).flatten()
+    return Grid(scale, torch.zeros_like(scale), (unit, multiple))
 
 
 def _shifted_k(x: Tensor, w: Tensor, levels: Levels) -> Grid:
-    x, w = (t.view(-1, SUPER_BLOCK // levels.group, levels.group) for t in (x, w))
+    x, w = (t.view(levels.group, -1, SUPER_BLOCK // levels.group) for t in (x, w))
     scale, offset = _search_range(x, w, levels, 0)
     scale_unit, drop_unit = (_half(t.amax(1, keepdim=True) / 63) for t in (scale, -offset))
     best = _Best()
@@ -150,8 +147,8 @@ def _shifted_k(x: Tensor, w: Tensor, levels: Levels) -> Grid:
             drop = (-offset * inverse(drop_unit) + drop_step).round().clamp(0, 63)
             best.offer(_error(x + drop_unit * drop, w, levels, scale_unit * multiple), multiple, drop)
     multiple, drop = best.values
-    stored = tuple(t[..., 0] for t in (scale_unit, drop_unit, multiple, drop))
-    return Grid((scale_unit * multiple).view(-1, 1), (-drop_unit * drop).view(-1, 1), stored)
+    stored = (scale_unit, drop_unit, multiple, drop)
+    return Grid((scale_unit * multiple).flatten(), (-drop_unit * drop).flatten(), stored)
 
 
 LEVELS = {

@@ -52,23 +52,23 @@ def encode(weight: Tensor, kind: Type, feedback: Feedback | None = None) -> np.n
         return gguf.quantize(weight.cpu().contiguous().numpy(), kind)
     levels = LEVELS[kind]
     # The search passes over its data many times: on a CPU, a piece at a time stays in the cache.
-    rows = max(1, (2**18 if weight.is_cpu else 2**24) // weight.shape[1])
+    rows = max(1, (2**17 if weight.is_cpu else 2**24) // weight.shape[1])
     grid = Grid.joined([_fit(part, levels, feedback) for part in weight.split(rows)])
-    x = weight.reshape(-1, levels.group) - grid.offset
+    x = weight.reshape(-1, levels.group) - grid.offset[:, None]
     if feedback:
         q = _round_in_turn(x.view(weight.shape), grid.scale.view(len(weight), -1), levels, feedback)
     else:
-        q = levels.nearest(x, grid.scale).to(torch.int8)
+        q = levels.nearest(x, grid.scale[:, None]).to(torch.int8)
     blocks = q.reshape(-1, gguf.GGML_QUANT_SIZES[kind][0])
     return torch.cat(PACKERS[kind](blocks, *grid.stored), 1).view(len(weight), -1).cpu().numpy()
 
 
 def _fit(weight: Tensor, levels: Levels, feedback: Feedback | None) -> Grid:
-    x = weight.reshape(-1, levels.group)
+    x = weight.reshape(-1, levels.group).T.contiguous()
     if feedback:
-        return levels.fit(x, feedback.importance.expand_as(weight).reshape(x.shape), levels)
+        return levels.fit(x, feedback.importance.view(-1, levels.group).T.repeat(1, len(weight)), levels)
     # With no inputs to go by, large weights are taken to matter more.
-    return levels.fit(x, x.abs() + x.square().mean(-1, keepdim=True).sqrt(), levels)
+    return levels.fit(x, x.abs() + x.square().mean(0).sqrt(), levels)
 
 
 def _round_in_turn(x: Tensor, scales: Tensor, levels: Levels, feedback: Feedback) -> Tensor:

@@ -70,7 +70,7 @@ class Subject:
 
     @property
     def constrained(self) -> bool:
-        return bool(self.adapter) and constraints.constrained(self.source.folder)
+        return constraints.constrained(self.source.folder)
 
     @cached_property
     def model_config(self) -> Any:

@@ -36,6 +36,8 @@ class Adapter(Format):
         shutil.copyfile(adapter_file(subject), folder / ADAPTER_WEIGHTS)
         settings = subject.adapter | {"base_model_name_or_path": subject.source.base, "inference_mode": True}
         files.write_json(folder / "adapter_config.json", settings)
+        if (stops := subject.source.folder / "generation_config.json").is_file():
+            shutil.copyfile(stops, folder / stops.name)
         subject.tokenizer.save_pretrained(folder)
         sidecars.carry(subject.source.folder, folder)
         return {"adapter": folder}
