@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, field_validator, model_validator
+from pydantic import AfterValidator, field_validator, model_validator
 
 from studio.config.base import Section, setting
 from studio.config.data import DataConfig
@@ -35,10 +35,6 @@ def _share(sparsity: float, pattern: str | None) -> float:
     return 1 - parsed[0] / parsed[1] if parsed else sparsity
 
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
 Pattern = Annotated[str | None, AfterValidator(_tidy_pattern)]
 
 
@@ -67,15 +63,9 @@ class QuantizationConfig(Section):
         le=4096,
     )
 
-    @field_validator("kind", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        value = _lower(value)
-        return value.upper() if isinstance(value, str) and value.startswith("q") else value
-
 
 class PruningConfig(Section):
-    kind: Annotated[Literal["none", "gradual"], BeforeValidator(_lower)] = setting(
+    kind: Literal["none", "gradual"] = setting(
         "none", "Pruning while training", "Gradual removes the smallest weights a few at a time."
     )
     sparsity: float = setting(
@@ -116,7 +106,7 @@ class PruneConfig(Section):
 
     source: str = setting(..., "Model", "A Hub name, a folder, a file or a run.", min_length=1)
     out: str = setting(..., "Save to", "A new or empty folder for the pruned model.", min_length=1)
-    method: Annotated[Literal["wanda", "sparsegpt", "magnitude", "depth"], BeforeValidator(_lower)] = setting(
+    method: Literal["wanda", "sparsegpt", "magnitude", "depth"] = setting(
         "wanda", "Method", "Only depth makes the file smaller and the model faster; the others write zeros."
     )
     sparsity: float = setting(
@@ -182,7 +172,7 @@ class MergeConfig(Section):
 
     sources: list[str] = setting(..., "Models", "Two or more models, adapters or runs.")
     out: str = setting(..., "Save to", "A new or empty folder for the merged model.", min_length=1)
-    method: Annotated[Literal["ties", "linear", "slerp", "dare"], BeforeValidator(_lower)] = setting(
+    method: Literal["ties", "linear", "slerp", "dare"] = setting(
         "ties", "Method", "How the models' changes are combined."
     )
     base: str | None = setting(
@@ -209,7 +199,7 @@ class MergeConfig(Section):
         le=100,
     )
     seed: int = setting(42, "Seed", "The same seed drops the same changes.", only=("dare",), ge=0, lt=2**31)
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_lower)] = setting(
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",
         "Precision",
         "Auto rounds nothing away: fp32 with adapters, else as the models are.",
@@ -228,8 +218,12 @@ class MergeConfig(Section):
     def _counts_fit(self) -> Self:
         if self.method == "slerp" and len(self.sources) != 2:
             raise ValueError("SLERP merges exactly two models. Use linear, ties or dare for more.")
-        if self.method == "slerp" and (self.weights or self.scale != 1):
-            raise ValueError("SLERP takes no weights or scale. Set t, from 0 (the first model) to 1.")
+        for name, info in type(self).model_fields.items():
+            hints: Any = info.json_schema_extra
+            if hints["only"] and self.method not in hints["only"] and getattr(self, name) != info.default:
+                raise ValueError(
+                    f"{name} is for {', '.join(hints['only'])}, not {self.method}. Leave it out."
+                )
         if self.weights is not None:
             if len(self.weights) != len(self.sources):
                 raise ValueError(f"Give one weight for each of the {len(self.sources)} models.")

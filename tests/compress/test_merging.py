@@ -171,6 +171,7 @@ def test_a_base_is_asked_for_when_it_is_unknown_or_ambiguous(tiny_model, tmp_pat
     ("arguments", "words"),
     [
         ("a", "at least two"),
+        ("a b --method linear --density 0.5", "density is for ties"),
         ("a b c --method slerp", "exactly two"),
         ("a b --weights 1,2,3", "one weight for each"),
     ],

@@ -60,8 +60,9 @@ def merge_sources(
     first.config.dtype = dtype
     first.config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    if (generation := first.source.model_dir / "generation_config.json").is_file():
-        shutil.copyfile(generation, folder / generation.name)
+    for place in (first.source.model_dir, first.source.folder):  # An adapter's own has its stop tokens.
+        if (generation := place / "generation_config.json").is_file():
+            shutil.copyfile(generation, folder / generation.name)
     if all(sidecars.is_pruned(source.folder) for source in sources):
         sidecars.write_sparsity(folder)
     parameters = sum(sizes.values()) // dtype.itemsize

@@ -24,7 +24,7 @@ class HeatMap(QWidget):
     def set_values(
         self, names: Sequence[str], values: Sequence[Sequence[float]], dropped: Sequence[int] = ()
     ) -> None:
-        """`values[block][layer]`. With `dropped` blocks, which are crossed out, they are changes instead."""
+        """`values[block][layer]`. With `dropped` blocks, which are crossed out, they are changes, as bars."""
         self.names, self.values, self._dropped = names, values, dropped
         flat = [value for block in values for value in block]
         # A few blocks change far more than the rest, so changes get a logarithmic scale.
@@ -48,7 +48,8 @@ class HeatMap(QWidget):
 
     def _grid(self) -> QRectF:
         left = min(self.width() // 3, max(map(self.fontMetrics().horizontalAdvance, self.names)) + 10)
-        height = min(self.height() - 2 * _LINE - 6, _TALLEST_CELL * len(self.names))
+        room = self.height() - 2 * _LINE - 6
+        height = room if self._dropped else min(room, _TALLEST_CELL * len(self.names))
         return QRectF(left, 0, self.width() - left, height)
 
     def cell(self, block: int, layer: int) -> QRectF:
@@ -87,6 +88,8 @@ class HeatMap(QWidget):
         for block, values in enumerate(self.values):
             for layer, value in enumerate(values):
                 box = self.cell(block, layer).adjusted(0.75, 0.75, -0.75, -0.75)
+                if self._dropped:
+                    box.setTop(box.bottom() - box.height() * (0.1 + 0.9 * self._strength(value)))
                 painter.setPen(Qt.PenStyle.NoPen)
                 painter.setBrush(self._colour(self._strength(value)))
                 painter.drawRoundedRect(box, 2, 2)

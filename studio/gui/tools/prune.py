@@ -109,7 +109,7 @@ class PruneTool(Tool):
             self.removed.name.setText("Parameters")
             self.removed.set(f"{_millions(result.parameters_before)} → {_millions(result.parameters_after)}")
             self.note.setText(f"{scored} Blocks dropped: {', '.join(map(str, result.dropped_blocks))}.")
-            self.map_title.setText("How much each block changed the hidden state")
+            self.map_title.setText("How much each block changed the hidden state (log scale)")
             self.map.set_values(
                 ["1 − cosine"], [[change] for change in result.block_changes], result.dropped_blocks
             )

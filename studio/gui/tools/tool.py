@@ -29,7 +29,7 @@ from studio.gui.widgets import (
 )
 from studio.gui.worker import Worker
 
-SETTINGS_WIDTH = 420
+SETTINGS_WIDTH = 456
 
 
 def output_picker() -> PathPicker:
