@@ -79,6 +79,12 @@ def _suitability(selection: Selection, objective: str | None) -> Iterator[Findin
     elif dataset.kind == "pairs" and objective in ("sft", "distill"):
         text = "These are preference pairs. With this goal only the chosen answers are learned; DPO or ORPO uses both."
         yield Finding("wrong_goal", "warning", text)
+    elif dataset.kind == "text":
+        yield Finding(
+            "plain_text",
+            "info",
+            "This is plain text: the model learns to go on writing it, not to answer questions.",
+        )
     if selection.validation is not None and (bad := int((~selection.validation.usable).sum())):
         first = int(selection.validation.usable.argmin())
         file, line = selection.validation.place(first)
@@ -109,7 +115,7 @@ def _bad_rows(selection: Selection, config: DataConfig) -> Iterator[Finding]:
             names = dataset.about["unknown_roles"]
             why += f": {', '.join(map(quoted, names[:5]))}"
             remedies = tuple(
-                Remedy(f"{quoted(names[0])} is the {role}", {"roles": {**config.roles, names[0]: role}})
+                Remedy(f"{quoted(names[0], 14)} is the {role}", {"roles": {**config.roles, names[0]: role}})
                 for role in ("user", "assistant")
             )
         elif fault == Fault.ENCODING and "cp1252" not in dataset.about["encodings"]:

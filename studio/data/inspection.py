@@ -41,7 +41,7 @@ class Inspection:
         )
 
     def problems(self) -> Iterator[Problem]:
-        for row in np.flatnonzero(~self.selection.kept):
+        for row in np.flatnonzero(~self.selection.kept).tolist():
             yield Problem(*self.dataset.place(row), self.selection.remark(row))
 
     def row_at(self, line: int) -> int:

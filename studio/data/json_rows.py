@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, Any
 
+from studio.data.columns import plain, recognised
 from studio.data.rows import (
     MAX_DEPTH,
     MAX_DOCUMENT_BYTES,
@@ -25,8 +26,6 @@ _MAX_SYNTAX_ERRORS = 1000  # in one array, where the parser counts lines from th
 GAP = re.compile(r"(?:[\s,\ufeff\x1a]|//[^\n]*|```\w*)*+")
 _KEY = re.compile(r'[\s,]*"((?:[^"\\]|\\.)*)"\s*:\s*')
 _LIST_OF_ROWS = re.compile(r"\[\s*[\[{]")
-# Lists of objects that belong to one example.
-_OWN_LIST = re.compile(r'\[\s*\{[^{}\[\]]{0,2000}?"(role|from|speaker)"\s*:', re.IGNORECASE)
 
 
 class Number(float):
@@ -97,19 +96,19 @@ def _skip(document: str, at: int) -> int:
 def _wrapped_list(document: str, at: int, name: str) -> int | None:
     """Where the rows start in an object such as {"version": 2, "data": [...]}. None: it is itself a row."""
     found: dict[str, int] = {}
+    keys = []
     at += 1
     while key := _KEY.match(document, at):
-        at = key.end()
-        own = key[1].lower() in ("tools", "functions", "history") or _OWN_LIST.match(document, at)
-        if _LIST_OF_ROWS.match(document, at) and not own:
-            found[key[1]] = at
+        keys.append(key[1])
+        start = key.end()
         try:
-            at = _DECODER.raw_decode(document, at)[1]
+            value, at = _DECODER.raw_decode(document, start)
         except (ValueError, RecursionError):
-            break
-    else:
-        if document[at:].strip().removeprefix("}").strip():  # More objects follow.
-            return None
+            value, at = None, len(document)
+        if _LIST_OF_ROWS.match(document, start) and not _is_one_examples(key[1], value):
+            found[key[1]] = start
+    if _skip(document, _skip(document, at) + 1) < len(document) or recognised(keys, {}) >= 2:
+        return None  # More objects follow, or it has a prompt and an answer of its own.
     usual = [key for key in found if key.lower() in ("data", "rows", "examples", "items", "records")]
     if len(found) > 1 and len(usual) != 1:
         raise StudioError(
@@ -117,6 +116,17 @@ def _wrapped_list(document: str, at: int, name: str) -> int | None:
             "Save the one to train on in a file of its own.",
         )
     return found[(usual or list(found))[0]] if found else None
+
+
+def _is_one_examples(key: str, items: Any) -> bool:
+    """Whether a list holds an example's messages or tools. `items` is None if it doesn't parse."""
+    if key.lower() in ("tools", "functions", "history"):
+        return True
+    return bool(items) and isinstance(items[0], dict) and _is_turn(items[0])
+
+
+def _is_turn(item: dict[str, Any]) -> bool:
+    return any(plain(key) in ("role", "from", "speaker") for key in item) and recognised(list(item), {}) < 2
 
 
 def _values(document: str, at: int, name: str, closer: str = "", wrapped: bool = False) -> Iterator[Row]:

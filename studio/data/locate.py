@@ -72,14 +72,14 @@ def _download(name: str, monitor: Monitor, note: Callable[[str], None]) -> list[
 
         def update(self, n: float | None = 1) -> None:
             self.n += int(n or 0)
-            monitor.progress(f"Downloading {file}", self.n, int(self.total or 0), "bytes")
+            monitor.progress(f"Downloading {file}", int(self.n), int(self.total or 0), "bytes")
 
     parts = name.removeprefix(HUB_DATASET).strip("/").split("/")
     repo, _, revision = "/".join(parts[:2]).partition("@")
     inner = "/".join(parts[2:])
     monitor.progress(f"Looking up {repo}")
     try:
-        listed = _list_files(repo, revision or None)
+        listed = _list_files(repo, revision or None, note)
         names = [inner] if inner in listed else _one_subset(listed, inner, name, note)
         found = []
         for file in names:
@@ -104,7 +104,7 @@ def _download(name: str, monitor: Monitor, note: Callable[[str], None]) -> list[
     return found
 
 
-def _list_files(repo: str, revision: str | None) -> list[str]:
+def _list_files(repo: str, revision: str | None, note: Callable[[str], None]) -> list[str]:
     """The dataset's files or, when the Hub is out of reach, those that were downloaded before."""
     import huggingface_hub as hub
 
@@ -114,6 +114,9 @@ def _list_files(repo: str, revision: str | None) -> list[str]:
         with suppress(OSError, ValueError):
             folder = hub.snapshot_download(
                 repo, repo_type="dataset", revision=revision, local_files_only=True
+            )
+            note(
+                f"The Hub cannot be reached, so only the files of {repo} that are on this computer were read."
             )
             return _files_in(Path(folder))
         raise

@@ -45,10 +45,10 @@ def too_long(start: str) -> BadRow:
     return BadRow(f"The row is over the limit of {MAX_ROW_CHARS // 2**20} MB.", Fault.UNREADABLE, start)
 
 
-def quoted(text: object) -> str:
+def quoted(text: object, most: int = 60) -> str:
     """A user's word, short enough for a message."""
     text = str(text)
-    return f"'{text}'" if len(text) <= 60 else f"'{text[:60]}…'"
+    return f"'{text}'" if len(text) <= most else f"'{text[:most]}…'"
 
 
 def counted(number: int, noun: str) -> str:

@@ -143,7 +143,8 @@ def _example(value: Any, mapper: Mapper, main: Layout) -> Example:
         return value if isinstance(value, Document) else mapper.example(value, layout)
     if isinstance(layout, Layout):
         raise BadRow(f"The row holds {layout.shape.kind}, and the others hold {main.shape.kind}.")
-    missing = [name for part in main.shape.needs for name in main.parts[part][1::2] if name not in value]
+    needed = [name for part in main.shape.needs for name in main.parts[part][1::2]]
+    missing = [name for name in needed if isinstance(value, dict) and name not in value]
     raise BadRow(f"The row has no {quoted(missing[0])}." if missing else layout)
 
 

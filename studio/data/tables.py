@@ -116,10 +116,11 @@ def with_names(
         top, titles = table[_header_index([cells for _, cells in table], recognise)]
         if skipped := sum(line < top for line, _ in sample):
             note(f"The header is on line {top}; the {counted(skipped, 'row')} above it held no examples.")
-    names: list[str] = []
+    unique: dict[str, None] = {}
     for number, title in enumerate(titles, 1):
         name = title.strip() or str(number)
-        names.append(f"{name} ({number})" if name in names else name)
+        unique[f"{name} ({number})" if name in unique else name] = None
+    names = list(unique)
     named = max((number for number, title in enumerate(titles, 1) if title.strip()), default=len(titles))
     for line, cells in chain(sample, rows):
         if line <= top:

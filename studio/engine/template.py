@@ -10,7 +10,7 @@ import re
 from typing import Any, NamedTuple
 
 from studio.data.examples import Message, Tools, is_answer
-from studio.data.rows import BadRow, Fault
+from studio.data.rows import MAX_ROW_CHARS, BadRow, Fault
 from studio.errors import StudioError
 
 _MARK = "Zq7probe"
@@ -32,10 +32,13 @@ class Template:
         except BadRow as error:
             raise StudioError(error.reason, "Use another model or tokenizer.", field="model") from None
         ending = finished.rpartition(_MARK)[2] if _MARK in finished else ""
-        if closer := self.added.search(ending):
+        following = self._try([_ASK, _REPLY, _ASK]).rpartition(_MARK)[2]
+        if closers := list(self.added.finditer(ending)):
+            # A second token belongs to the turn if every turn has it, and not only the last of a chat.
+            closer = closers[-1 if following.startswith(ending) else 0]
             self.end_of_turn, self._missing, self._trailer = closer[0], "", ending[closer.end() :]
         else:  # The turn is ended by the next speaker's token, as in GLM, or by nothing.
-            opener = self.added.match(self._try([_ASK, _REPLY, _ASK]).rpartition(_MARK + ending)[2])
+            opener = self.added.match(following.removeprefix(ending))
             self.end_of_turn = opener[0] if opener else tokenizer.eos_token
             self._missing, self._trailer = self.end_of_turn, ""
         self.has_system = _MARK in self._try([{"role": "system", "content": _MARK}, _ASK], prompt=True)
@@ -53,7 +56,7 @@ class Template:
         """
         messages, tools = self._adapt(messages, tools)
         sequences: list[list[Span]] = []
-        so_far = ""
+        so_far, earlier = "", 0
         for index, message in enumerate(messages):
             if not is_answer(message):
                 continue
@@ -61,7 +64,12 @@ class Template:
             answer = self._answer(prompt, messages[:index], message, tools)
             if not (sequences and prompt.startswith(so_far)):
                 sequences.append([])
-                so_far = ""
+                so_far, earlier = "", earlier + len(so_far)
+                if earlier > MAX_ROW_CHARS:
+                    raise BadRow(
+                        "The template repeats the history for each answer, past the limit on a row's size.",
+                        Fault.TEMPLATE,
+                    )
             sequences[-1] += [Span(prompt[len(so_far) :], False), Span(answer, True)]
             so_far = prompt + answer
         return sequences

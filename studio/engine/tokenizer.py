@@ -16,6 +16,7 @@ DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+_CHOOSE = "Choose a tokenizer.json, or leave the setting empty to use the model's own."
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|im_end|>", "[EOS]", "[SEP]")
 
 
@@ -79,18 +80,16 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Any:
 
 def _from_override(path: Path, source: Source, trust_remote_code: bool) -> Any:
     file = path / "tokenizer.json" if path.is_dir() else path
-    if file.name == "tokenizer.json" and file.exists() and file.with_name("tokenizer_config.json").exists():
+    if not file.is_file():
+        raise StudioError(f"There is no tokenizer at {file}.", _CHOOSE, field="tokenizer")
+    if file.name == "tokenizer.json" and file.with_name("tokenizer_config.json").exists():
         tokenizer = _from_folder(file.parent, trust_remote_code)
         if tokenizer is not None:
             return tokenizer
     try:
         tokenizer = PreTrainedTokenizerFast(tokenizer_file=str(file))
-    except Exception as error:
-        raise StudioError(
-            f"{file} cannot be read as a tokenizer: {error}.",
-            "Choose a tokenizer.json, or leave the setting empty to use the model's own.",
-            field="tokenizer",
-        ) from None
+    except Exception:
+        raise StudioError(f"{file} cannot be read as a tokenizer.", _CHOOSE, field="tokenizer") from None
     # A bare tokenizer.json names neither special tokens nor a template: take the model's, where they fit.
     own, vocabulary = _own(source, trust_remote_code), tokenizer.get_vocab()
     if own is not None:

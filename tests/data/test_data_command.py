@@ -1,6 +1,7 @@
 """`whetstone data`, and the findings that it shares with the inspector."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -153,6 +154,13 @@ def test_each_remedy_mends_its_finding(write, tiny_model, code, odd, remedy, bef
     mended = jobs.inspect_data(config.changed(changes), model=str(tiny_model))
     assert [finding.code for finding in mended.findings if finding.level != "info"] == ["few_examples"]
     assert (mended.usable, len(mended.problems)) == (after, 2 - after)
+
+
+def test_the_printed_remedy_can_be_pasted(write, capsys):
+    path = write([chat("Q", "A", role="Front desk")])
+    assert main(["data", path]) == 2
+    flags = capsys.readouterr().out.partition("is the user: ")[2].splitlines()[0]
+    assert main(["data", path, *shlex.split(flags)]) == 0
 
 
 def test_identical_pairs_and_bad_validation_rows_are_findings(write, report):

@@ -29,6 +29,7 @@ FAMILIES = {
 OTHERS = {
     "phi3": ("<|end|>", "<|endoftext|>", "<|user|> <|assistant|>"),
     "gemma": FAMILIES["gemma3"],
+    "cohere2": ("<|END_OF_TURN_TOKEN|>", "<eos>", "<|END_RESPONSE|>"),
     "glm4moe": ("<|user|>", "<|endoftext|>", "<|assistant|> <think> </think>"),
     "deepseek_r1_distill": ("<｜end▁of▁sentence｜>", "<eos>", "<｜User｜> <｜Assistant｜>"),
 }
@@ -165,10 +166,15 @@ def test_sentencepiece_gains_no_space_before_an_answer(scheme):
     assert tokens.ids[~tokens.trained].tolist() == encoder.prompt_ids(chat("Q"))
 
 
-def test_a_template_without_a_terminator_gets_the_next_speakers_token():
-    encoder = Encoder(tokenizer_for("glm4moe"), 512)
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [("glm4moe", "\n<think></think>\nA<|user|>"), ("cohere2", "A<|END_RESPONSE|><|END_OF_TURN_TOKEN|>")],
+)
+def test_turns_that_end_with_the_next_speaker_or_with_two_tokens(family, expected):
+    encoder = Encoder(tokenizer_for(family), 2048)
     ((tokens,),) = encoder.encode(Conversation(chat("Q", "A")))
-    assert labels(encoder, tokens) == "\n<think></think>\nA<|user|>"
+    assert labels(encoder, tokens) == expected
+    assert tokens.ids[-1] == encoder.stop_ids[0]
 
 
 @pytest.mark.parametrize(("answer", "thought"), [("A", ""), ("<think>Hm</think>A", "Hm")])

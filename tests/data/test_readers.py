@@ -170,6 +170,17 @@ def test_excel_cells_read_as_shown(write, exchanges):
     ]
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "answer": "A", "sources": [{"text": "Not an example"}]},
+        {"messages": [{"content": [{"text": "Q"}], "role": "user"}, {"content": "A", "role": "assistant"}]},
+    ],
+)
+def test_a_single_row_is_not_taken_for_a_wrapper(write, exchanges, row):
+    assert exchanges(write([row])) == [("Q", "A")]
+
+
 def test_odd_utf8_is_not_taken_for_a_code_page(write, read):
     text = "From 2000 – 2005 \x1b[32mgreen\x1b[0m"
     assert read(write(text, "log.txt"))[0].text == text
@@ -206,6 +217,7 @@ BROKEN = {
         {2: "no 'response'", 3: "holds text"},
     ),
     "syntax.json": (f'[\n  {GOOD},\n  {{"prompt": oops}},\n  {GOOD}\n]', {3: "Not valid JSON"}),
+    "wrapped.json": (f'{{"data": [\n  {GOOD},\n  {{"prompt": oops}},\n  {GOOD}\n]}}', {3: "Not valid JSON"}),
     "one-line.json": (f'[{GOOD}, {{"prompt": oops}}, {GOOD}]', {1: "Not valid JSON"}),
     "cut.json": (f"[\n{GOOD},\n{GOOD},\n", {4: "never closed"}),
     "quote.csv": ('prompt,response\n"Open,A\nQ,A\n"Q",A\n', {2: "quotation mark"}),

@@ -5,10 +5,11 @@ objective are then checked together.
 """
 
 import json
+import shlex
 import sys
 import tomllib
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -121,18 +122,22 @@ def _described(report: "DataReport") -> Iterator[str]:
     for finding in report.findings:
         yield f"\n{finding.level.capitalize():10}{finding.text}"
         for remedy in finding.remedies:
-            for name, value in remedy.changes.items():
-                flags = (
-                    [f"{name}.{key}={one}" for key, one in value.items()] if isinstance(value, dict) else []
-                )
-                written = ",".join(value) or "[]" if isinstance(value, list) else value
-                yield f"{'':10}{remedy.label}: --set {' --set '.join(flags) or f'{name}={written}'}"
+            flags = " ".join(f"--set {shlex.quote(one)}" for one in _written(remedy.changes))
+            yield f"{'':10}{remedy.label}: {flags}"
     if report.problems:
         yield "\nLeft out"
     for problem in report.problems[:_LISTED_PROBLEMS]:
         yield f"  {problem.file}, line {problem.line}: {problem.reason}"
     if (more := len(report.problems) - _LISTED_PROBLEMS) > 0:
         yield f"  and {more:,} more, which --json lists"
+
+
+def _written(changes: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in changes.items():
+        if isinstance(value, dict):
+            yield from (f"{name}.{key}={one}" for key, one in value.items())
+        else:
+            yield f"{name}={','.join(value) or '[]' if isinstance(value, list) else value}"
 
 
 def _lengths(lengths: "Lengths") -> Iterator[str]:

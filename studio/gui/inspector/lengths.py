@@ -70,12 +70,16 @@ class LengthsCard(QFrame):
         super().__init__()
         self.setProperty("role", "card")
         self.histogram, self.summary = Histogram(), Label(role="small", elide=True)
-        self.limit = QSpinBox(minimum=2, maximum=2**24, singleStep=64, keyboardTracking=False)
+        self.limit = QSpinBox(minimum=2, maximum=2**24, singleStep=64)
+        self.limit.setKeyboardTracking(False)
         self.limit.setAccessibleName("Length limit")
-        self.limit.setFixedWidth(96)
+        self.limit.setFixedWidth(88)
         self.limit.valueChanged.connect(self.limit_chosen)
         self.suggest = Button(
-            "", self._use_suggested, role="quiet", tip="Fits all but rare, very long examples"
+            "",
+            self._use_suggested,
+            role="quiet",
+            tip="Use this limit. It fits all but rare, very long examples.",
         )
         self.summary.setAlignment(Align.AlignRight | Align.AlignVCenter)
         limit = row(Label("Limit", "muted"), self.limit, None, self.suggest)
@@ -100,7 +104,7 @@ class LengthsCard(QFrame):
         self.limit.blockSignals(True)
         self.limit.setValue(lengths.limit)
         self.limit.blockSignals(False)
-        self.suggest.set(f"Use suggested {lengths.suggested_limit:,}")
+        self.suggest.set(f"Suggested: {lengths.suggested_limit:,}")
         self.suggest.setVisible(lengths.suggested_limit != lengths.limit)
 
     def _use_suggested(self) -> None:

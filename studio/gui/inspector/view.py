@@ -96,7 +96,8 @@ class DataInspector(QWidget):
 
     def _build_tools(self) -> Any:
         self.shape, self.counts = Badge(), Label(role="muted", elide=True)
-        self.search = QLineEdit(placeholderText="Search", clearButtonEnabled=True, accessibleName="Search")
+        self.search = QLineEdit(placeholderText="Search", clearButtonEnabled=True)
+        self.search.setAccessibleName("Search")
         self.search.setFixedWidth(150)
         self._typing = QTimer(self, singleShot=True, interval=200)
         self._typing.timeout.connect(self._filter)
@@ -112,7 +113,8 @@ class DataInspector(QWidget):
 
     def _build_table(self) -> QTableView:
         self.rows = RowsModel(self)
-        self.table = QTableView(accessibleName="Rows")
+        self.table = QTableView()
+        self.table.setAccessibleName("Rows")
         self.table.setModel(self.rows)
         self.table.setSelectionMode(QTableView.SelectionMode.SingleSelection)
         style_table(self.table)
