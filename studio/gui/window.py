@@ -15,7 +15,7 @@ from studio.config import RunConfig
 from studio.config.settings import Settings
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.gui import screens, theme
+from studio.gui import focus, screens, theme
 from studio.gui.notices import Notices
 from studio.gui.sidebar import PLACES, Sidebar
 from studio.gui.trainer import Trainer
@@ -151,6 +151,10 @@ class Window(QWidget):
         self.trainer.stop()
         self.worker.cancel_all()
         self._close_if_leaving()
+
+    def focusNextPrevChild(self, forward: bool) -> bool:
+        focus.order_tabs(self)
+        return super().focusNextPrevChild(forward)
 
     def closeEvent(self, event: QCloseEvent) -> None:
         if not self.worker.pending:

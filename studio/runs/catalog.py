@@ -97,9 +97,13 @@ def builds_on(entry: Entry, base: Entry) -> bool:
     return Path(entry.model).is_relative_to(base.path)
 
 
-def _size(path: str | Path) -> int:
+def _size(path: str | Path, depth: int = 3) -> int:
+    """No deeper than a run's own files, since `output_dir` may be a folder with much else in it."""
     total = 0
     with suppress(OSError), os.scandir(path) as entries:  # A run in progress deletes old checkpoints.
         for entry in entries:
-            total += _size(entry.path) if entry.is_dir(follow_symlinks=False) else entry.stat().st_size
+            if not entry.is_dir(follow_symlinks=False):
+                total += entry.stat().st_size
+            elif depth:
+                total += _size(entry.path, depth - 1)
     return total

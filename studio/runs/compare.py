@@ -13,7 +13,7 @@ from studio.runs.record import Record
 
 
 def flatten(config: RunConfig) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.model_dump().items():
         flat |= {f"{name}.{key}": v for key, v in value.items()} if isinstance(value, dict) else {name: value}
     return flat

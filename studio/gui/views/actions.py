@@ -12,6 +12,7 @@ from studio.errors import StudioError
 from studio.events import Monitor
 from studio.files import format_bytes
 from studio.gui.widgets import ask, reveal
+from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.dialogs import ask_text
 from studio.gui.worker import Worker
 from studio.runs import catalog
@@ -27,6 +28,10 @@ _TONES = {
     "failed": "error",
     "damaged": "error",
 }
+# A run's settings are stored resolved. These change no result, and may not suit the clone's model or data.
+_FOR_A_CLONE = {"output_dir": None} | dict.fromkeys(
+    ("training.micro_batch_tokens", "training.gradient_checkpointing", "training.sharding"), "auto"
+)
 
 
 def state_badge(state: str) -> tuple[str, str]:
@@ -58,7 +63,7 @@ class RunActions(QObject):
         self.export_requested.emit(str(path))
 
     def clone(self, path: Path) -> None:
-        self._do(lambda _: RunFolder(path).config().changed({"output_dir": None}), self.clone_requested.emit)
+        self._do(lambda _: RunFolder(path).config().changed(_FOR_A_CLONE), self.clone_requested.emit)
 
     def build_on(self, path: Path) -> None:
         self._do(lambda _: RunFolder(path).config(), self.continue_requested.emit)
@@ -115,7 +120,8 @@ class RunActions(QObject):
         if not chosen:
             return
         what = f"{len(chosen)} runs" if chosen[1:] else f"“{chosen[0].name}”"
-        text = f"The whole folder goes, with its checkpoints: {format_bytes(sum(e.size for e in chosen))}."
+        where = "Their folders go" if chosen[1:] else f"The folder {short_path(chosen[0].path)} goes"
+        text = f"{where}, with everything inside: {format_bytes(sum(e.size for e in chosen))}."
         heirs = [e for e in entries if e not in chosen and any(catalog.builds_on(e, base) for base in chosen)]
         if heirs:
             text += f" “{heirs[0].name}” builds on it, and may stop working."

@@ -26,13 +26,13 @@ class CompareView(Page):
     def __init__(self, worker: Worker) -> None:
         super().__init__("Compare")
         self.records: list[Record] = []
-        self.metric = Combo()
-        self.metric.setAccessibleName("Metric")
-        self.metric.setFixedWidth(180)
-        self.metric.changed.connect(self._draw)
+        self.chooser = Combo()
+        self.chooser.setAccessibleName("Metric")
+        self.chooser.setFixedWidth(180)
+        self.chooser.changed.connect(self._draw)
         self.png_button = Button("Save plot", self._save_plot, icon="image")
         self.csv_button = Button("Save metrics", self._save_metrics, icon="table")
-        for tool in (self.metric, self.png_button, self.csv_button):
+        for tool in (self.chooser, self.png_button, self.csv_button):
             self.tools.addWidget(tool)
         self.banner, self.progress = Banner(), ProgressPanel(worker)
         self.plot, self.table = Plot(empty="Nothing to draw yet."), Table()
@@ -58,18 +58,18 @@ class CompareView(Page):
     def _loaded(self, records: list[Record]) -> None:
         self.records = records
         known = {key for record in records for key in record.curves}
-        self.metric.set_choices({key: metric.title for key, metric in _METRICS.items() if key in known})
+        self.chooser.set_choices({key: metric.title for key, metric in _METRICS.items() if key in known})
         self.subtitle.setText(
             f"{len(records)} runs, and the settings in which they differ" if records[1:] else ""
         )
-        for tool in (self.metric, self.png_button, self.csv_button):
+        for tool in (self.chooser, self.png_button, self.csv_button):
             tool.setEnabled(bool(known))
         self._draw()
         self._tabulate()
 
     def _draw(self) -> None:
         self.plot.clear()
-        if key := self.metric.value():
+        if key := self.chooser.value():
             metric = _METRICS[key]
             self.plot.title.setText(f"{metric.title}, smoothed" if metric.noisy else metric.title)
             for number, (name, record) in enumerate(
@@ -103,7 +103,7 @@ class CompareView(Page):
         )
 
     def _save_plot(self) -> None:
-        if path := choose_save(self, "Save the plot", f"{self.metric.value()}.png", "Images (*.png)"):
+        if path := choose_save(self, "Save the plot", f"{self.chooser.value()}.png", "Images (*.png)"):
             self.plot.read_out(None)
             if self.plot.grab().save(path, "PNG"):
                 self._saved(path)

@@ -17,6 +17,7 @@ from studio.gui.verdict import SamplesView, VerdictView
 from studio.gui.views.actions import RunActions, state_badge
 from studio.gui.views.charts import Charts
 from studio.gui.widgets import Badge, Banner, Button, Card, Label, Page, Stat, column, row
+from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.panels import ProgressBar, describe
 from studio.gui.worker import Task, Worker
 from studio.runs.catalog import RESUMABLE, method_name
@@ -208,7 +209,7 @@ class RunView(Page):
         self.title.setText(record.name)
         if config:
             method = method_name(config.objective.kind, config.tuning.kind, config.tuning.base_bits)
-            self.subtitle.setText(f"{method}  ·  {config.model}")
+            self.subtitle.setText(f"{method}  ·  {short_path(config.model)}")
         else:
             self.subtitle.setText(str(record.path or ""))
         doing = self._trainer.progress if self._live and state != "paused" else None

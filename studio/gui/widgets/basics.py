@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from PySide6.QtCore import QSize, Qt
@@ -72,6 +73,12 @@ def set_tip(widget: QWidget, text: str) -> None:
     widget.setToolTip(as_tip(text))
 
 
+def short_path(path: str | Path) -> str:
+    """With ~ for the home folder. A Hub name is left as it is."""
+    home = Path.home()
+    return str("~" / Path(path).relative_to(home)) if Path(path).is_relative_to(home) else str(path)
+
+
 class Label(QLabel):
     """Roles: body, title, heading, strong, figure, muted, small, error, mono. `elide` keeps to one line."""
 
@@ -140,7 +147,7 @@ class Icon(QWidget):
 
 
 class Button(QPushButton):
-    """Roles: normal, primary (one to a screen), quiet, danger. With an icon alone, give a `tip`."""
+    """Roles: normal, primary (one to a screen), quiet, danger, offer. With an icon alone, give a `tip`."""
 
     def __init__(
         self,
@@ -174,7 +181,9 @@ class Button(QPushButton):
 
     def _tint(self) -> None:
         if self._icon:
-            tint = {"primary": "on_accent", "danger": "error", "normal": "text"}.get(self.property("role"))
+            tint = {"primary": "on_accent", "danger": "error", "normal": "text", "offer": "accent"}.get(
+                self.property("role")
+            )
             self.setIcon(theme.icon(self._icon, tint or "muted"))
         else:
             self.setIcon(QIcon())

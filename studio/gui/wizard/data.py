@@ -10,6 +10,7 @@ from studio.config.data import HUB_DATASET
 from studio.errors import StudioError
 from studio.gui.inspector import DataInspector
 from studio.gui.widgets import Button, EmptyState, Icon, Label, choose_folder, column, restyle, row
+from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.dialogs import ask_text, choose_files
 from studio.gui.widgets.pickers import dropped_paths
 from studio.gui.wizard.draft import Draft
@@ -61,7 +62,7 @@ class DataStep(Step):
             return
         files = [path] if isinstance(path, str) else path
         self._name.setText(Path(files[0]).name + (f" and {len(files) - 1} more" if files[1:] else ""))
-        self._place.setText(files[0].removesuffix(Path(files[0]).name))
+        self._place.setText(short_path(files[0]).removesuffix(Path(files[0]).name))
         try:
             view = self._view()
         except StudioError as error:
@@ -99,12 +100,9 @@ class DataStep(Step):
         self.use(dropped_paths(event.mimeData()))
 
     def _view(self) -> tuple[DataConfig, str | None, str, str | None, bool]:
-        own = self.draft["objective.teacher"] if self.draft.is_new_model else self.draft["model"]
-        return (
-            self.draft.data(),
-            own,
-            *(self.draft[key] for key in ("objective.kind", "tokenizer", "trust_remote_code")),
-        )
+        draft = self.draft
+        model = draft["objective.teacher"] if draft.is_new_model else draft["model"]
+        return draft.data(), model, draft["objective.kind"], draft["tokenizer"], draft["trust_remote_code"]
 
     def _changed(self, data: DataConfig) -> None:
         self.draft.set_data(data)
@@ -115,6 +113,7 @@ class DataStep(Step):
         self._report = report
         known = report.lengths and report.complete and report.kind != "text"
         self.draft.longest = report.lengths.longest if report.lengths and known else None
+        self.draft.suit_batch(report.usable if report.complete and report.kind != "text" else 0)
 
     def _choose_files(self) -> None:
         if files := choose_files(self, "Choose your data"):

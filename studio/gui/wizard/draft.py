@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from studio import paths
-from studio.config import DataConfig, RunConfig
+from studio.config import DataConfig, RunConfig, TrainingConfig
 from studio.config.base import Section
 from studio.config.run import NEW_MODEL
 
+ENOUGH_STEPS = 50
 OBJECTIVES = {"example": ("sft",), "preference": ("dpo", "orpo"), "text": ("sft",), "distill": ("distill",)}
 
 
@@ -39,6 +40,7 @@ class Draft:
     def reset(self) -> None:
         self.goal = "example"
         self.file = "run.toml"  # where it was last saved
+        self._suited_batch: int | None = None
         self.longest: int | None = None  # tokens in the longest example, once the data has been inspected
         self.values: dict[str, Any] = {"model": suggestions(self.goal)[0].name}
 
@@ -99,6 +101,14 @@ class Draft:
             stale += [key for key in self.values if key.startswith(("data.", "training.", "evaluation."))]
         self.update({"data.path": files[0] if len(files) == 1 else files or None}, without=stale)
         self.longest = None
+
+    def suit_batch(self, examples: int) -> None:
+        """A few full batches teach little, so small data gets smaller ones, unless the user chose a size."""
+        key, usual = "training.batch_size", TrainingConfig()
+        if self.values.get(key) == self._suited_batch:
+            enough = examples * usual.epochs // ENOUGH_STEPS
+            self._suited_batch = max(4, int(enough)) if examples and enough < usual.batch_size else None
+            self.update({key: self._suited_batch})
 
     def set_data(self, data: DataConfig) -> None:
         self.update(_flat("data", data))

@@ -55,7 +55,9 @@ def size_up(draft: Draft, names: Iterable[str], monitor: Monitor) -> dict[str, t
     for name in names:
         if shape := _shape(name, monitor, teacher):
             config = draft.with_model(name).config()
-            if fits(config, shape):
+            if teacher and not 0.95 < shape.vocabulary / teacher.vocabulary < 1.05:  # more than padding
+                badges[name] = "Other tokens", "neutral"
+            elif fits(config, shape):
                 badges[name] = FITS
             elif config.tuning.kind != "full" and fits(config.changed({"tuning.base_bits": 4}), shape):
                 badges[name] = FITS_QUANTIZED
@@ -107,7 +109,10 @@ class Forecast(QWidget):
             button.hide()
             button.deleteLater()
         self.offers = (
-            [Button(o.label, partial(self._take, o.changes), icon="magic-wand") for o in plan.offers]
+            [
+                Button(o.label, partial(self._take, o.changes), role="offer", icon="magic-wand")
+                for o in plan.offers
+            ]
             if plan
             else []
         )

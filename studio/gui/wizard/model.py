@@ -1,6 +1,7 @@
 """Step 3: the model to start from, and for distilling, its teacher."""
 
 import copy
+import math
 from functools import partial
 
 from PySide6.QtWidgets import QWidget
@@ -32,7 +33,7 @@ def look_up(name: str, monitor: Monitor) -> str | None:
 
 
 def _count(parameters: int) -> str:
-    return f"{parameters / 1e9:.1f}B" if parameters >= 5e8 else f"{parameters / 1e6:.0f}M"
+    return f"{parameters / 1e9:.1f}B" if parameters >= 5e8 else f"{math.ceil(parameters / 1e6)}M"
 
 
 class _Field(QWidget):

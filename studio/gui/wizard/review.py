@@ -14,6 +14,7 @@ from studio.errors import StudioError
 from studio.files import format_bytes
 from studio.gui import theme
 from studio.gui.widgets import Banner, Button, Card, Label, Stat, column, row, scrolling
+from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.form import choice_label
 from studio.gui.wizard.draft import Draft
 from studio.gui.wizard.forecast import Forecast
@@ -49,12 +50,12 @@ def summary(config: RunConfig, goal: str) -> dict[str, str]:
     teacher = f", taught by {config.objective.teacher}" if config.objective.kind == "distill" else ""
     lines = (
         f"{GOALS[goal][0]} ({choice_label(config.objective.kind)})",
-        config.model + teacher,
+        short_path(config.model) + teacher,
         files,
         trains,
         f"{count:,.10g} {unit}{'s' * (count != 1)}, batches of {training.batch_size}, learning rate {config.learning_rate:g}",
         "A verdict: the tuned model against its base" if config.evaluation.verdict else "No verdict",
-        config.output_dir or str(Settings.load().runs_path),
+        short_path(config.output_dir or Settings.load().runs_path),
     )
     return dict(zip(_LINES, lines, strict=True))
 
