@@ -26,18 +26,10 @@ def _self_extracting(stage: Path, *, offline: bool) -> Path:
     (ROOT / help_text).write_text(
         "Options of Whetstone's set-up go after two dashes. To list them, add: -- --help\n"
     )
-    run(
-        *("makeself", "--quiet", "--gzip", "--complevel", level, "--nox11", "--nomd5", "--nocrc", "--sha256"),
-        *("--tar-format", "pax", "--tar-extra", "--owner=0 --group=0", "--help-header", help_text),
-        *(
-            stage,
-            out,
-            f"Whetstone {release.version}",
-            "./runtime/bin/python3",
-            *_ISOLATED.split(),
-            "start.py",
-        ),
-    )
+    options = f"--quiet --gzip --complevel {level} --nox11 --nomd5 --nocrc --sha256 --tar-format pax".split()
+    options += ["--tar-extra", "--owner=0 --group=0", "--help-header", str(help_text)]
+    start = f"./runtime/bin/python3 {_ISOLATED} start.py".split()
+    run("makeself", *options, stage, out, f"Whetstone {release.version}", *start)
     return out
 
 

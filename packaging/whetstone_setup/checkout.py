@@ -52,19 +52,20 @@ def prepare(root: Path, build: str | None, *, dev: bool) -> Path:
         os.fsencode(root),
         *((root / name).read_bytes() for name in ("pyproject.toml", "constraints.txt")),
     ]
+    build = build or before.get("build", "auto")
+    if build == "auto":
+        choice = hardware.detect()
+        say(choice.reason)
+        build = choice.build
     wanted = {
         "format_version": 1,
         "inputs": hashlib.sha256(b"".join(inputs)).hexdigest(),
-        "build": build or before.get("build"),
+        "build": build,
         "dev": dev or before.get("dev", False),
     }
     if wanted == before:
         return python
 
-    if not (build := wanted["build"]):
-        choice = hardware.detect()
-        say(choice.reason)
-        build = wanted["build"] = choice.build
     asker = libraries.sudo(may_ask=sys.stdin.isatty())
     if advice := libraries.provide(asker, say):
         say(advice)
@@ -89,7 +90,7 @@ def pytest_arguments(given: list[str]) -> list[str]:
 
 def main(root: Path, arguments: list[str]) -> int:
     parser = argparse.ArgumentParser("bootstrap.py", add_help=False, allow_abbrev=False)
-    parser.add_argument("--torch", choices=hardware.BUILDS[sys.platform])
+    parser.add_argument("--torch", choices=("auto", *hardware.BUILDS[sys.platform]))
     options, arguments = parser.parse_known_args(arguments)
     testing = arguments[:1] == ["test"]
     try:

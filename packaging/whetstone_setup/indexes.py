@@ -27,13 +27,13 @@ def pip_files(environ: Mapping[str, str]) -> list[Path]:
         return []
     home = Path.home()
     if sys.platform == "win32":
-        folders = [environ.get("PROGRAMDATA", home), home, environ.get("APPDATA", home)]
-        files = [Path(folder, "pip", "pip.ini") for folder in folders]
+        folders = [environ.get("PROGRAMDATA"), home, environ.get("APPDATA")]
+        files = [Path(folder, "pip", "pip.ini") for folder in folders if folder]
     else:
         support = "Library/Application Support/pip"
         user = Path(environ.get("XDG_CONFIG_HOME") or home / ".config", "pip")
-        folders = ["/etc/xdg/pip", "/etc", f"/{support}", home / ".pip", user, home / support]
-        files = [Path(folder, "pip.conf") for folder in folders]
+        shared = map(Path, ["/etc/xdg/pip", "/etc", f"/{support}"])
+        files = [folder / "pip.conf" for folder in (*shared, home / ".pip", user, home / support)]
     return [*files, Path(named)] if named else files
 
 

@@ -44,7 +44,7 @@ def _flat_style(root: tk.Tk) -> None:
     style.map("TButton", background=[("active", "#eef0f4")], lightcolor=[], darkcolor=[])
     accent = dict.fromkeys(("background", *edges), _ACCENT)
     style.configure("Go.TButton", foreground=_PAPER, focuscolor=_PAPER, **accent)
-    style.map("Go.TButton", **{name: [("disabled", _LINE), ("active", "#09665f")] for name in accent})
+    style.map("Go.TButton", None, **{name: [("disabled", _LINE), ("active", "#09665f")] for name in accent})
     style.configure("TEntry", padding=6)
     style.map("TEntry", bordercolor=[("focus !disabled", _ACCENT)], lightcolor=[])
     style.configure("TCombobox", padding=6)
