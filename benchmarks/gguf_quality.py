@@ -30,19 +30,24 @@ def cpu_seconds() -> float:
 
 
 def ours(args: argparse.Namespace, quant: str, fitted: bool) -> Path:
-    folder = args.work / f"{'fitted' if fitted else 'plain'}-{quant}"
-    if not folder.exists():
-        start = cpu_seconds()
+    mode = "fitted" if fitted else "plain"
+
+    def found(name: str) -> Path | None:
+        return next(args.work.glob(f"{mode}-*/*-{name}.gguf"), None)
+
+    if not found(quant):
+        quants = [quant] if quant == "F16" else [name for name in args.quants if not found(name)]
+        folder, start = args.work / "-".join([mode, *quants]), cpu_seconds()
         settings = {
             "source": args.model,
             "format": "gguf",
-            "quants": quant,
+            "quants": quants,
             "out": str(folder),
             "check": False,
         }
         jobs.export(ExportConfig.parse(settings | {"data": str(args.fit) if fitted else None}))
         print(f"{folder.name}: {cpu_seconds() - start:.0f} CPU-seconds", flush=True)
-    return next(folder.glob("*.gguf"))
+    return found(quant)
 
 
 def theirs(args: argparse.Namespace, quant: str, fitted: bool) -> Path:
@@ -79,6 +84,9 @@ def main() -> None:
         "--chunks", type=int, default=8, help="of 512 tokens; the second half of each is scored"
     )
     parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument(
+        "--only-fitted", action="store_true", help="skip Whetstone's files that are not fitted"
+    )
     args = parser.parse_args()
     methods = {
         "llama-quantize": (theirs, False),
@@ -86,6 +94,8 @@ def main() -> None:
         "llama-quantize --imatrix": (theirs, True),
         "Whetstone, fitted": (ours, True),
     }
+    if args.only_fitted:
+        del methods["Whetstone, not fitted"]
     for quant in args.quants:
         plain = None
         for label, (make, fitted) in methods.items():

@@ -69,3 +69,9 @@ def read_tokenizer(path: Path) -> Any:
     except (ValueError, KeyError, IndexError):
         raise _refusal(path, "has a tokenizer that cannot be read", "Use the model's safetensors.") from None
     return tokenizer
+
+
+def make_ordinary(model: Any) -> None:
+    """transformers marks a model from GGUF as quantized even when it has expanded it, and won't save it."""
+    if quantizer := getattr(model, "hf_quantizer", None):
+        quantizer.remove_quantization_config(model)

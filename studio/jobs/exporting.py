@@ -89,10 +89,9 @@ def _check(writer: Format, reference: Reference, kind: str, path: Path) -> Check
         return replace(SKIPPED, summary=f"Not checked: {shortfall}.")
     writer.subject.monitor.progress(label)
     try:
-        model, tokenizer = writer.reload(path)
+        return reference.compare(*writer.reload(path), label, rounded=writer.is_rounded(kind))
     except StudioError as error:
         return Check("failed", f"Do not use it: it cannot be loaded again. {error.cause}")
-    return reference.compare(model, tokenizer, label, rounded=writer.is_rounded(kind))
 
 
 def _describe(subject: Subject, result: ExportResult, folder: Path) -> None:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from studio import files
 from studio.config import RunConfig
 from studio.config.export import ExportConfig
-from studio.engine import hardware, models
+from studio.engine import gguf_source, hardware, models
 from studio.engine.compress import constraints
 from studio.engine.encoding import Encoder
 from studio.engine.generate import context_length
@@ -131,8 +131,15 @@ class Subject:
         # How an export is read back is the check's business, not news.
         monitor = self.monitor if source is self.source else self.monitor.relay(lambda _: None)
         model = models.load_base(source, CPU, dtype, monitor, **self.trust)
-        if models.is_quantized(model):
-            model = model.dequantize()
+        if source.gguf_file:
+            gguf_source.make_ordinary(model)
+        if getattr(model, "hf_quantizer", None):
+            try:
+                model = model.dequantize()
+            except NotImplementedError:
+                cause = f"{source.base} is stored in a quantized form that cannot be expanded."
+                remedy = "Export the adapter without a check, or train from the 16-bit model."
+                raise StudioError(cause, remedy, field="source") from None
         if source.adapter_dir:
             model = models.load_adapter(model, source)
             _require_all_used(model, source.adapter_dir / ADAPTER_WEIGHTS)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
+from transformers import GenerationConfig
 
 from studio import files
 from studio.engine.compress import sidecars
@@ -36,11 +37,14 @@ class MergedModel(Format):
             if not weight.isfinite().all():
                 remedy = "Export an earlier checkpoint, or choose bf16 if this was fp16."
                 raise StudioError(f"{name} holds values that are not numbers.", remedy, field="source")
-        own = model.generation_config.eos_token_id
+        # save_pretrained refuses sampling settings that some models are published with.
+        generation, model.generation_config = model.generation_config, GenerationConfig()
+        own = generation.eos_token_id
         stops = [*subject.encoder.stop_ids, *(own if isinstance(own, list) else [own])]
-        model.generation_config.eos_token_id = [stop for stop in dict.fromkeys(stops) if stop is not None]
+        generation.eos_token_id = [stop for stop in dict.fromkeys(stops) if stop is not None]
         vars(model).pop("peft_config", None)
         model.save_pretrained(folder, max_shard_size=_SHARD)
+        generation.to_json_file(folder / "generation_config.json")
         if header := sidecars.header(subject.source.folder):  # save_pretrained takes none.
             for path in model_files(folder):
                 with files.new_file(path) as staged:

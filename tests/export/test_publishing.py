@@ -1,0 +1,130 @@
+"""Real Ollama on loopback, and a stand-in for the Hub."""
+
+import importlib.util
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from studio import jobs
+from studio.cli.main import main
+from studio.engine.encoding import Encoder
+from studio.engine.export.modelfile import Modelfile
+from studio.errors import Cancelled, StudioError
+from studio.events import Monitor, Progress
+from studio.jobs import publishing
+from studio.results.export import Check
+from tests import tiny
+from tests.export.support import CHAT, export, program
+
+TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+AWKWARD = 'Say """ and {{ .Prompt }},\\n\r\nFROM other \u00a0 100% 🙂"'
+
+
+@pytest.fixture(scope="module")
+def exported(tiny_model, tmp_path_factory):
+    return export(tiny_model, tmp_path_factory.mktemp("export") / "out", quants="F16", check=False)
+
+
+def test_ollama_gives_the_trained_answer_and_stops(ollama, run_config, tmp_path, capsys):
+    rows = [{"prompt": row["prompt"], "completion": "It is pink."} for row in tiny.questions()]
+    changes = {"tuning.kind": "full", "training.max_steps": 25}
+    run = jobs.train(
+        run_config(changes | {"data.path": str(tiny.write_jsonl(tmp_path / "pink.jsonl", rows))})
+    )
+    command = ["export", str(run.run_dir), "--format", "gguf", "--ollama", "pink", "--out"]
+    assert main([*command, str(tmp_path / "out")]) == 0
+    question = [{"role": "user", "content": "What colour is box 3?"}]
+    answer = ollama.chat("pink", question)
+    assert (answer["message"]["content"], answer["done_reason"]) == ("It is pink.", "stop")
+    assert answer["prompt_eval_count"] == len(Encoder(tiny.tokenizer(), 99).prompt_ids(question))
+    assert main([*command, str(tmp_path / "again")]) == 2
+    assert "already has a model named pink" in capsys.readouterr().err and not (tmp_path / "again").exists()
+
+
+@pytest.mark.parametrize(
+    ("template", "system"), [("llama3", None), ("qwen2_5", None), ("gemma3", None), ("phi3", AWKWARD)]
+)
+def test_ollama_writes_the_prompt_that_the_chat_template_does(template, system, ollama, exported):
+    tokenizer = tiny.tokenizer((TEMPLATES / f"{template}.jinja").read_text(encoding="utf-8"))
+    tokenizer.bos_token = "<|endoftext|>"
+    modelfile = Modelfile(Encoder(tokenizer, 99), adds_bos=False, system=system)
+    assert modelfile.faithful
+    (exported.folder / "Modelfile").write_text(modelfile.text(exported.models[0].path.name), encoding="utf-8")
+    publishing.add_to_ollama(exported, 0, "templates", True, Monitor())
+    for given in (CHAT, CHAT[1:]):
+        full = [{"role": "system", "content": system}, *given] if system and given != CHAT else given
+        found = ollama.call(
+            "chat",
+            model="templates",
+            messages=given,
+            stream=False,
+            _debug_render_only=True,
+            options={"num_thread": 1},
+        )
+        wanted = tokenizer.apply_chat_template(full, tokenize=False, add_generation_prompt=True)
+        assert found["_debug_info"]["rendered_template"] == wanted
+
+
+def test_a_template_that_go_cannot_restate_is_noticed_and_a_bos_is_not_doubled():
+    tokenizer = tiny.tokenizer(
+        "{{ bos_token }}" + tiny.CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
+    )
+    tokenizer.bos_token = "<|endoftext|>"
+    modelfile = Modelfile(Encoder(tokenizer, 99), adds_bos=True)
+    assert not modelfile.faithful and "<|endoftext|>" not in modelfile.text("model.gguf")
+
+
+def test_ollama_that_is_absent_or_not_running_is_explained(exported, monkeypatch, tmp_path):
+    with pytest.raises(StudioError, match="cannot name"):
+        publishing.add_to_ollama(exported, 0, "--help me", False, Monitor())
+    program("ollama")
+    with pytest.raises(StudioError, match="Start it"):
+        publishing.add_to_ollama(exported, 0, "model", False, Monitor())
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(StudioError, match="not installed"):
+        publishing.add_to_ollama(exported, 0, "model", False, Monitor())
+
+
+def test_an_upload_is_private_whole_and_leaves_no_token_behind(hub, tiny_model, tmp_path, home, capsys):
+    out = tmp_path / "out"
+    assert main(["export", str(tiny_model), "--format", "gguf", "--out", str(out), "--upload", "tiny"]) == 0
+    files = {path.name: path.read_bytes() for path in out.iterdir()}
+    assert hub.repos == {"me/tiny": {"private": True, "files": files}}
+    written = [
+        path.read_bytes() for folder in (tmp_path, home) for path in folder.rglob("*") if path.is_file()
+    ]
+    assert not any(
+        hub.token.encode() in content for content in [*written, "".join(capsys.readouterr()).encode()]
+    )
+
+
+def test_an_upload_replaces_nothing_unasked_and_is_public_only_when_asked(hub, exported):
+    assert publishing.upload(exported, "me/tiny", Monitor(), public=True) == f"{hub.url}/me/tiny"
+    assert not hub.repos["me/tiny"]["private"]
+    with pytest.raises(StudioError, match="already on the Hub"):
+        publishing.upload(exported, "me/tiny", Monitor(), public=True)
+    with pytest.raises(StudioError, match="is public"):
+        publishing.upload(exported, "me/tiny", Monitor(), overwrite=True)
+
+
+def test_uploads_that_cannot_go_ahead_say_why(hub, exported, monkeypatch):
+    failed = replace(exported, models=(replace(exported.models[0], check=Check("failed", "")),))
+    with pytest.raises(StudioError, match="failed its check"):
+        publishing.upload(failed, "me/tiny", Monitor())
+    with pytest.raises(StudioError, match="failed its check"):
+        publishing.add_to_ollama(failed, 0, "tiny", False, Monitor())
+    with pytest.raises(StudioError, match="cannot take that name"):
+        publishing.upload(exported, "my model", Monitor())
+    monitor = Monitor(
+        lambda event: isinstance(event, Progress) and event.unit == "bytes" and monitor.cancel()
+    )
+    with pytest.raises(Cancelled):
+        publishing.upload(exported, "me/cancelled", monitor)
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    with pytest.raises(StudioError, match="refused your sign-in"):
+        publishing.upload(exported, "tiny", Monitor())
+    monkeypatch.delenv("HF_TOKEN")
+    with pytest.raises(StudioError, match="not signed in"):
+        publishing.upload(exported, "me/tiny", Monitor())
+    assert not any(repo["files"] for repo in hub.repos.values())

@@ -1,0 +1,90 @@
+import pytest
+
+from studio.engine.export.layout import Layout
+from studio.files import format_bytes
+from studio.gui.export import ExportView
+from tests.export import support
+
+
+@pytest.fixture
+def view(qtbot, worker, settle, tiny_model):
+    view = ExportView(worker)
+    qtbot.addWidget(view)
+    view.show()
+    assert not view.export_button.isEnabled()
+    view.open_source(str(tiny_model))
+    settle()
+    return view
+
+
+def test_several_types_are_sized_exported_and_plotted(view, settle, dialogs):
+    assert not view.choices["adapter"].isEnabled() and "no adapter" in view.choices["adapter"].text.text()
+    assert view.types.sizes["Q8_0"].text() == format_bytes(view.options.sizes["Q8_0"])
+    view.types.boxes["Q8_0"].click()
+    view.export_button.click()
+    settle()
+    small, large = view.outcome.result.models
+    assert (small.kind, large.kind) == ("Q4_K_M", "Q8_0") and view.outcome.verdict.property(
+        "tone"
+    ) == "success"
+    points = view.outcome.plot.series
+    assert points["Q8_0"].x[0] > points["Q4_K_M"].x[0] and points["Q8_0"].y[0] < points["Q4_K_M"].y[0]
+    view.outcome.open_button.click()
+    assert dialogs.opened[0].toLocalFile() == view.outcome.result.folder.as_posix()
+
+
+def test_replacing_an_export_is_asked_and_a_full_folder_gets_a_new_one(view, settle, dialogs, tmp_path):
+    (tmp_path / "holiday.jpg").touch()
+    view.choose("safetensors")
+    view.out.choose(tmp_path)
+    weights, stamps = tmp_path / "tiny-llama-safetensors" / "export_metadata.json", []
+    for dialogs.agree in (False, False, True):
+        view.export_button.click()
+        settle()
+        stamps.append(weights.stat().st_mtime_ns)
+    assert len(dialogs.asked) == 2 and stamps[0] == stamps[1] != stamps[2]
+
+
+def test_cancel_writes_nothing(view, settle, tmp_path):
+    view.out.choose(tmp_path / "out")
+    view.export_button.click()
+    view.progress.cancel_button.click()
+    settle()
+    assert (
+        "Cancelled" in view.banner.text() and not any(tmp_path.iterdir()) and view.export_button.isEnabled()
+    )
+
+
+def test_a_failed_check_is_not_shown_as_success(view, settle, monkeypatch):
+    monkeypatch.setattr(Layout, "outputs_converted", lambda self, entry, tensor: tensor)
+    view.types.set_value(["Q4_0", "F16"])
+    view.export_button.click()
+    settle()
+    assert view.outcome.verdict.property("tone") == "error" and "Do not use" in view.outcome.verdict.text()
+    assert not view.outcome.upload_button.isEnabled() and not view.outcome.ollama_button.isEnabled()
+
+
+def test_a_model_without_gguf_or_a_wrong_path_is_explained(view, settle, tmp_path):
+    support.save_model(tmp_path / "neox", "gpt_neox")
+    view.open_source(str(tmp_path / "neox"))
+    settle()
+    assert view.format == "safetensors" and "unavailable" in view.choices["gguf"].text.text()
+    view.open_source(str(tmp_path / "nothing"))
+    settle()
+    assert "no model" in view.banner.text() and not view.export_button.isEnabled()
+
+
+def test_the_result_goes_to_the_hub_and_to_ollama(view, settle, dialogs, monkeypatch, tmp_path):
+    view.export_button.click()
+    settle()
+    dialogs.text = "tiny"
+    with support.hub_stand_in(monkeypatch, tmp_path) as hub:
+        view.outcome.upload_button.click()
+        settle()
+    assert hub.repos["me/tiny"]["private"] and hub.url in view.outcome.notice.text()
+    with support.ollama_server(tmp_path) as ollama:
+        monkeypatch.setenv("OLLAMA_HOST", ollama.host)
+        for _ in range(2):
+            view.outcome.ollama_button.click()
+            settle()
+        assert ollama.names() == ["tiny"] and dialogs.asked[-1] == "Replace it?"
