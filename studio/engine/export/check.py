@@ -53,11 +53,18 @@ class Reference:
         kl, agreement, perplexity, trained = (*means[:2].clamp(min=0).tolist(), *means[2:].exp().tolist())
         same_tokens, same_prompt = self._compare_text(tokenizer)
         verdict, summary = judge(same_tokens, same_prompt, kl, agreement, rounded=rounded)
-        figures: Any = [
-            value if math.isfinite(value) else None for value in (kl, agreement, perplexity, trained)
-        ]
-        count, origin = len(table), self._examples.origin
-        return Check(verdict, summary, same_tokens, same_prompt, *figures, tokens=count, measured_on=origin)
+        return Check(
+            verdict,
+            summary,
+            same_tokens,
+            same_prompt,
+            kl_divergence=_finite(kl),
+            top_token_agreement=agreement,
+            perplexity=_finite(perplexity),
+            trained_perplexity=_finite(trained),
+            tokens=len(table),
+            measured_on=self._examples.origin,
+        )
 
     def _compare_text(self, reloaded: Any) -> tuple[bool, bool]:
         own, examples = self._subject.tokenizer, self._examples
@@ -88,6 +95,10 @@ class Reference:
             logprobs = logits.float().log_softmax(-1).cpu()
             loss = torch.nn.functional.nll_loss(logprobs, ids[:, 1:][scored.cpu()], reduction="none")
             yield _Prediction(logprobs, logprobs.argmax(-1), loss)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None  # JSON has no other numbers.
 
 
 def _batches(items: list[Tokens]) -> Iterator[list[Tokens]]:

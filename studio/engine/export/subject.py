@@ -42,7 +42,7 @@ class Subject:
 
     def __init__(self, source: Source, config: ExportConfig, monitor: Monitor) -> None:
         self.source, self.config, self.monitor = source, config, monitor
-        self.trust = {"trust_remote_code": config.trust_remote_code}
+        self.trust: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
         self.folder = RunFolder(source.run_dir) if source.run_dir else None
 
     @cached_property
@@ -150,6 +150,11 @@ class Subject:
         steps = [event for event in self.folder.history() if isinstance(event, Step)] if self.folder else []
         if self.folder and self.source.folder in self.folder.checkpoints():
             steps = [step for step in steps if step.step <= checkpoint_step(self.source.folder)]
+        elif (
+            self.folder and self.folder.status().state == "finished"
+        ):  # Early stopping keeps an earlier step.
+            kept = self.folder.artifact().get("step", math.inf)
+            steps = [step for step in steps if step.step <= kept]
         method = "dora" if self.adapter.get("use_dora") else self.adapter.get("peft_type", "").lower()
         return {
             "base_model": self.run.model if self.run and not self.adapter else self.source.base,

@@ -35,7 +35,7 @@ class Outcome(QWidget):
         self.table = Table(["Type", "Size", "KL", "Same token", "Perplexity", "Check"], stretch=5)
         self.table.itemSelectionChanged.connect(self._show_selected)
         self.basis = Label(role="small", wrap=True)
-        self.plot = Plot("Size against quality", "MB", x_label="Size (MB)", y_label="KL (lower is better)")
+        self.plot = Plot("Size against KL: lower is better", "MB", x_label="Size (MB)")
         self.plot.setMinimumHeight(190)
         self.open_button = Button("Open folder", self._open, icon="folder-open")
         self.ollama_button = Button("Add to Ollama", self._add_to_ollama, icon="plus")
@@ -52,7 +52,7 @@ class Outcome(QWidget):
         self.notice.clear()
         self.table.set_rows([_cells(model) for model in result.models])
         rows = self.table.verticalHeader().length()
-        self.table.setFixedHeight(self.table.horizontalHeader().sizeHint().height() + rows + 4)
+        self.table.setFixedHeight(self.table.horizontalHeader().sizeHint().height() + rows + 2)
         self.table.selectRow([model.check.verdict for model in result.models].index(result.verdict))
         self.plot.clear()
         for colour, model in enumerate(result.models):
@@ -68,13 +68,11 @@ class Outcome(QWidget):
             return
         model, idle = self.result.models[self.table.currentRow()], self._progress.task is None
         check = model.check
-        prefix = f"{model.kind}: " if len(self.result.models) > 1 else ""
+        prefix = f"{model.kind} · " if len(self.result.models) > 1 else ""
         self.verdict.show_message(prefix + check.summary, _TONES[check.verdict])
-        basis = f"Reloaded and compared on {check.tokens:,} tokens of {check.measured_on}. " * bool(
-            check.tokens
-        )
+        basis = f"Compared on {check.tokens:,} tokens of {check.measured_on}. " * bool(check.tokens)
         if check.trained_perplexity:
-            basis += f"The trained model's perplexity there is {check.trained_perplexity:.2f}."
+            basis += f"Perplexity before export: {check.trained_perplexity:.2f}."
         self.basis.setText(basis)
         self.ollama_button.setEnabled(idle and check.verdict != "failed")
         self.upload_button.setEnabled(idle and self.result.verdict != "failed")

@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QCheckBox, QGridLayout, QWidget
 
 from studio.config.export import QUANTS
 from studio.files import format_bytes
-from studio.gui.widgets import Label
+from studio.gui.widgets import Label, rule
 
 _HINTS = {
     "Q4_0": "Smallest, with the most loss",
@@ -38,6 +38,8 @@ class TypeList(QWidget):
             grid.addWidget(box, line, 0)
             grid.addWidget(Label(_HINTS[quant], "small", elide=True), line, 1)
             grid.addWidget(self.sizes[quant], line, 2, Qt.AlignmentFlag.AlignRight)
+        grid.setRowMinimumHeight(len(QUANTS), 8)
+        grid.addWidget(rule(), len(QUANTS) + 1, 0, 1, 3)
 
     def value(self) -> tuple[str, ...]:
         return tuple(quant for quant, box in self.boxes.items() if box.isChecked())
