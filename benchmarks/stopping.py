@@ -3,14 +3,16 @@
     python benchmarks/stopping.py
 
 It trains SmolLM2-135M, which has no chat template, on the bundled sample, and asks it new questions.
+Then it does so again with ChatML, whose end-of-turn token the base has never been trained on.
 """
 
 import tempfile
 from pathlib import Path
 
-from studio import jobs, paths
+from studio import jobs, paths, sources
 from studio.config import RunConfig
 from studio.config.chat import ChatConfig, SamplingConfig
+from studio.events import Monitor
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 TOPICS = (
@@ -36,11 +38,12 @@ def ended(source: str) -> int:
     return sum(answer.ending == "stop" for answer in answers)
 
 
-def main() -> None:
+def ended_after_tuning(tokenizer: str | None) -> int:
     with tempfile.TemporaryDirectory() as folder:
         config = RunConfig.parse(
             {
                 "model": BASE,
+                "tokenizer": tokenizer,
                 "device": "cpu",
                 "output_dir": str(Path(folder, "run")),
                 "data": {"path": str(paths.resource("samples", "sft.jsonl")), "validation_split": 0},
@@ -48,8 +51,14 @@ def main() -> None:
                 "evaluation": {"verdict": False, "samples": 0},
             }
         )
-        print(f"Before: {ended(BASE)} of {len(TOPICS)} answers end within {MOST_TOKENS} tokens")
-        print(f"After: {ended(str(jobs.train(config).run_dir))} of {len(TOPICS)}")
+        return ended(str(jobs.train(config).run_dir))
+
+
+def main() -> None:
+    print(f"Untuned: {ended(BASE)} of {len(TOPICS)} answers end within {MOST_TOKENS} tokens", flush=True)
+    print(f"Tuned with the plain template: {ended_after_tuning(None)}", flush=True)
+    chatml = sources.resolve(f"{BASE}-Instruct", Monitor(), weights=False).tokenizer_dir
+    print(f"Tuned with ChatML: {ended_after_tuning(str(chatml))}")
 
 
 if __name__ == "__main__":
