@@ -17,6 +17,7 @@ from studio.engine import hardware
 from studio.events import Event, Log, Monitor, Step
 from studio.planning.memory import RUNTIME
 
+STEPS = 6
 CHECKPOINTING = {"training.gradient_checkpointing": True}
 SETTINGS = [
     ("1b", "data", {}),
@@ -44,7 +45,7 @@ class Enough(Exception):
 
 
 def first_steps(config: RunConfig, count: int) -> tuple[list[Step], list[str]]:
-    """The first step's peak includes the trial of the run's largest batch."""
+    """Leaves the run before it saves anything."""
     steps, logs = [], []
 
     def listen(event: Event) -> None:
@@ -75,7 +76,7 @@ def main() -> None:
         values = {
             "model": model_folder(shape, args.tokenizer, args.scratch),
             "data": {"path": getattr(args, data), "validation_split": 0},
-            "training": {"batch_size": 32, "epochs": 1},
+            "training": {"batch_size": 32, "max_steps": STEPS},
             "evaluation": {"samples": 0},
         }
         return RunConfig.parse(values).changed(changes)
@@ -86,7 +87,7 @@ def main() -> None:
         config = configured(shape, data, changes)
         plan = jobs.plan(config).chosen
         estimate = plan.memory_bytes - plan.memory[RUNTIME]
-        peak = max(step.memory_bytes for step in first_steps(config, 2)[0])
+        peak = max(step.memory_bytes for step in first_steps(config, STEPS)[0])
         print(
             f"{shape:11}{data:6}estimate {estimate / 2**30:6.2f} GiB, measured {peak / 2**30:6.2f} GiB, "
             f"{peak / estimate - 1:+6.1%}, left {torch.cuda.memory_allocated() >> 20} MiB  {changes}",

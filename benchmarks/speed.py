@@ -21,8 +21,8 @@ from benchmarks.shapes import model_folder
 from studio.config import RunConfig
 from studio.data import read_examples
 from studio.engine import setup
-from studio.engine.schedule import Order
 from studio.events import Monitor
+from studio.planning.schedule import Order
 from studio.sources import resolve
 
 LOSS_TOLERANCE = 0.02

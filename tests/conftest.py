@@ -1,12 +1,15 @@
+import gc
+import importlib.util
 import os
 
 import pytest
 
-import studio.gui  # noqa: F401 (removes the import hook of PySide6, which pytest-qt has loaded)
 from tests import tiny
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run in parallel, one to a core.
+if importlib.util.find_spec("pytestqt"):
+    import studio.gui  # noqa: F401 (removes PySide6's import hook, which slows every later import)
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +51,10 @@ def run_config(tmp_path, tiny_model):
         ).changed(changes)
 
     return make
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Jobs collect garbage often, and the imported libraries would be most of that work.
 
 
 def pytest_runtest_setup(item):

@@ -96,6 +96,17 @@ def _common_start(a: np.ndarray, b: np.ndarray) -> int:
     return int(differing[0]) if len(differing) else length
 
 
+def shared_starts(rows: Sequence[np.ndarray]) -> list[int]:
+    """How many tokens each sequence takes from the one before."""
+    shared = [0, *map(_common_start, rows, rows[1:])]
+    return shared if sum(shared) >= _WORTH_SHARING * sum(map(len, rows)) else [0] * len(rows)
+
+
+def _filler(tokens: int) -> int:
+    """cuBLAS plans each new size of product afresh, which costs more than a few unlabelled tokens do."""
+    return -tokens % max(32, 2 ** tokens.bit_length() // 32)
+
+
 def collate(items: Sequence[Item], device: torch.device, *, joined: bool) -> Batch:
     sequences: list[Tokens] = [sequence for item in items for sequence in item]
     predictors = [np.flatnonzero(sequence.trained[1:]) for sequence in sequences]
@@ -110,9 +121,9 @@ def collate(items: Sequence[Item], device: torch.device, *, joined: bool) -> Bat
 
     layout = mask = None
     if joined:
-        shared = [0, *map(_common_start, inputs, inputs[1:])]
-        if sum(shared) < _WORTH_SHARING * sum(lengths):
-            shared = [0] * len(inputs)
+        shared = shared_starts(inputs)
+        if device.type == "cuda" and (filler := _filler(sum(lengths) - sum(shared))):
+            inputs, lengths, shared = [*inputs, np.zeros(filler, int)], [*lengths, filler], [*shared, 0]
         own = [length - start for length, start in zip(lengths, shared, strict=True)]
         bounds = np.cumsum([0, *own], dtype=np.int32)
         slots = [np.arange(bounds[1])]
@@ -136,7 +147,7 @@ def collate(items: Sequence[Item], device: torch.device, *, joined: bool) -> Bat
         positions=positions,
         layout=layout,
         mask=mask,
-        picks=send([row[places] for row, places in zip(slots, predictors, strict=True)]),
+        picks=send([row[places] for row, places in zip(slots, predictors, strict=False)]),
         targets=send([s.ids[places + 1] for s, places in zip(sequences, predictors, strict=True)]),
         owners=send([np.repeat(np.arange(len(sequences)), counts)]),
         counts=send([counts]),

@@ -1,6 +1,7 @@
 """Choosing the torch device and number format, and measuring memory."""
 
 from contextlib import AbstractContextManager
+from typing import Literal, cast
 
 import psutil
 import torch
@@ -85,6 +86,14 @@ def memory_available(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     cap = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), cap) - torch.cuda.memory_allocated(device)
+
+
+def describe(device: torch.device) -> devices.Device:
+    """The device as the planner wants it, with the memory that this process can still take."""
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    kind = cast(Literal["cpu", "cuda", "mps"], device.type)
+    free = memory_available(device)
+    return devices.Device(str(device), str(device), kind, free, free, capability=capability)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -14,9 +14,9 @@ from studio.engine.checkpoints import Checkpoints, State, binding_settings
 from studio.engine.hooks import Hook, Session
 from studio.engine.optim import Optimizer
 from studio.engine.passes import Passes
-from studio.engine.schedule import Order, rate_factor
 from studio.errors import Cancelled, StudioError
 from studio.events import Evaluation, Monitor, Paused, RunStarted, Step
+from studio.planning.schedule import Order, piece_sizes, rate_factor
 
 CHECKPOINT_SECONDS = 300
 MAX_SKIPPED_STEPS = 5
@@ -61,7 +61,8 @@ class Loop:
         # A CPU swaps rather than fails, so there the trial would only cost time.
         if self._network.device.type != "cpu":
             self._monitor.progress("Trying the largest batch")
-            self._passes.try_largest(self._order.heaviest(self._passes.lengths))
+            sizes = piece_sizes(self._order.step_tokens(self._passes.lengths), self.state.micro_batch_tokens)
+            self._passes.try_largest(self._order.keys(1 + int(sizes.argmax())))
 
     def run(self) -> bool:
         """Trains to the end and saves the final model, or is stopped, saves a checkpoint and returns False."""

@@ -20,12 +20,14 @@ def loading_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
     )
 
 
-def dense_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+def dense_weight(layer: Any, out: Tensor) -> Tensor:
+    """Writes the layer's weight into `out`."""
     weight = layer.weight
-    if isinstance(layer, bnb.nn.Linear4bit):
-        return bnb.functional.dequantize_4bit(weight.data, weight.quant_state).to(dtype)
-    # In fp32, so that the result is rounded once.
-    return (weight.data * (weight.SCB[:, None] / 127)).to(dtype)
+    if not isinstance(layer, bnb.nn.Linear4bit):
+        return torch.mul(weight.data, weight.SCB[:, None] / 127, out=out)
+    if out.is_cuda and out.dtype == weight.quant_state.dtype:
+        return bnb.functional.dequantize_4bit(weight.data, weight.quant_state, out=out)
+    return out.copy_(bnb.functional.dequantize_4bit(weight.data, weight.quant_state))
 
 
 class _DenseProduct(torch.autograd.Function):
@@ -35,12 +37,14 @@ class _DenseProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, layer: Any) -> Tensor:
         ctx.layer = layer
         return F.linear(
-            x, dense_weight(layer, x.dtype), None if layer.bias is None else layer.bias.to(x.dtype)
+            x,
+            dense_weight(layer, x.new_empty(layer.weight.shape)),
+            None if layer.bias is None else layer.bias.to(x.dtype),
         )
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ dense_weight(ctx.layer, grad.dtype), None
+        return grad @ dense_weight(ctx.layer, grad.new_empty(ctx.layer.weight.shape)), None
 
 
 class Linear8bit(bnb.nn.Linear8bitLt):

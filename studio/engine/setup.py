@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from studio import devices, files
+from studio import files
 from studio.config import RunConfig
 from studio.config.run import NEW_MODEL
 from studio.engine import adapters, hardware, models
+from studio.engine.batches import shared_starts
 from studio.engine.checkpoints import State, require_unchanged
 from studio.engine.corpus import Prepared, prepare
 from studio.engine.encoding import Encoder
@@ -23,6 +25,7 @@ from studio.engine.team import Team
 from studio.engine.tokenizer import load_tokenizer
 from studio.events import Monitor
 from studio.planning import choice
+from studio.planning.schedule import Order
 from studio.planning.shape import Shape
 from studio.runs.folder import RunFolder
 from studio.sources import Source, resolve
@@ -65,6 +68,16 @@ def read_data(config: RunConfig, source: Source, monitor: Monitor) -> tuple[RunC
     return config, encoder, data
 
 
+def shared_share(config: RunConfig, data: Prepared) -> float:
+    """Of the tokens in the fullest steps, which are those that decide memory."""
+    order = Order(len(data.train), config.training)
+    fullest = np.argsort(order.step_tokens(data.train.lengths))[-3:]
+    steps = [
+        [one.ids for key in order.keys(1 + int(step))[:64] for one in data.train[key]] for step in fullest
+    ]
+    return sum(sum(shared_starts(rows)) for rows in steps) / sum(len(ids) for rows in steps for ids in rows)
+
+
 def _resolve_autos(
     config: RunConfig, source: Source, data: Prepared, device: torch.device, team: Team, monitor: Monitor
 ) -> RunConfig:
@@ -80,9 +93,9 @@ def _resolve_autos(
         shape(source),
         data.train.lengths,
         shape(resolve(teacher, monitor, weights=False)) if teacher else None,
+        shared_share(config, data),
     )
-    kind = "cuda" if device.type == "cuda" else "mps" if device.type == "mps" else "cpu"
-    room = devices.Device(str(device), str(device), kind, 0, hardware.memory_available(device))  # type: ignore[arg-type]
+    room = hardware.describe(device)
     dtype = hardware.pick_dtype(settings.precision, device)
     setup = choice.choose(
         work, room, team.size, next(name for name, one in hardware.DTYPES.items() if one == dtype)

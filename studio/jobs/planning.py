@@ -25,10 +25,10 @@ def plan(config: RunConfig, monitor: Monitor | None = None) -> Plan:
     config = config.anchored(Path.cwd())
     with setup.unweighted_source(config, monitor) as source:
         config, _, data = setup.read_data(config, source, monitor)
-    return plan_for(config, data.train.lengths, monitor)
+    return plan_for(config, data.train.lengths, monitor, setup.shared_share(config, data))
 
 
-def plan_for(config: RunConfig, lengths: np.ndarray, monitor: Monitor) -> Plan:
+def plan_for(config: RunConfig, lengths: np.ndarray, monitor: Monitor, shared: float = 0.0) -> Plan:
     """The plan for examples of known `lengths`. It needs torch only to read the header of a GGUF file."""
     teacher, download = None, 0
     if config.objective.kind == "distill" and config.objective.teacher:
@@ -39,7 +39,7 @@ def plan_for(config: RunConfig, lengths: np.ndarray, monitor: Monitor) -> Plan:
         shape, missing = _shape(config.model, config, monitor)
         download += missing
     limit = min(config.data.max_length, shape.context) * (2 if config.objective.uses_pairs else 1)
-    work = Work(config, shape, np.minimum(lengths, limit), teacher)
+    work = Work(config, shape, np.minimum(lengths, limit), teacher, shared)
     usable = [device for device in list_devices() if device.usable]
     device, count = _tightest(config.device, usable)
     chosen = choice.assess(work, device, count)

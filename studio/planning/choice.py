@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from studio.config import RunConfig
 from studio.devices import Device
 from studio.planning import memory
 from studio.planning.memory import Setup
+from studio.planning.schedule import Order, piece_sizes
 from studio.planning.shape import Shape
 from studio.results.plan import DevicePlan, Offer
 
@@ -21,7 +23,7 @@ _ENOUGH_TOKENS = {"cuda": 8192, "mps": 2048, "cpu": 2048}
 # Smaller pieces than this leave a GPU idle for longer than checkpointing takes.
 _TOO_FEW_TOKENS = {"cuda": 1024, "mps": 256, "cpu": 128}
 # The share of a device's peak rate that training reaches, measured on an H100 and on a Xeon.
-_EFFICIENCY = {"cuda": 0.42, "mps": 0.5, "cpu": 0.75}
+_EFFICIENCY = {"cuda": 0.37, "mps": 0.5, "cpu": 0.75}
 _UNFUSED_SPEED = {"cuda": 0.5, "mps": 0.8, "cpu": 0.85}
 _UNKNOWN_PEAK = 5e12
 
@@ -34,6 +36,9 @@ class Work:
     shape: Shape
     lengths: np.ndarray
     teacher: Shape | None = None
+    shared: float = (
+        0.0  # the share of the tokens that repeat the start of another example, and are computed once
+    )
 
     @property
     def steps(self) -> int:
@@ -49,25 +54,18 @@ class Work:
         return int(epochs * self.lengths.sum())
 
     @functools.cached_property
-    def _spread(self) -> tuple[int, int]:
-        """The longest example, and the fullest step to be expected among this many random ones."""
-        count, size = len(self.lengths), min(self.config.training.batch_size, len(self.lengths))
-        deviation = self.lengths.std() * math.sqrt(size * (1 - size / count))
-        rare = 0.85 * math.sqrt(2 * math.log(self.steps))
-        return int(self.lengths.max()), int(self.step_tokens + rare * deviation)
+    def _steps(self) -> np.ndarray:
+        return Order(len(self.lengths), self.config.training).step_tokens(self.lengths)
 
-    def largest_piece(self, limit: int, devices: int = 1) -> int:
-        longest, fullest = self._spread
-        fullest = math.ceil(fullest / devices)
-        pieces = math.ceil(fullest / limit)
-        # Steps are split evenly, so a step just under a multiple of the limit fills its pieces.
-        if math.ceil((2 * self.step_tokens / devices - fullest) / limit) < pieces > 1:
-            return max(longest, limit)
-        return max(longest, math.ceil(fullest / pieces))
+    @functools.cached_property
+    def _longest(self) -> int:
+        return int(self.lengths.max())
 
     def parts(self, setup: Setup, devices: int = 1) -> dict[str, int]:
-        tokens = self.largest_piece(setup.micro_batch_tokens, devices)
-        return memory.estimate(self.shape, self.config, setup, tokens, self.teacher)
+        steps, limit = self._steps / devices, setup.micro_batch_tokens
+        tokens = max(self._longest, piece_sizes(steps, limit).max()) * (1 - self.shared)
+        piece = memory.Piece(int(tokens), self.shared, accumulates=bool(steps.max() > limit))
+        return memory.estimate(self.shape, self.config, setup, piece, self.teacher)
 
 
 def auto_precision(device: Device) -> str:
@@ -101,7 +99,10 @@ def _setups(work: Work, device: Device, devices: int, precision: str) -> Iterato
     shardings = [1] if not may_shard else [devices] if settings.sharding is True else [1, devices]
     for shards in shardings:
         for one in precisions:
-            yield from (Setup(kind, one, limit, checkpointing, shards) for limit, checkpointing in options)
+            flash = auto_precision(device) == "bf16" and one != "fp32" and sys.platform != "win32"
+            yield from (
+                Setup(kind, one, limit, checkpointing, shards, flash) for limit, checkpointing in options
+            )
 
 
 def choose(work: Work, device: Device, devices: int = 1, precision: str | None = None) -> Setup:
@@ -149,7 +150,7 @@ def _seconds(work: Work, setup: Setup, device: Device, devices: int) -> float:
         or "fp32" not in (setup.precision, auto_precision(device))
         else 4
     )
-    return 2 * operations / (rate * devices)
+    return 2 * operations * (1 - work.shared) / (rate * devices)
 
 
 def assess(work: Work, device: Device, devices: int = 1) -> DevicePlan:

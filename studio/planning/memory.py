@@ -25,6 +25,16 @@ class Setup:
     micro_batch_tokens: int
     gradient_checkpointing: bool
     shards: int = 1
+    flash: bool = False
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The largest micro-batch."""
+
+    tokens: int  # in the row
+    shared: float  # the share of its examples' tokens that sharing has kept out of the row
+    accumulates: bool  # Gradients of an earlier one are held meanwhile.
 
 
 def is_fused(shape: Shape, config: RunConfig) -> bool:
@@ -47,10 +57,16 @@ def frozen_bytes(shape: Shape, bits: int, number: int) -> int:
     return int(linear * _BYTES_A_WEIGHT.get(bits, number) + (shape.parameters - linear) * number)
 
 
-def _kept_in_a_block(shape: Shape, config: RunConfig, number: int, fused: bool) -> tuple[int, int]:
+def _kept_in_a_block(
+    shape: Shape, config: RunConfig, setup: Setup, shared: float, fused: bool
+) -> tuple[int, int]:
     """Bytes that a block keeps for its backward pass: for each token, and whatever the tokens."""
     width, query, key, mlp = shape.width, shape.query_width, shape.key_width, shape.mlp_width
-    attention = number * (2 * query + 2 * key)
+    number = 4 if setup.precision == "fp32" else 2
+    # Without flash attention the output is kept twice, and on a GPU each query head gets a copy of its keys.
+    keys = query if setup.device_kind != "cpu" and not setup.flash else key
+    copied = 2 * key if fused and (shared or keys != key) else 0
+    attention = int(number * ((2 if setup.flash else 3) * query + 2 * keys / (1 - shared) + copied))
     head_norms = query + key if shape.family.startswith(("qwen3", "gemma3")) else 0
     adapted = shape.adapted(config.tuning.targets)
     narrow = number * config.tuning.rank * len(adapted)
@@ -58,12 +74,14 @@ def _kept_in_a_block(shape: Shape, config: RunConfig, number: int, fused: bool) 
         return attention + number * (2 * width + 2 * mlp + head_norms) + narrow, 0
     norms = (4 if shape.family.startswith("gemma") else 2) * width + head_norms
     weights = sum(inputs * outputs for inputs, outputs in shape.linears.values())
-    activation = 5 if shape.family == "gpt2" else 4  # tensors of the MLP's width
-    per_token = attention + number * activation * mlp
+    # GPT-2 spells its GELU out, mostly in fp32.
+    per_token = attention + mlp * (12 + 2 * number if shape.family == "gpt2" else 4 * number)
     if config.tuning.kind == "full":
         # Under autocast, each layer keeps its own 16-bit copy of its input and of its weight.
         copies = len(shape.linears) - 2 if number == 2 else 2
-        return per_token + 8 * norms + number * copies * width, 2 * weights if number == 2 else 0
+        return per_token + (
+            4 if shape.family == "gpt2" else 8
+        ) * norms + number * copies * width, 2 * weights if number == 2 else 0
     per_token += 4 * norms + number * 2 * width + narrow
     fixed = 2 * config.tuning.rank * sum(map(sum, adapted)) if number == 2 else 0
     if config.tuning.dropout:
@@ -76,9 +94,10 @@ def _kept_in_a_block(shape: Shape, config: RunConfig, number: int, fused: bool) 
 
 
 def estimate(
-    shape: Shape, config: RunConfig, setup: Setup, tokens: int, teacher: Shape | None = None
+    shape: Shape, config: RunConfig, setup: Setup, piece: Piece, teacher: Shape | None = None
 ) -> dict[str, int]:
-    """Bytes on one device by part, for a micro-batch of `tokens`."""
+    """Bytes on one device by part."""
+    tokens = piece.tokens
     number = 4 if setup.precision == "fp32" else 2
     full, fused = config.tuning.kind == "full", is_fused(shape, config) and setup.shards == 1
     trained = trained_parameters(shape, config)
@@ -92,7 +111,7 @@ def estimate(
             training_state * (1 - spread + spread / setup.shards if full else 1 / setup.shards)
         )
 
-    per_token, fixed = _kept_in_a_block(shape, config, number, fused)
+    per_token, fixed = _kept_in_a_block(shape, config, setup, piece.shared, fused)
     block, stream = tokens * per_token + fixed, tokens * shape.width * (4 if full else number)
     kept = shape.blocks * (stream if setup.gradient_checkpointing else block)
 
@@ -108,9 +127,12 @@ def estimate(
     largest = max(inputs * outputs for inputs, outputs in shape.linears.values())
     if config.tuning.kind == "dora":
         backward += 8 * largest
-    elif config.tuning.base_bits < 16:
-        backward += largest * (2 * number if config.tuning.base_bits == 4 else 4 + 2 * number)
+    elif config.tuning.base_bits < 16:  # the expanded weights; fused, gate and up together
+        backward += largest * number * (2 if fused else 1)
 
+    passing = kept + max(head, backward)
+    if full and not piece.accumulates:  # Gradients appear only as the activations go.
+        passing = max(passing - training_state // 3, 4 * shape.vocabulary * shape.width)
     parts = {
         "Weights": weights,
         "Gradients and optimizer": training_state,

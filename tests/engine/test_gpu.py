@@ -33,17 +33,18 @@ def test_the_gpu_is_listed_as_torch_sees_it():
 def test_triton_kernels_equal_torch(dtype):
     def outputs(ops):
         torch.manual_seed(0)
-        x, grad, plus, gate, up = torch.randn(5, 37, 2304, device="cuda").to(dtype)
+        x, grad, plus = torch.randn(3, 37, 2304, device="cuda").to(dtype)
+        gate_up = torch.randn(37, 4608, device="cuda").to(dtype)
         weight, logits = x[0].clone(), 5 * torch.randn(37, 20_003, device="cuda").to(dtype)
         heads, (cos, sin) = (
             x[:, :240].reshape(37, 3, 80).clone(),
             torch.randn(2, 37, 40, device="cuda").to(dtype),
         )
         found = [ops.rms_norm(x, weight, 1e-6), ops.rms_norm_backward_(grad.clone(), x, weight, 1e-6, plus)]
-        found += [ops.swiglu(gate, up), ops.logprob_(logits, torch.arange(37, device="cuda") * 541)]
-        ops.rotate_(heads, cos, sin, -1.0)
-        ops.swiglu_backward_(grad, gate, up)
-        return [*found, heads, grad, gate, up, logits]
+        found += [ops.swiglu(gate_up), ops.logprob_(logits, torch.arange(37, device="cuda") * 541)]
+        ops.rotate_(heads[:, :2], cos, sin, -1.0)
+        ops.swiglu_backward_(grad, gate_up)
+        return [*found, heads, grad, gate_up, logits]
 
     triton = ops_for(torch.device("cuda", 0))
     assert triton.name == "Triton"

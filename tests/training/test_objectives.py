@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 from studio.config import TrainingConfig
 from studio.engine.objectives.dpo import dpo_loss
 from studio.engine.objectives.orpo import log_odds
-from studio.engine.schedule import Order, rate_factor
+from studio.planning.schedule import Order, rate_factor
 from tests import tiny
 from tests.engine import plain
 from tests.training.runs import column, train, weights

@@ -19,7 +19,7 @@ def ops_for(device: torch.device) -> Ops:
         from studio.engine.kernels.triton_ops import TritonOps
 
         ops = TritonOps()
-        ops.swiglu(*torch.ones(2, 16, 16, device=device, dtype=torch.bfloat16))
+        ops.swiglu(torch.ones(16, 32, device=device, dtype=torch.bfloat16))
         return ops
     except Exception:  # Triton fails in as many ways as it has parts.
         return Ops()

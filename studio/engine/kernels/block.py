@@ -34,8 +34,7 @@ class Block:
     def __init__(self, layer: Any, ops: Ops, dtype: torch.dtype) -> None:
         attn = layer.self_attn
         self.ops = ops
-        self.groups = [Projections(layers, dtype) for layers in linear_layers(layer)]
-        self.qkv, self.out, self.gate_up, self.down = self.groups
+        self.qkv, self.out, self.gate_up, self.down = (Projections(g, dtype) for g in linear_layers(layer))
         self.first_norm, self.second_norm = (
             _norm(layer.input_layernorm),
             _norm(layer.post_attention_layernorm),
@@ -63,76 +62,82 @@ class _BeforeAttention(torch.autograd.Function):
     def forward(
         ctx: Any, block: Block, x: Tensor, cos: Tensor, sin: Tensor, *_: Tensor
     ) -> tuple[Tensor, ...]:
-        ops = block.ops
+        ops, counts = block.ops, [width // block.head_size for width in block.qkv.widths]
         normed = ops.rms_norm(x, *block.first_norm)
         narrow = block.qkv.narrow(normed)
-        q, k, v = (t.view(len(x), -1, block.head_size) for t in block.qkv.forward(normed, narrow))
+        heads = block.qkv.forward(normed, narrow).view(len(x), -1, block.head_size)
+        parts, unnormed = heads.split_with_sizes(counts, 1), []
+        for part, norm in zip(parts, block.head_norms, strict=False):
+            unnormed.append(part.clone(memory_format=torch.contiguous_format))
+            part.copy_(ops.rms_norm(unnormed[-1], *norm))
+        ops.rotate_(heads[:, : -counts[2]], cos, sin, 1.0)
         ctx.block = block
-        ctx.save_for_backward(x, cos, sin, narrow, *((q, k) if block.head_norms else ()))
-        if block.head_norms:
-            q, k = (ops.rms_norm(t, *norm) for t, norm in zip((q, k), block.head_norms, strict=True))
-        ops.rotate_(q, cos, sin, 1.0)
-        ops.rotate_(k, cos, sin, 1.0)
-        return x, q, k, v
+        ctx.save_for_backward(x, cos, sin, narrow, *unnormed)
+        return x, *parts
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, residual: Tensor, *incoming: Tensor) -> tuple[Tensor | None, ...]:
         block, ops = ctx.block, ctx.block.ops
         x, cos, sin, narrow, *unnormed = ctx.saved_tensors
-        grads = [grad.contiguous() for grad in incoming]
-        for n in range(2):
-            ops.rotate_(grads[n], cos, sin, -1.0)
-            if unnormed:
-                grads[n] = ops.rms_norm_backward_(grads[n], unnormed[n], *block.head_norms[n], None)
-        grads = [grad.flatten(1) for grad in grads]
-        narrow_grad = block.qkv.narrow_backward(grads)
-        found = block.qkv.parameter_grads(ops.rms_norm(x, *block.first_norm), narrow, grads, narrow_grad)
-        grad = None
-        if ctx.needs_input_grad[1]:
-            grad = block.qkv.input_grad(grads, narrow_grad)
-            grad = ops.rms_norm_backward_(grad, x, *block.first_norm, residual.contiguous())
-        return None, grad, None, None, *found
+        heads, counts = torch.cat(incoming, 1), [part.shape[1] for part in incoming]
+        ops.rotate_(heads[:, : -counts[2]], cos, sin, -1.0)
+        for part, before, norm in zip(
+            heads.split_with_sizes(counts, 1), unnormed, block.head_norms, strict=False
+        ):
+            part.copy_(ops.rms_norm_backward_(part.contiguous(), before, *norm, None))
+        grad = heads.flatten(1)
+        narrow_grad = block.qkv.narrow_backward(grad)
+        found = block.qkv.parameter_grads(ops.rms_norm(x, *block.first_norm), narrow, grad, narrow_grad)
+        if not ctx.needs_input_grad[1]:  # the first block, above frozen embeddings
+            return None, None, None, None, *found
+        grad = block.qkv.input_grad(grad, narrow_grad)
+        return (
+            None,
+            ops.rms_norm_backward_(grad, x, *block.first_norm, residual.contiguous()),
+            None,
+            None,
+            *found,
+        )
 
 
 class _AfterAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: Block, x: Tensor, mixed: Tensor, *_: Tensor) -> Tensor:
         narrow_out = block.out.narrow(mixed)
-        x = block.out.forward(mixed, narrow_out)[0].add_(x)
+        x = block.out.forward(mixed, narrow_out).add_(x)
         normed = block.ops.rms_norm(x, *block.second_norm)
         narrow_in = block.gate_up.narrow(normed)
-        gate, up = block.gate_up.forward(normed, narrow_in)
-        gated = block.ops.swiglu(gate, up)
+        gate_up = block.gate_up.forward(normed, narrow_in)
+        gated = block.ops.swiglu(gate_up)
         narrow_down = block.down.narrow(gated)
         ctx.block = block
-        ctx.save_for_backward(mixed, x, gate, up, narrow_out, narrow_in, narrow_down)
+        ctx.save_for_backward(mixed, x, gate_up, narrow_out, narrow_in, narrow_down)
         if block.replaying:  # Only the saved tensors are wanted, so the last product is left out.
             return torch.empty_like(x)
-        return block.down.forward(gated, narrow_down)[0].add_(x)
+        return block.down.forward(gated, narrow_down).add_(x)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         block, ops = ctx.block, ctx.block.ops
-        mixed, x, gate, up, narrow_out, narrow_in, narrow_down = ctx.saved_tensors
+        mixed, x, gate_up, narrow_out, narrow_in, narrow_down = ctx.saved_tensors
         grad = grad.contiguous()
 
-        narrow_grad = block.down.narrow_backward([grad])
-        gated = block.down.input_grad([grad], narrow_grad)
-        ops.swiglu_backward_(gated, gate, up)
-        of_down = block.down.parameter_grads(gated, narrow_down, [grad], narrow_grad)
+        narrow_grad = block.down.narrow_backward(grad)
+        gated = block.down.input_grad(grad, narrow_grad)
+        ops.swiglu_backward_(gated, gate_up)  # From here on, `gate_up` holds its own gradient.
+        of_down = block.down.parameter_grads(gated, narrow_down, grad, narrow_grad)
         del gated
 
-        grads = [gate, up]
-        narrow_grad = block.gate_up.narrow_backward(grads)
+        narrow_grad = block.gate_up.narrow_backward(gate_up)
         of_gate_up = block.gate_up.parameter_grads(
-            ops.rms_norm(x, *block.second_norm), narrow_in, grads, narrow_grad
+            ops.rms_norm(x, *block.second_norm), narrow_in, gate_up, narrow_grad
         )
         grad = ops.rms_norm_backward_(
-            block.gate_up.input_grad(grads, narrow_grad), x, *block.second_norm, grad
+            block.gate_up.input_grad(gate_up, narrow_grad), x, *block.second_norm, grad
         )
 
-        narrow_grad = block.out.narrow_backward([grad])
-        of_out = block.out.parameter_grads(mixed, narrow_out, [grad], narrow_grad)
-        return None, grad, block.out.input_grad([grad], narrow_grad), *of_out, *of_gate_up, *of_down
+        narrow_grad = block.out.narrow_backward(grad)
+        of_out = block.out.parameter_grads(mixed, narrow_out, grad, narrow_grad)
+        return None, grad, block.out.input_grad(grad, narrow_grad), *of_out, *of_gate_up, *of_down

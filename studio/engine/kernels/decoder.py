@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from studio.engine.batches import Batch
 from studio.engine.kernels.block import Block, linear_layers
 from studio.engine.kernels.ops import Ops
-from studio.engine.kernels.projections import is_ordinary
+from studio.engine.kernels.projections import can_stack
 from studio.planning.shape import FUSED_FAMILIES
 
 
@@ -25,7 +25,7 @@ def can_fuse(decoder: Any, dtype: torch.dtype) -> bool:
         return False
     norms = [p for name, p in decoder.named_parameters() if name.endswith("norm.weight")]
     return all(p.dtype == dtype and not p.requires_grad for p in norms) and all(
-        is_ordinary(linear) for layer in decoder.layers for group in linear_layers(layer) for linear in group
+        can_stack(group) for layer in decoder.layers for group in linear_layers(layer)
     )
 
 
@@ -42,22 +42,18 @@ class FusedDecoder:
     def __init__(self, decoder: Any, ops: Ops, dtype: torch.dtype) -> None:
         self._decoder, self._dtype = decoder, dtype
         self._blocks = [Block(layer, ops, dtype) for layer in decoder.layers]
-        groups = [group for block in self._blocks for group in block.groups]
-        self._parameters = [parameter for group in groups for parameter in group.parameters]
-        self._copies = [copy for group in groups for copy in group.copies]
 
     def __call__(self, batch: Batch, checkpointing: bool) -> Tensor:
         """The last hidden states of the places that predict a labelled token."""
         assert batch.layout is not None
-        if self._copies:
-            with torch.no_grad():
-                torch._foreach_copy_(self._copies, self._parameters)
         x = self._decoder.embed_tokens(batch.ids[0]).to(self._dtype)
         cos, sin = (
             t[0].chunk(2, dim=-1)[0].contiguous() for t in self._decoder.rotary_emb(x, batch.positions)
         )
+        # On a GPU, products of yet another size would cost more than the rows that they leave out.
+        narrowed = None if x.is_cuda else self._blocks[-1]
         for block in self._blocks:
-            arguments = x, cos, sin, batch.layout, batch.picks if block is self._blocks[-1] else None
+            arguments = x, cos, sin, batch.layout, batch.picks if block is narrowed else None
             if checkpointing and torch.is_grad_enabled():
                 x = checkpoint(
                     block,
@@ -68,4 +64,4 @@ class FusedDecoder:
                 )
             else:
                 x = block(*arguments)
-        return self._decoder.norm(x)
+        return self._decoder.norm(x if narrowed else x.index_select(0, batch.picks))

@@ -34,11 +34,13 @@ class Ops:
         second.mul_(cos).addcmul_(first, sin, value=sign)
         first.copy_(rotated)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, 1)
         return F.silu(gate).mul_(up)
 
-    def swiglu_backward_(self, grad: Tensor, gate: Tensor, up: Tensor) -> None:
-        """Leaves the gradients in `gate` and `up`, and in `grad` the forward result, which was not kept."""
+    def swiglu_backward_(self, grad: Tensor, gate_up: Tensor) -> None:
+        """Leaves the gradient in `gate_up`, and in `grad` the forward result, which was not kept."""
+        gate, up = gate_up.chunk(2, 1)
         activated = F.silu(gate)
         torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate)
         result = activated * up

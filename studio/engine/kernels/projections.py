@@ -8,9 +8,13 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 
-def is_ordinary(layer: Any) -> bool:
+def _base(layer: Any) -> Any:
+    return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
+
+
+def _is_ordinary(layer: Any) -> bool:
     """Whether the layer is a frozen linear one, bare or with nothing but plain LoRA on it."""
-    base = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
+    base = _base(layer)
     if any("forward" in vars(one) or one._forward_hooks or one._forward_pre_hooks for one in (layer, base)):
         return False
     known = type(base) is nn.Linear or type(base).__name__ in ("Linear4bit", "Linear8bit")
@@ -24,82 +28,93 @@ def is_ordinary(layer: Any) -> bool:
     )
 
 
-def _weight(base: Any, dtype: torch.dtype) -> Tensor:
-    if type(base) is nn.Linear:
-        return base.weight
-    from studio.engine.quantized import dense_weight
-
-    return dense_weight(base, dtype)
+def can_stack(layers: Sequence[Any]) -> bool:
+    bases = [_base(layer) for layer in layers]
+    return all(map(_is_ordinary, layers)) and len({(type(base), base.bias is None) for base in bases}) == 1
 
 
 def _product32(a: Tensor, b: Tensor) -> Tensor:
-    return (
-        torch.mm(a, b, out_dtype=torch.float32) if a.is_cuda and a.dtype != torch.float32 else (a @ b).float()
-    )
+    if a.is_cuda and a.dtype != torch.float32:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return (a @ b).float()
 
 
 class Projections:
-    """The layers' A matrices are stacked, so that one product serves them all. Each output starts as the
-    adapter's part, and the frozen product is added to it as it is computed, which saves a pass over it."""
+    """Several layers run as one: their weights and A matrices stacked, their B matrices along a diagonal.
+
+    A product costs the processor about as long to launch as a small one takes the GPU, so fewer is faster.
+    """
 
     def __init__(self, layers: Sequence[Any], dtype: torch.dtype) -> None:
-        self._bases = [layer.get_base_layer() if isinstance(layer, LoraLayer) else layer for layer in layers]
-        adapted = {n: layer for n, layer in enumerate(layers) if isinstance(layer, LoraLayer)}
-        downs = [layer.lora_A["default"].weight for layer in adapted.values()]
-        ups = [layer.lora_B["default"].weight for layer in adapted.values()]
-        self.parameters: list[Tensor] = [*downs, *ups]
-        self._places = list(adapted)
-        self._ranks = [len(down) for down in downs]
-        # Working copies in the compute type, which the decoder refreshes before each pass.
-        self.copies: list[Tensor] = []
-        if adapted:
-            self._down = torch.cat([down.detach() for down in downs]).to(dtype)
-            self._ups = [torch.empty_like(up, dtype=dtype) for up in ups]
-            self.copies = [*self._down.split(self._ranks), *self._ups]
-            scales = [
-                layer.scaling["default"] for layer in adapted.values() for _ in range(layer.r["default"])
-            ]
-            self._scales = torch.tensor(scales, device=self._down.device)
+        self._bases = [_base(layer) for layer in layers]
+        first = self._bases[0]
+        self.widths: list[int] = [base.out_features for base in self._bases]
+        self._stacked = self._stack() if type(first) is nn.Linear else None
+        self._bias = None if first.bias is None else torch.cat([base.bias for base in self._bases]).to(dtype)
+
+        self._downs: list[Tensor] = []
+        self._ups: list[tuple[Tensor, float, tuple[slice, slice]]] = []  # B, its scale, its place in `_up`
+        row = rank = 0
+        for layer, width in zip(layers, self.widths, strict=True):
+            if isinstance(layer, LoraLayer):
+                place = slice(row, row + width), slice(rank, rank := rank + layer.r["default"])
+                self._downs.append(layer.lora_A["default"].weight)
+                self._ups.append((layer.lora_B["default"].weight, layer.scaling["default"], place))
+            row += width
+        self.parameters = [*self._downs, *(up for up, _, _ in self._ups)]
+        # Working copies of the fp32 parameters.
+        self._down = torch.zeros(rank, first.in_features, dtype=dtype, device=first.weight.device)
+        self._up = self._down.new_zeros(row, rank)
+        self._ranks = [len(down) for down in self._downs]
+        self._down_parts = list(self._down.split(self._ranks)) if rank else []
+        self._up_parts = [self._up[place] for _, _, place in self._ups]
+
+    def _stack(self) -> Tensor:
+        """The layers keep working, on views of the stack, so no weight is held twice."""
+        if len(self._bases) == 1:
+            return self._bases[0].weight.detach()
+        stacked = torch.cat([base.weight.detach() for base in self._bases])
+        for base, part in zip(self._bases, stacked.split(self.widths), strict=True):
+            base.weight.data = part
+        return stacked
+
+    def _weight(self) -> Tensor:
+        if self._stacked is not None:
+            return self._stacked
+        from studio.engine.quantized import dense_weight
+
+        stacked = self._down.new_empty(sum(self.widths), self._down.shape[1])
+        for base, part in zip(self._bases, stacked.split(self.widths), strict=True):
+            dense_weight(base, part)
+        return stacked
 
     def narrow(self, x: Tensor) -> Tensor | None:
-        """The adapters' low-rank activations: all that the backward pass needs besides `x`."""
-        return (x @ self._down.T).mul_(self._scales) if self._places else None
-
-    def forward(self, x: Tensor, narrow: Tensor | None) -> list[Tensor]:
-        parts = {}
-        if narrow is not None:
-            parts = dict(
-                zip(self._places, zip(narrow.split(self._ranks, 1), self._ups, strict=True), strict=True)
-            )
-        outputs = []
-        for n, base in enumerate(self._bases):
-            weight = _weight(base, x.dtype).T
-            y = (parts[n][0] @ parts[n][1].T).addmm_(x, weight) if n in parts else x @ weight
-            outputs.append(y if base.bias is None else y.add_(base.bias))
-        return outputs
-
-    def narrow_backward(self, grads: Sequence[Tensor]) -> Tensor | None:
-        if not self._places:
+        """Begins a pass. Returns the low-rank activations: all that the backward pass needs besides `x`."""
+        if not self._downs:
             return None
-        parts = [grads[n] @ up for n, up in zip(self._places, self._ups, strict=True)]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).mul_(self._scales)
+        torch._foreach_copy_(self._down_parts, self._downs)
+        for (up, scale, _), part in zip(self._ups, self._up_parts, strict=True):
+            torch.mul(up, scale, out=part)
+        return x @ self._down.T
 
-    def input_grad(self, grads: Sequence[Tensor], narrow_grad: Tensor | None) -> Tensor:
-        total = None if narrow_grad is None else narrow_grad @ self._down
-        for base, grad in zip(self._bases, grads, strict=True):
-            weight = _weight(base, grad.dtype)
-            total = grad @ weight if total is None else total.addmm_(grad, weight)
-        assert total is not None
-        return total
+    def forward(self, x: Tensor, narrow: Tensor | None) -> Tensor:
+        # The frozen product is added to the adapter's part as it is computed, which saves a pass over it.
+        weight = self._weight().T
+        y = x @ weight if narrow is None else (narrow @ self._up.T).addmm_(x, weight)
+        return y if self._bias is None else y.add_(self._bias)
+
+    def narrow_backward(self, grad: Tensor) -> Tensor | None:
+        return grad @ self._up if self._downs else None
+
+    def input_grad(self, grad: Tensor, narrow_grad: Tensor | None) -> Tensor:
+        weight = self._weight()
+        return grad @ weight if narrow_grad is None else (narrow_grad @ self._down).addmm_(grad, weight)
 
     def parameter_grads(
-        self, x: Tensor, narrow: Tensor | None, grads: Sequence[Tensor], narrow_grad: Tensor | None
+        self, x: Tensor, narrow: Tensor | None, grad: Tensor, narrow_grad: Tensor | None
     ) -> list[Tensor]:
         """In the order of `parameters`."""
         if narrow is None or narrow_grad is None:
             return []
-        ups = [
-            _product32(grads[n].T, part)
-            for n, part in zip(self._places, narrow.split(self._ranks, 1), strict=True)
-        ]
-        return [*_product32(narrow_grad.T, x).split(self._ranks), *ups]
+        downs, ups = _product32(narrow_grad.T, x), _product32(grad.T, narrow)
+        return [*downs.split_with_sizes(self._ranks), *(ups[place] * scale for _, scale, place in self._ups)]

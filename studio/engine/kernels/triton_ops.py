@@ -53,6 +53,7 @@ def _rotate(
     cos: tl.tensor,
     sin: tl.tensor,
     sign: float,
+    stride: tl.constexpr,
     heads: tl.constexpr,
     half: tl.constexpr,
     head_block: tl.constexpr,
@@ -60,7 +61,7 @@ def _rotate(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head, column = tl.arange(0, head_block)[:, None], tl.arange(0, block)[None, :]
-    inside, at = (head < heads) & (column < half), x + (token * heads + head) * 2 * half + column
+    inside, at = (head < heads) & (column < half), x + token * stride + head * 2 * half + column
     c = tl.load(cos + token * half + column, column < half).to(tl.float32)
     s = tl.load(sin + token * half + column, column < half).to(tl.float32) * sign
     first, second = tl.load(at, inside).to(tl.float32), tl.load(at + half, inside).to(tl.float32)
@@ -69,25 +70,23 @@ def _rotate(
 
 
 @triton.jit
-def _swiglu(gate: tl.tensor, up: tl.tensor, out: tl.tensor, width: tl.constexpr, span: tl.constexpr) -> None:
-    columns = tl.program_id(1) * span + tl.arange(0, span)
-    inside, at = columns < width, tl.program_id(0).to(tl.int64) * width + columns
-    g = tl.load(gate + at, inside).to(tl.float32)
-    tl.store(out + at, g * tl.sigmoid(g) * tl.load(up + at, inside), inside)
+def _swiglu(gate_up: tl.tensor, out: tl.tensor, width: tl.constexpr, span: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * span + tl.arange(0, span)
+    inside, gate = columns < width, gate_up + 2 * row + columns
+    g = tl.load(gate, inside).to(tl.float32)
+    tl.store(out + row + columns, g * tl.sigmoid(g) * tl.load(gate + width, inside), inside)
 
 
 @triton.jit
-def _swiglu_backward(
-    grad: tl.tensor, gate: tl.tensor, up: tl.tensor, width: tl.constexpr, span: tl.constexpr
-) -> None:
-    columns = tl.program_id(1) * span + tl.arange(0, span)
-    inside, at = columns < width, tl.program_id(0).to(tl.int64) * width + columns
-    slope = tl.load(grad + at, inside).to(tl.float32)
-    g, u = tl.load(gate + at, inside).to(tl.float32), tl.load(up + at, inside).to(tl.float32)
+def _swiglu_backward(grad: tl.tensor, gate_up: tl.tensor, width: tl.constexpr, span: tl.constexpr) -> None:
+    row, columns = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * span + tl.arange(0, span)
+    inside, gate = columns < width, gate_up + 2 * row + columns
+    slope = tl.load(grad + row + columns, inside).to(tl.float32)
+    g, u = tl.load(gate, inside).to(tl.float32), tl.load(gate + width, inside).to(tl.float32)
     sigmoid = tl.sigmoid(g)
-    tl.store(gate + at, slope * u * sigmoid * (1 + g * (1 - sigmoid)), inside)
-    tl.store(up + at, slope * g * sigmoid, inside)
-    tl.store(grad + at, g * sigmoid * u, inside)
+    tl.store(gate, slope * u * sigmoid * (1 + g * (1 - sigmoid)), inside)
+    tl.store(gate + width, slope * g * sigmoid, inside)
+    tl.store(grad + row + columns, g * sigmoid * u, inside)
 
 
 @triton.jit
@@ -121,7 +120,7 @@ def _row(width: int) -> dict[str, int]:
 
 
 class TritonOps(Ops):
-    """Every tensor must be contiguous."""
+    """Every tensor must be contiguous, except that `rotate_` takes a slice of the heads."""
 
     name = "Triton"
 
@@ -142,17 +141,18 @@ class TritonOps(Ops):
     def rotate_(self, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> None:
         tokens, heads, size = x.shape
         _rotate[(tokens,)](
-            x, cos, sin, sign, heads, size // 2, _row(heads)["block"], _row(size // 2)["block"]
+            x, cos, sin, sign, x.stride(0), heads, size // 2, _row(heads)["block"], _row(size // 2)["block"]
         )
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        out, (tokens, width) = torch.empty_like(gate), gate.shape
-        _swiglu[(tokens, -(-width // _SPAN))](gate, up, out, width, _SPAN)
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        tokens, width = len(gate_up), gate_up.shape[1] // 2
+        out = gate_up.new_empty(tokens, width)
+        _swiglu[(tokens, -(-width // _SPAN))](gate_up, out, width, _SPAN)
         return out
 
-    def swiglu_backward_(self, grad: Tensor, gate: Tensor, up: Tensor) -> None:
-        tokens, width = gate.shape
-        _swiglu_backward[(tokens, -(-width // _SPAN))](grad, gate, up, width, _SPAN)
+    def swiglu_backward_(self, grad: Tensor, gate_up: Tensor) -> None:
+        tokens, width = grad.shape
+        _swiglu_backward[(tokens, -(-width // _SPAN))](grad, gate_up, width, _SPAN)
 
     def logprob_(self, logits: Tensor, targets: Tensor) -> Tensor:
         out = logits.new_empty(len(targets), dtype=torch.float32)

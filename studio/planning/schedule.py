@@ -46,8 +46,13 @@ class Order:
         """The batches that bring each example that the run uses for the first time."""
         return map(self.keys, range(1, min(self.total_steps, self.steps_per_epoch) + 1))
 
-    def heaviest(self, lengths: np.ndarray) -> list[int]:
-        """The batch with the most tokens. A long run is judged by its first 5,000 steps."""
-        return max(
-            map(self.keys, range(1, min(self.total_steps, 5000) + 1)), key=lambda keys: lengths[keys].sum()
+    def step_tokens(self, lengths: np.ndarray) -> np.ndarray:
+        """The tokens of each step. A long run is judged by its first 5,000 steps."""
+        return np.array(
+            [lengths[self.keys(step)].sum() for step in range(1, min(self.total_steps, 5000) + 1)]
         )
+
+
+def piece_sizes(step_tokens: np.ndarray, limit: int) -> np.ndarray:
+    """The size of each step's micro-batches. Steps are split evenly, so the fullest step may not have the largest."""
+    return np.ceil(step_tokens / np.ceil(step_tokens / limit))

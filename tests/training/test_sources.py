@@ -1,0 +1,163 @@
+"""Each kind of SOURCE, and the Hub's refusals from a stand-in on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from studio.engine.models import load_model
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.sources import local_models, resolve
+from tests import tiny
+from tests.training.runs import column, train
+
+IDS = torch.tensor([[5, 9, 40, 7, 100]])
+
+
+def logits(name):
+    return load_model(resolve(str(name), Monitor()), torch.device("cpu"), torch.float32, Monitor())(
+        IDS
+    ).logits
+
+
+def test_sharded_and_single_files_load(tmp_path):
+    model = tiny.model()
+    model.save_pretrained(tmp_path / "sharded", max_shard_size="100KB")
+    model.save_pretrained(tmp_path / "single")
+    renamed = (tmp_path / "single/model.safetensors").rename(tmp_path / "single/mine.safetensors")
+    shards = sorted((tmp_path / "sharded").glob("*.safetensors"))
+    for name in (tmp_path / "sharded", shards[1], renamed):
+        torch.testing.assert_close(logits(name), model(IDS).logits, atol=1e-5, rtol=1e-4)
+    shards[0].unlink()
+    with pytest.raises(StudioError, match=shards[0].name):
+        logits(tmp_path / "sharded")
+
+
+def test_a_run_on_a_run_survives_moving_both(run_config, tmp_path):
+    first = train(run_config, tmp_path / "runs/first", {"tuning.kind": "full"})
+    second = train(run_config, tmp_path / "runs/second", {"model": str(first)})
+    stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(first / "final"), second / "final")
+    expected = stock(IDS).logits
+    moved = (tmp_path / "runs").rename(tmp_path / "elsewhere")
+    for name in (
+        "second",
+        "second/final",
+        "second/checkpoints/step-4",
+        "second/final/adapter_model.safetensors",
+    ):
+        torch.testing.assert_close(logits(moved / name), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_an_end_of_turn_that_the_base_never_used_is_trained(tied, run_config, tmp_path):
+    base = tiny.save(tmp_path / "base", eos_token_id=0, tie_word_embeddings=tied)
+    run = train(run_config, tmp_path / "run", {"model": str(base), "training.checkpoint_every": 2})
+    before = AutoModelForCausalLM.from_pretrained(base).lm_head.weight
+    merged = load_model(resolve(str(run), Monitor()), torch.device("cpu"), torch.float32, Monitor())
+    assert (merged.lm_head.weight != before).any(1).nonzero().flatten().tolist() == [2]
+    assert 2 in merged.generation_config.eos_token_id
+
+
+def test_another_tokenizer_is_used_and_saved(run_config, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["colour is box"])
+    tokenizer.backend_tokenizer.save(str(tmp_path / "tokenizer.json"))
+    own = train(run_config, tmp_path / "own", {"tuning.kind": "full"})
+    run = train(
+        run_config, tmp_path / "run", {"tuning.kind": "full", "tokenizer": str(tmp_path / "tokenizer.json")}
+    )
+    assert column(run, "tokens")[-1] < column(own, "tokens")[-1]
+    assert "colour is box" in (run / "final/tokenizer.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "can run code"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be loaded"),
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "model.safetensors.index.json").write_text("{}"), "lists no weights"),
+        (shutil.rmtree, "no model at"),
+    ],
+)
+def test_a_bad_folder_is_refused_with_its_cause(damage, message, tiny_model, tmp_path):
+    damage(shutil.copytree(tiny_model, tmp_path / "model"))
+    with pytest.raises(StudioError, match=message):
+        logits(tmp_path / "model")
+
+
+@pytest.fixture
+def hub(tiny_model, tmp_path, monkeypatch):
+    """Serves acme/tiny, refuses acme/gated, and knows nothing else. Yields the files that were fetched."""
+    fetched, commit = [], "a" * 40
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = 404, {"X-Error-Code": "RepoNotFound"}, b"{}"
+            if "acme/gated" in self.path:
+                status, headers = 403, {"X-Error-Code": "GatedRepo"}
+            elif self.path.startswith("/api/models/acme/tiny"):
+                siblings = [
+                    {"rfilename": file.name, "size": file.stat().st_size} for file in tiny_model.iterdir()
+                ]
+                status, headers, body = (
+                    200,
+                    {},
+                    json.dumps({"id": "acme/tiny", "siblings": siblings}).encode(),
+                )
+            elif self.path.startswith("/acme/tiny/resolve/"):
+                body = (tiny_model / (name := self.path.rpartition("/")[2])).read_bytes()
+                status, headers = (
+                    200,
+                    {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'},
+                )
+                fetched.append(name)
+            self.send_response(status)
+            for key, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield fetched
+        server.shutdown()
+
+
+def test_a_hub_model_is_fetched_once_and_weights_only_when_wanted(hub, tiny_model):
+    assert resolve("acme/tiny", Monitor(), weights=False).config()["model_type"] == "llama"
+    assert "tokenizer.json" in hub and "model.safetensors" not in hub
+    assert local_models() == []
+    torch.testing.assert_close(logits("acme/tiny"), logits(tiny_model))
+    hub.clear()
+    assert resolve("https://huggingface.co/acme/tiny", Monitor()).base == "acme/tiny"
+    assert hub == []
+    assert local_models() == [("acme/tiny", (tiny_model / "model.safetensors").stat().st_size)]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("acme/gated", "accept a licence"), ("acme/tinny", "Check the spelling")]
+)
+def test_the_hubs_refusals_say_what_to_do(name, message, hub):
+    with pytest.raises(StudioError, match=message):
+        resolve(name, Monitor())
