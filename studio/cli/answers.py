@@ -9,6 +9,7 @@ from studio.results.evaluation import Verdict
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MAX_CHARACTERS = 400
+_SAMPLES = 3
 
 
 def printable(text: str) -> str:
@@ -34,14 +35,14 @@ def print_answers(prompt: str, answers: Sequence[tuple[str, str | None]]) -> Non
             )
 
 
-def print_verdict(verdict: Verdict, samples: int = 3) -> None:
+def print_verdict(verdict: Verdict) -> None:
     if verdict.base:
         _paragraph(" ".join([f"{verdict.headline}.", *verdict.sentences]))
         print(f"\n{'':<22}{'Base':>10}{'Tuned':>10}")
     for figure in verdict.figures():
         print(f"{figure.label:<22}{f'{figure.base:>10}' if verdict.base else ''}{figure.value:>10}")
     print(verdict.basis)
-    for sample in verdict.samples[:samples]:
+    for sample in verdict.samples[:_SAMPLES]:
         name = "Tuned" if verdict.base else "Answer"
         print_answers(
             sample.prompt,

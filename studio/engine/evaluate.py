@@ -36,6 +36,9 @@ class Exam:
     asked: Sequence[Question]
     short_answers: bool
 
+    def finished(self, marks: "Marks") -> bool:
+        return (len(marks.logprobs), marks.whole_answers) == (len(self.order), len(self.asked))
+
     def as_far_as(self, marks: "Marks") -> "Exam":
         """The part that another model got through in its time."""
         return replace(self, order=self.order[: len(marks.logprobs)], asked=self.asked[: len(marks.answers)])
@@ -65,7 +68,7 @@ def set_exam(corpus: Corpus, *, limit: int | None = None, answers: int | None = 
 
 
 def sit(exam: Exam, network: Network, monitor: Monitor, name: str, loss_s: float, answers_s: float) -> Marks:
-    """Spends about `loss_s` seconds at most on losses, and then `answers_s` on answers."""
+    """Spends about `loss_s` seconds at most on losses, and what is left of them and `answers_s` on answers."""
     marks, deadline = Marks(), time.monotonic() + loss_s
     monitor.progress(f"Measuring {name}", 0, len(exam.order), "examples")
     general = [item for text in _general_text() for item in exam.corpus.encoder.encode(Document(text))]
@@ -78,7 +81,8 @@ def sit(exam: Exam, network: Network, monitor: Monitor, name: str, loss_s: float
         monitor.progress(f"Measuring {name}", group.stop, len(exam.order), "examples")
         if time.monotonic() > deadline:
             break
-    _answer(exam, network, marks, monitor, f"Asking {name}", time.monotonic() + answers_s)
+    start = max(time.monotonic(), deadline if math.isfinite(deadline) else -math.inf)
+    _answer(exam, network, marks, monitor, f"Asking {name}", start + answers_s)
     return marks
 
 

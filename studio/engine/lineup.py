@@ -8,6 +8,7 @@ import torch
 
 from studio.engine import hardware, models
 from studio.engine.compress import constraints
+from studio.errors import StudioError
 from studio.events import Monitor
 from studio.runs.folder import RunFolder
 from studio.sources import Source
@@ -18,6 +19,16 @@ def trained_bits(source: Source) -> int:
     return (
         RunFolder(source.run_dir).config().tuning.base_bits if source.run_dir and source.adapter_dir else 16
     )
+
+
+@contextmanager
+def needing_memory(purpose: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        raise StudioError(f"There is not enough memory to {purpose}.", remedy) from None
 
 
 def _share_weights(sources: Sequence[Source]) -> bool:
@@ -47,7 +58,7 @@ class Lineup:
         for side, source in enumerate(sources):
             if source.adapter_dir and any(self._adapters):
                 self._adapters[side] = f"side{side}"
-                with models._explained(source):
+                with models.explained(source):
                     model.load_adapter(source.adapter_dir, self._adapters[side], torch_device="cpu")
             elif source.adapter_dir:
                 model = models.load_adapter(model, source)

@@ -1,5 +1,6 @@
 """Conversation with one model, or with two that are given the same messages."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,7 +10,7 @@ from studio.config.chat import ChatConfig, SamplingConfig
 from studio.engine import hardware
 from studio.engine.encoding import Encoder
 from studio.engine.generate import generate
-from studio.engine.lineup import Lineup, trained_bits
+from studio.engine.lineup import Lineup, needing_memory, trained_bits
 from studio.engine.tokenizer import load_tokenizer
 from studio.errors import StudioError
 from studio.events import Monitor, Text
@@ -17,6 +18,7 @@ from studio.results.evaluation import Answer
 from studio.sources import resolve
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens: more than a local model holds
+_UNDECODED = re.compile("[\ud800-\udfff]")  # how Python holds the bytes of an argument that is not UTF-8
 
 
 class Chat:
@@ -46,17 +48,20 @@ class Chat:
             raise StudioError("There is no message to answer.", "Give at least one.")
         if sum(len(str(message.get("content"))) for message in messages) > MAX_CHARACTERS:
             raise StudioError(f"The conversation is over {MAX_CHARACTERS:,} characters.", "Shorten it.")
-        answers = []
+        if any(_UNDECODED.search(str(message.get("content"))) for message in messages):
+            raise StudioError("A message is not valid text.", "Give it as UTF-8.")
+        conversation, sampling = [dict(message) for message in messages], sampling or SamplingConfig()
+        answers: list[Answer] = []
         for side, encoder in enumerate(self._encoders):
             if monitor.cancelled:
                 answers.append(Answer("", 0, "cut"))
                 continue
-            prompt = encoder.prompt_ids([dict(message) for message in messages])
-            send = partial(_send, monitor, side)
-            with self._lineup.using(side) as model:
-                answers += generate(
-                    model, encoder, [prompt], sampling or SamplingConfig(), monitor, on_text=send
-                )
+            prompts, send = [encoder.prompt_ids(conversation)], partial(_send, monitor, side)
+            with (
+                self._lineup.using(side) as model,
+                needing_memory("answer", "Start a new chat, or use 4 bits."),
+            ):
+                answers += generate(model, encoder, prompts, sampling, monitor, on_text=send)
         return tuple(answers)
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from studio.engine.checkpoints import read_state
 from studio.engine.corpus import prepare
 from studio.engine.encoding import Encoder
 from studio.engine.generate import context_length
-from studio.engine.lineup import trained_bits
+from studio.engine.lineup import needing_memory, trained_bits
 from studio.engine.network import Network
 from studio.engine.tokenizer import load_tokenizer
 from studio.engine.verdict import conclude
@@ -54,15 +54,10 @@ class _Examiner:
         if len(tokenizer) > len(model.get_input_embeddings().weight) and not source.adapter_dir:
             model.resize_token_embeddings(len(tokenizer))  # as a run with a tokenizer of its own begins
         try:
-            return exams.sit(
-                exam, Network(model, self.dtype), self.monitor, name, self.loss_s, self.answers_s
-            )
-        except RuntimeError as error:
-            if not hardware.is_out_of_memory(error):
-                raise
-            raise StudioError(
-                f"There is not enough memory to measure {source.name}.", "Lower the length limit or the bits."
-            ) from None
+            with needing_memory(f"measure {source.name}", "Use a lower length limit, or 4 bits."):
+                return exams.sit(
+                    exam, Network(model, self.dtype), self.monitor, name, self.loss_s, self.answers_s
+                )
         finally:
             del model
             hardware.release_memory()
@@ -73,7 +68,8 @@ class _Examiner:
         after = self.marks(exam.as_far_as(before), tuned, "the tuned model")
         samples = exams.comparisons(exam, after, before)
         measured = Verdict(exams.scores(exam, after, before), samples, exams.scores(exam, before, after))
-        return measured, exams.gains(before, after)
+        late = not (exam.finished(before) and exam.finished(after))
+        return replace(measured, out_of_time=late), exams.gains(before, after)
 
 
 def _encoder(source: Source, max_length: int, train_on: str, trust: bool) -> Encoder:
@@ -108,11 +104,18 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
     if base:
         return conclude(*examiner.compare(exam, base, source), pairs=dataset.kind == "pairs")
     marks = examiner.marks(exam, source, "the model")
-    return Verdict(exams.scores(exam, marks), exams.comparisons(exam, marks, None))
+    return Verdict(
+        exams.scores(exam, marks), exams.comparisons(exam, marks, None), out_of_time=not exam.finished(marks)
+    )
 
 
-def judge(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> Verdict:
-    """Compares a run's weights with the model it started from, and keeps the verdict in its folder."""
+def judge(
+    run_dir: str | os.PathLike[str], monitor: Monitor | None = None, *, thorough: bool = False
+) -> Verdict:
+    """Compares a run's weights with the model it started from, and keeps the verdict in its folder.
+
+    `thorough` is for a user who has asked for it, and will wait longer than for one that comes unasked.
+    """
     monitor = monitor or Monitor()
     folder = RunFolder(run_dir)
     if not folder.exists():
@@ -130,6 +133,8 @@ def judge(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> Ve
         least, most = VERDICT_SECONDS
         seconds = min(most, max(least, VERDICT_SHARE * steps[-1].elapsed_s if steps else 0))
         seconds = seconds if exam.order else GLIMPSE_SECONDS
+    if thorough:
+        seconds = max(seconds, VERDICT_SECONDS[1])
     device = hardware.pick_device(config.device)
     examiner = _Examiner(
         device,

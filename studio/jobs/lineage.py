@@ -7,13 +7,6 @@ from studio.errors import StudioError
 from studio.runs.folder import RunFolder
 
 
-def run_of(source: str) -> RunFolder | None:
-    """The run that the source is, or is the result or a checkpoint of."""
-    path = Path(source).expanduser().absolute()
-    places = (path, *path.parents[:2]) if path.exists() else ()
-    return next((folder for folder in map(RunFolder, places) if folder.exists()), None)
-
-
 def start_of(run: RunFolder) -> str:
     """The model as the run started."""
     initial = run.path / "initial"  # random weights, which exist nowhere else
@@ -24,7 +17,7 @@ def base_of(source: str) -> str | None:
     """The model to compare a source with, where its files say."""
     folder = Path(source).expanduser()
     try:
-        if run := run_of(source):
+        if run := RunFolder.around(source):
             return start_of(run)
         if (folder / "adapter_config.json").is_file():
             return files.read_json(folder / "adapter_config.json").get("base_model_name_or_path")
@@ -37,7 +30,7 @@ def base_of(source: str) -> str | None:
 def short_name(source: str) -> str:
     name = Path(source).name or source
     try:
-        if run := run_of(source):
+        if run := RunFolder.around(source):
             whole = Path(source).expanduser().absolute() in (run.path, run.final)
             return run.status().name if whole else f"{run.status().name}, {name}"
     except (StudioError, OSError):

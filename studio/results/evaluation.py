@@ -72,6 +72,7 @@ _FIGURES = (
     ("general_loss", "Loss on general text", False, "A clear rise means that the model is forgetting."),
 )  # fmt: skip
 NOTABLE = 0.02  # A change below 2%, or below 2 points of a share, is not called better or worse.
+FORGETTING = 0.1  # the rise of the loss on general text, in nats a token, that is worth a warning
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,15 @@ class Verdict:
     sentences: tuple[str, ...] = ()
     use_step: int | None = None  # the checkpoint to prefer to the final model
     step: int | None = None  # of the run's weights that were measured
+    out_of_time: bool = False
 
     @property
     def basis(self) -> str:
         counts = ((self.scores.examples, "example"), (self.scores.answered, "answer"))
         parts = [f"{count:,} {noun}{'' if count == 1 else 's'}" for count, noun in counts if count]
         when = "" if self.step is None else f" at step {self.step:,}"
-        return f"Measured{when} on {' and '.join(parts) or 'general text'}."
+        limit = ", which is as far as its time allowed" if self.out_of_time else ""
+        return f"Measured{when} on {' and '.join(parts) or 'general text'}{limit}."
 
     def figures(self) -> list[Figure]:
         lines = []
@@ -101,7 +104,8 @@ class Verdict:
             if value is None:
                 continue
             gain = 0.0 if base is None else value - base if share else (base - value) / max(base, 1e-9)
-            change = 1 if gain > NOTABLE else -1 if gain < -NOTABLE else 0
+            notable = FORGETTING / base if base and name == "general_loss" else NOTABLE
+            change = 1 if gain > notable else -1 if gain < -notable else 0
             lines.append(Figure(label, help, _format(base, share), _format(value, share), change))
         return lines
 

@@ -102,6 +102,7 @@ def test_typed_commands_make_files_that_training_reads(tiny_model, adapters, mon
         (["--prompt", " "], "The prompt is empty"),
         (["--prompt", "Hi", "--temperature", "hot"], "temperature cannot be 'hot'"),
         (["--prompt", "Hi", "--top-p", "0"], "top_p cannot be"),
+        (["--prompt", "caf\udce9"], "not valid text"),
         (["--prompt", "x" * 600], "this model holds 512"),
         (["--prompt", "Hi", "--against", "./missing"], "There is no model at ./missing"),
     ],
@@ -109,6 +110,15 @@ def test_typed_commands_make_files_that_training_reads(tiny_model, adapters, mon
 def test_bad_input_is_explained(arguments, message, tiny_model, capsys):
     assert main(["chat", str(tiny_model), *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_running_out_of_memory_is_explained(tiny_model, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("studio.jobs.chatting.generate", fail)
+    assert main(["chat", str(tiny_model), "--prompt", "Hi"]) == 2
+    assert "not enough memory to answer" in capsys.readouterr().err
 
 
 def test_an_answer_cannot_command_the_terminal():
@@ -121,3 +131,10 @@ def test_a_gpu_answers_repeatably(tiny_model, adapters):
         first, second = (chat.reply([user("Hi")], SamplingConfig(seed=1, max_tokens=8)) for _ in range(2))
     assert first == second
     assert first[0] != first[1]
+
+
+@pytest.mark.real
+def test_a_real_model_answers_and_stops():
+    with jobs.Chat(ChatConfig(sources=["HuggingFaceTB/SmolLM2-135M-Instruct"], device="cpu")) as chat:
+        (answer,) = chat.reply([user("What is the capital of Germany?")], GREEDY)
+    assert (answer.text, answer.ending) == ("The capital of Germany is Berlin.", "stop")

@@ -10,6 +10,8 @@ from studio import paths
 from studio.cli.main import main
 from tests import tiny
 
+TOKENIZER = tiny.tokenizer()
+
 
 @pytest.fixture(autouse=True)
 def full_precision(monkeypatch):
@@ -29,7 +31,7 @@ def measure(tmp_path, capsys):
 @torch.no_grad()
 def stock_loss(model, context, answer):
     """The mean loss that transformers gives the answer's tokens, and their number."""
-    context, answer = (tiny.tokenizer().encode(text) for text in (context, answer))
+    context, answer = (TOKENIZER.encode(text) for text in (context, answer))
     labels = torch.tensor([[-100] * len(context) + answer])
     return model(torch.tensor([context + answer]), labels=labels).loss.item(), len(answer) - (not context)
 

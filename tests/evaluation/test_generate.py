@@ -108,3 +108,12 @@ def test_the_narrowest_sampling_is_greedy(narrow, encoder):
     model = tiny.model()
     (answer,) = generate(model, encoder, PROMPTS[:1], SamplingConfig(max_tokens=8, **narrow), Monitor())
     assert answer.text == likeliest(model, encoder, PROMPTS[0], 8)
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"), [("mamba", {"state_size": 4}), ("lfm2", {"layer_types": ["conv", "full_attention"]})]
+)
+def test_recurrent_and_convolutional_models_answer_too(family, shape, encoder):
+    model = tiny.model(family, **shape)
+    answers = generate(model, encoder, PROMPTS[:2], greedy(4), Monitor())
+    assert [answer.text for answer in answers] == [likeliest(model, encoder, one, 4) for one in PROMPTS[:2]]

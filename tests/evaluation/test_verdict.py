@@ -124,6 +124,7 @@ def test_out_of_time_both_models_are_scored_on_the_same_few_examples(run_config,
     assert verdict.scores.tokens == verdict.base.tokens
     assert (verdict.scores.answered, verdict.scores.stop_rate) == (0, None)
     assert verdict.samples[0].answer.endswith("…")
+    assert verdict.basis.endswith("as far as its time allowed.")
 
 
 def test_skipping_the_verdict_leaves_a_finished_run_that_can_be_judged_later(run_config, tmp_path):

@@ -4,7 +4,8 @@ from PySide6.QtWidgets import QLabel
 from studio import jobs
 from studio.events import Samples
 from studio.gui.verdict import SamplesView, VerdictView
-from studio.results.evaluation import Verdict
+from studio.results.evaluation import Scores, Verdict
+from studio.runs.folder import RunFolder
 
 
 @pytest.fixture
@@ -66,3 +67,20 @@ def test_a_run_is_measured_from_its_tab_and_shown_again_from_disk(
     again.show_run(run_dir)
     assert "damaged" in again.banner.text()
     assert again.measure_button.isVisible()
+
+
+def test_an_overfitted_run_offers_its_best_checkpoint(qtbot, shown, worker, run_config):
+    config, scores = run_config(), Scores(1.0, 2.7, None, None, None, 3.0, 10, 100, 0)
+    folder = RunFolder(config.output_dir)
+    folder.create(config)
+    Verdict(scores, (), scores, "overfitted", "It overfitted after step 20", use_step=20).save(folder.path)
+    view = shown(VerdictView(worker))
+    view.show_run(folder.path)
+    for button, signal in (
+        (view.chat_button, view.chat_requested),
+        (view.export_button, view.export_requested),
+    ):
+        assert button.isVisible()
+        with qtbot.waitSignal(signal) as emitted:
+            button.click()
+        assert emitted.args == [str(folder.checkpoint(20))]

@@ -9,11 +9,10 @@ import shlex
 import sys
 
 from studio import jobs, paths
-from studio.cli.answers import print_answers, print_verdict
+from studio.cli.answers import print_answers
 from studio.cli.console import print_run
 from studio.config import RunConfig
 from studio.events import Event, Monitor, Samples, Text
-from studio.results.evaluation import Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +49,6 @@ def run(args: argparse.Namespace, monitor: Monitor) -> int:
             rounds[0].prompts, rounds[0].answers, rounds[-1].answers, strict=True
         ):
             print_answers(prompt, [("Before", before), ("After", after)])
-        print()
-    if verdict := Verdict.load(result.run_dir):
-        print_verdict(verdict, samples=0)
         print()
     print_run(result)
     if result.state == "finished":

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace, monitor: Monitor) -> None:
     else:
         from studio.jobs.evaluation import judge
 
-        verdict = judge(args.source, monitor)
+        verdict = judge(args.source, monitor, thorough=True)
     monitor.emit(Text(""))  # clears the progress line
     if args.json:
         print(_as_json(verdict))

@@ -14,7 +14,7 @@ from studio.gui.widgets.panels import Card
 from studio.jobs import feedback
 from studio.results.evaluation import Answer
 
-_ENDINGS = {"stop": "", "length": ", cut off at the length limit", "cut": ", stopped"}
+_ENDINGS = {"stop": "", "length": ", cut off", "cut": ", stopped"}
 
 
 class AnswerCard(Card):
@@ -29,12 +29,17 @@ class AnswerCard(Card):
         self.copy = Button(on_click=self._copy, role="quiet", icon="copy", tip="Copy")
         self.better = Button("Better", self._pick, role="quiet", icon="thumbs-up", tip="Save as a preference")
         self.correct = Button(
-            "Correct", self._edit, role="quiet", icon="pencil-simple", tip="Write the answer"
+            "Rewrite",
+            self._edit,
+            role="quiet",
+            icon="pencil-simple",
+            tip="Correct this answer, and save it to train on",
         )
         self.discard = Button("Cancel", self.stop_editing, role="quiet")
         self.save = Button("Save correction", self._save)
         self._buttons = self.copy, self.better, self.correct, self.discard, self.save
         heading = row((Label(name, "small", elide=True), 1), self.badge)
+        heading.addStrut(20)  # as tall with a badge as without, so that two answers line up
         super().__init__(heading, self.box, None, row((self.note, 1), *self._buttons, gap=2), gap=6)
         self.body.setContentsMargins(14, 10, 10, 6)
         self._offer()
@@ -92,7 +97,8 @@ class Turn(QWidget):
         bubble = QFrame()
         bubble.setProperty("role", "banner")
         column(TextBox(self.question), on=bubble).setContentsMargins(14, 10, 14, 8)
-        column(row(None, (bubble, 3)), row(*((card, 1) for card in self.cards), gap=12), gap=10, on=self)
+        bubble.setMaximumWidth(self.fontMetrics().size(0, self.question[:4000]).width() + 40)
+        column(row(None, (bubble, 4)), row(*((card, 1) for card in self.cards), gap=12), gap=10, on=self)
 
     @property
     def question(self) -> str:

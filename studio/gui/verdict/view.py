@@ -3,7 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import Qt
+from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QGridLayout, QWidget
 
 from studio.errors import StudioError
@@ -29,10 +29,14 @@ _CHANGES = {1: ("check", "success", "Better"), -1: ("warning", "warning", "Worse
 def _judge(run_dir: Path, monitor: Monitor) -> Verdict:
     from studio.jobs.evaluation import judge
 
-    return judge(run_dir, monitor)
+    return judge(run_dir, monitor, thorough=True)
 
 
 class VerdictView(QWidget):
+    # Each carries the checkpoint that an overfitted run's verdict recommends.
+    chat_requested = Signal(str)
+    export_requested = Signal(str)
+
     def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
         super().__init__(parent)
         self._run_dir = self._measuring = Path()
@@ -47,17 +51,20 @@ class VerdictView(QWidget):
 
         self._icon, self.headline = Icon("question", size=26), Label(role="figure", wrap=True)
         self.sentences = Label(wrap=True, selectable=True)
+        self.chat_button = Button("", lambda: self.chat_requested.emit(self._best()), icon="chats-circle")
+        self.export_button = Button("", lambda: self.export_requested.emit(self._best()), icon="export")
         self.basis = Label(role="small", wrap=True)
         self._figures = QGridLayout(horizontalSpacing=14, verticalSpacing=9)
         self._figures.setColumnStretch(0, 1)
         summary = Card(
             row(self._icon, (self.headline, 1), gap=10),
             self.sentences,
+            row(self.chat_button, self.export_button, None),
             None,
             row((self.basis, 1), self.again_button),
         )
         self._answers = column()
-        top = row((summary, 3), (Card(self._figures, None), 2), gap=theme.GAP)
+        top = row((summary, 3), (Card(self._figures, None, gap=0), 2), gap=theme.GAP)
         self._content = scrolling(column(top, self._answers, None))
         column(self.banner, self.progress, (self.empty, 1), (self._content, 1), on=self)
         self.setContentsMargins(0, theme.GAP, 0, 0)
@@ -95,11 +102,19 @@ class VerdictView(QWidget):
         if self._measuring == self._run_dir:
             self.show_run(self._run_dir)
 
+    def _best(self) -> str:
+        assert self.verdict and self.verdict.use_step
+        return str(RunFolder(self._run_dir).checkpoint(self.verdict.use_step))
+
     def _fill(self, verdict: Verdict) -> None:
         self._icon.set(*_LOOKS[verdict.outcome])
         self.headline.setText(verdict.headline)
         self.sentences.setText(" ".join(verdict.sentences))
         self.basis.setText(verdict.basis)
+        self.chat_button.set(f"Chat with step {verdict.use_step}", "chats-circle")
+        self.export_button.set(f"Export step {verdict.use_step}", "export")
+        for button in (self.chat_button, self.export_button):
+            button.setVisible(bool(verdict.use_step))
 
         empty(self._figures)
         right = Qt.AlignmentFlag.AlignRight
