@@ -106,7 +106,7 @@ class Trainer(QObject):
                 self.progress = None
             case Progress():
                 self.progress = event
-                if record.state == "running" and record.path and (record.path / "artifact.json").exists():
+                if record.state == "running" and self._has_result():
                     record.state = "judging"
             case Paused():
                 record.state = "paused" if event.paused else "running"
@@ -126,7 +126,10 @@ class Trainer(QObject):
         self.failure, self.record.error = error, str(error)
         if not (self.item or self.record.config or self.record.path):  # The queue itself cannot be run.
             self.working_queue = False
-        self._end("failed")
+        self._end("finished" if self._has_result() else "failed")
+
+    def _has_result(self) -> bool:
+        return bool(self.record and self.record.path and (self.record.path / "artifact.json").exists())
 
     def _end(self, state: str) -> None:
         record = self.record

@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import median
 from typing import Self
 
 from studio.config import RunConfig
@@ -19,6 +20,7 @@ class Record:
         self.name = self.error = ""
         self.state = "running"
         self.total_steps = 0
+        self._detour = -1  # the last step after which there was other work
         self.curves: dict[str, tuple[array[float], array[float]]] = {}
         self.checkpoints: list[int] = []
         self.samples: list[Samples] = []
@@ -40,17 +42,21 @@ class Record:
                 values = {**vars(event), **event.extra}
                 del values["step"], values["extra"]
                 seconds = event.elapsed_s - (self.latest("elapsed_s") or 0)
-                if seconds > 0:
+                # The time of a validation or a checkpoint is not the speed of the step after it.
+                timed = self.curves["tokens_per_s"][0][-1] if "tokens_per_s" in self.curves else 0
+                if seconds > 0 and (self._detour != event.step - 1 or timed < event.step - 1):
                     values["tokens_per_s"] = (event.tokens - (self.latest("tokens") or 0)) / seconds
                 self._append(event.step, values)
             case Evaluation():
                 extra = {f"eval_{key}": value for key, value in event.extra.items()}
                 self._append(event.step, {"eval_loss": event.eval_loss, **extra})
+                self._note(event.step, f"validation loss {event.eval_loss:.4f}")
             case RunStarted():
                 self.path, self.total_steps = event.run_dir, event.total_steps
                 self._rewind(event.step or -1)
             case CheckpointSaved():
                 self.checkpoints.append(event.step)
+                self._note(event.step, "saved a checkpoint")
             case Samples():
                 self.samples.append(event)
             case Log():
@@ -68,17 +74,21 @@ class Record:
     def step(self) -> int:
         return int(self.curves["loss"][0][-1]) if "loss" in self.curves else 0
 
-    def recent_rate(self, key: str) -> float | None:
-        """How much "tokens" or "steps" has grown each second of late."""
-        steps, times = (part[-RECENT_STEPS:] for part in self.curves.get("elapsed_s", ((), ())))
-        if len(steps) < 2 or times[-1] <= times[0]:
-            return None
-        values = steps if key == "steps" else self.curves[key][1][-RECENT_STEPS:]
-        return (values[-1] - values[0]) / (times[-1] - times[0])
+    def speed(self) -> float | None:
+        """Tokens a second, of late."""
+        return (
+            median(self.curves["tokens_per_s"][1][-RECENT_STEPS:]) if "tokens_per_s" in self.curves else None
+        )
 
     def seconds_left(self) -> float | None:
-        rate = self.recent_rate("steps")
-        return (self.total_steps - self.step) / rate if rate else None
+        steps, times = (part[-RECENT_STEPS:] for part in self.curves.get("elapsed_s", ((), ())))
+        if len(set(steps)) < 2:
+            return None
+        return (self.total_steps - self.step) * (times[-1] - times[0]) / (steps[-1] - steps[0])
+
+    def _note(self, step: int, text: str) -> None:
+        self._detour = step
+        self.log.append(Log(f"Step {step:,}: {text}"))
 
     def _append(self, step: int, values: Mapping[str, float]) -> None:
         for key, value in values.items():

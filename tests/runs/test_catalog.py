@@ -2,6 +2,7 @@ import csv
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -58,11 +59,19 @@ def test_resuming_drops_the_steps_after_the_checkpoint(tmp_path):
     record.add(step(3, 0.5))
     assert [list(part) for part in record.curve("loss")] == [[1, 2, 3], [3, 2, 0.5]]
     assert record.latest("eval_loss") == 9
-    assert (record.latest("tokens_per_s"), record.recent_rate("tokens"), record.seconds_left()) == (
+    assert (record.latest("tokens_per_s"), record.speed(), record.seconds_left()) == (
         50,
         50,
         14,
     )
+
+
+def test_a_validation_does_not_count_as_a_slow_step():
+    record = Record()
+    for event in [step(1, 3), step(2, 2), Evaluation(2, 8), replace(step(3, 1), elapsed_s=60)]:
+        record.add(event)
+    assert list(record.curve("tokens_per_s")[1]) == [50, 50]
+    assert [line.text for line in record.log] == ["Step 2: validation loss 8.0000"]
 
 
 def test_durations():

@@ -81,6 +81,8 @@ class RunView(Page):
         self._watch.timeout.connect(self._reload)
         trainer.changed.connect(self._trainer_changed)
         actions.changed.connect(self._reload)
+        self.verdict.chat_requested.connect(actions.chat_requested)
+        self.verdict.export_requested.connect(actions.export_requested)
 
     def show_live(self) -> None:
         assert self._trainer.record
@@ -226,7 +228,7 @@ class RunView(Page):
         figures: dict[str, tuple[float | None, Callable[[float], str]]] = {
             "Loss": (record.latest("loss"), "{:.3f}".format),
             "Validation loss": (record.latest("eval_loss"), "{:.3f}".format),
-            "Tokens a second": (record.recent_rate("tokens"), "{:,.0f}".format),
+            "Tokens a second": (record.speed(), "{:,.0f}".format),
             "Time": (left or record.latest("elapsed_s"), format_duration),
         }
         for name, (value, written) in figures.items():
