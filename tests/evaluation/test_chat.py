@@ -14,6 +14,7 @@ from studio.data import read_examples
 from studio.errors import StudioError
 from studio.events import Monitor, Text
 from studio.jobs import feedback
+from studio.jobs.lineage import base_of
 from tests import tiny
 
 GREEDY = SamplingConfig(temperature=0, max_tokens=12)
@@ -65,6 +66,16 @@ def test_unrelated_models_answer_side_by_side(tiny_model, tmp_path):
         with pytest.raises(StudioError, match="over 4,000,000 characters"):
             chat.reply([user("x" * 4_000_001)])
     assert [answer.text for answer in answers] == [stock_answer(one, None, [user("Hi")]) for one in folders]
+
+
+@pytest.mark.parametrize("flags", [["adapter"], ["safetensors"], ["gguf", "--quant", "F16"]])
+def test_an_export_answers_as_its_source_does(flags, tiny_model, adapters, tmp_path):
+    out = tmp_path / "export"
+    assert main(["export", str(adapters[0]), "--out", str(out), "--format", *flags]) == 0
+    assert base_of(str(out)) == str(tiny_model)
+    with jobs.Chat(ChatConfig(sources=[str(out)], device="cpu")) as chat:
+        (answer,) = chat.reply([user("Hi")], GREEDY)
+    assert answer.text == stock_answer(tiny_model, adapters[0], [user("Hi")])
 
 
 def test_a_prompt_prints_the_answer_and_nothing_else(tiny_model, adapters, capsys):

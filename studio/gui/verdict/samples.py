@@ -20,7 +20,8 @@ class SamplesView(QWidget):
         self.rounds: list[Samples] = []
         self.cards: list[AnswersCard] = []
         self._prompts: tuple[str, ...] = ()
-        self.slider = QSlider(Qt.Orientation.Horizontal, pageStep=1)
+        self.slider = QSlider(Qt.Orientation.Horizontal)
+        self.slider.setPageStep(1)
         self.slider.setAccessibleName("Step")
         self.slider.setFixedWidth(240)
         self.slider.valueChanged.connect(self._show)

@@ -54,7 +54,9 @@ class VerdictView(QWidget):
         self.chat_button = Button("", lambda: self.chat_requested.emit(self._best()), icon="chats-circle")
         self.export_button = Button("", lambda: self.export_requested.emit(self._best()), icon="export")
         self.basis = Label(role="small", wrap=True)
-        self._figures = QGridLayout(horizontalSpacing=14, verticalSpacing=9)
+        self._figures = QGridLayout()
+        self._figures.setHorizontalSpacing(14)
+        self._figures.setVerticalSpacing(9)
         self._figures.setColumnStretch(0, 1)
         summary = Card(
             row(self._icon, (self.headline, 1), gap=10),
