@@ -1,9 +1,12 @@
 """User folders and bundled resources. WHETSTONE_HOME moves all the user folders under one."""
 
 import os
+import shutil
 from pathlib import Path
 
 import platformdirs
+
+from studio import __version__
 
 _DIRS = platformdirs.PlatformDirs("whetstone", appauthor=False)
 
@@ -30,3 +33,14 @@ def resource(*parts: str) -> Path:
     package = Path(__file__).parent
     root = package / "resources"
     return (root if root.is_dir() else package.parent / "resources").joinpath(*parts)
+
+
+def samples_dir() -> Path:
+    """The user's copy of the samples. Runs point at their data, and an upgrade removes the bundled files."""
+    folder = data_dir() / "samples" / __version__
+    folder.mkdir(parents=True, exist_ok=True)
+    for sample in resource("samples").iterdir():
+        copy = folder / sample.name
+        if not copy.exists():
+            shutil.copyfile(sample, copy)
+    return folder

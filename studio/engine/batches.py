@@ -102,12 +102,20 @@ def shared_starts(rows: Sequence[np.ndarray]) -> list[int]:
     return shared if sum(shared) >= _WORTH_SHARING * sum(map(len, rows)) else [0] * len(rows)
 
 
-def _filler(tokens: int) -> int:
-    """cuBLAS plans each new size of product afresh, which costs more than a few unlabelled tokens do."""
-    return -tokens % max(32, 2 ** tokens.bit_length() // 32)
+def is_launch_bound(device: torch.device, width: int) -> bool:
+    """Whether a fast GPU finishes this model's products about as quickly as the processor can launch them.
+
+    cuBLAS plans each new size of product afresh, so then a few wasted rows cost less than a new size does.
+    """
+    return device.type == "cuda" and width <= 2048
 
 
-def collate(items: Sequence[Item], device: torch.device, *, joined: bool) -> Batch:
+def _filler(tokens: int, coarse: bool) -> int:
+    """Unlabelled tokens that round a row up: by about 2% if `coarse`, otherwise just to align it."""
+    return -tokens % max(32, 2 ** tokens.bit_length() // 32 if coarse else 0)
+
+
+def collate(items: Sequence[Item], device: torch.device, *, joined: bool, coarse: bool = False) -> Batch:
     sequences: list[Tokens] = [sequence for item in items for sequence in item]
     predictors = [np.flatnonzero(sequence.trained[1:]) for sequence in sequences]
     # Nothing after the last place that predicts a labelled token can affect the loss.
@@ -122,7 +130,7 @@ def collate(items: Sequence[Item], device: torch.device, *, joined: bool) -> Bat
     layout = mask = None
     if joined:
         shared = shared_starts(inputs)
-        if device.type == "cuda" and (filler := _filler(sum(lengths) - sum(shared))):
+        if device.type == "cuda" and (filler := _filler(sum(lengths) - sum(shared), coarse)):
             inputs, lengths, shared = [*inputs, np.zeros(filler, int)], [*lengths, filler], [*shared, 0]
         own = [length - start for length, start in zip(lengths, shared, strict=True)]
         bounds = np.cumsum([0, *own], dtype=np.int32)

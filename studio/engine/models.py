@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging
 
-from studio.engine import gguf_source, hardware
+from studio.engine import hardware
 from studio.errors import Cancelled, StudioError
 from studio.events import Monitor
 from studio.sources import Source
@@ -45,7 +45,9 @@ def explained(source: Source) -> Iterator[None]:
 def load_config(source: Source, *, trust_remote_code: bool = False) -> Any:
     with explained(source):
         if source.gguf_file:
-            return gguf_source.read_config(source.gguf_file)
+            from studio.engine.gguf_source import read_config
+
+            return read_config(source.gguf_file)
         return AutoConfig.from_pretrained(source.model_dir, trust_remote_code=trust_remote_code)
 
 
@@ -132,7 +134,9 @@ def load_base(
             field="model",
         )
     if source.gguf_file:
-        gguf_source.make_ordinary(model)
+        from studio.engine.gguf_source import make_ordinary
+
+        make_ordinary(model)
     if source.weights_file:
         del model.config.transformers_weights
     if is_quantized(model):

@@ -35,6 +35,9 @@ class Network:
         self.device: torch.device = self._inner.get_input_embeddings().weight.device
         self.ops = ops_for(self.device) if fused else Ops()
         self.head = Head.of(self._inner, dtype)
+        self._coarse = batches.is_launch_bound(
+            self.device, self._inner.get_input_embeddings().weight.shape[1]
+        )
         self.joined = False
         self.checkpointing = False
         self._own_logits = False
@@ -79,7 +82,7 @@ class Network:
         return hardware.autocast(self.device, self.dtype)
 
     def collate(self, items: Sequence[Item]) -> Batch:
-        return batches.collate(items, self.device, joined=self.joined)
+        return batches.collate(items, self.device, joined=self.joined, coarse=self._coarse)
 
     def hidden(self, batch: Batch) -> Tensor:
         """[labelled tokens, width]: what `head` turns into the logits for `batch.targets`."""

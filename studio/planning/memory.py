@@ -136,9 +136,7 @@ def estimate(
     parts = {
         "Weights": weights,
         "Gradients and optimizer": training_state,
-        "Activations": kept
-        + max(head, backward)
-        + (_CUBLAS_WORKSPACES if setup.device_kind == "cuda" else 0),
+        "Activations": passing + (_CUBLAS_WORKSPACES if setup.device_kind == "cuda" else 0),
     }
     if teacher:
         parts["Teacher"] = (

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from studio.engine.batches import Batch
+from studio.engine.batches import Batch, is_launch_bound
 from studio.engine.kernels.block import Block, linear_layers
 from studio.engine.kernels.ops import Ops
 from studio.engine.kernels.projections import can_stack
@@ -50,8 +50,7 @@ class FusedDecoder:
         cos, sin = (
             t[0].chunk(2, dim=-1)[0].contiguous() for t in self._decoder.rotary_emb(x, batch.positions)
         )
-        # On a GPU, products of yet another size would cost more than the rows that they leave out.
-        narrowed = None if x.is_cuda else self._blocks[-1]
+        narrowed = None if is_launch_bound(x.device, x.shape[1]) else self._blocks[-1]
         for block in self._blocks:
             arguments = x, cos, sin, batch.layout, batch.picks if block is narrowed else None
             if checkpointing and torch.is_grad_enabled():
