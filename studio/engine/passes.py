@@ -1,5 +1,6 @@
 """Runs examples through the objective in micro-batches that fit in memory."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -153,7 +154,7 @@ class Passes:
 
         for done, keys in enumerate(groups):
             self._monitor.progress(label, done, len(groups), "batches")
-            self._fitting(keys, lambda keys=keys: fill(keys))  # type: ignore[misc]
+            self._fitting(keys, functools.partial(fill, keys))
         return self._team.sum(table)
 
 

@@ -98,7 +98,7 @@ class Team:
                     grad.copy_(part.view_as(grad))
                 bucket = []
 
-    def shard(self, model: Any, blocks: Sequence[Any], device: torch.device) -> None:
+    def shard(self, model: Any, blocks: torch.nn.ModuleList, device: torch.device) -> None:
         """Moves a model from the CPU to the device, with each block spread over the team by FSDP2."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard

@@ -1,5 +1,6 @@
 """The fused forward pass. It reads the transformers model's own weights and changes nothing in it."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -38,6 +39,10 @@ def _replaying(block: Block) -> Iterator[None]:
         block.replaying = False
 
 
+def _contexts(block: Block) -> tuple[Any, Any]:
+    return nullcontext(), _replaying(block)
+
+
 class FusedDecoder:
     def __init__(self, decoder: Any, ops: Ops, dtype: torch.dtype) -> None:
         self._decoder, self._dtype = decoder, dtype
@@ -59,7 +64,7 @@ class FusedDecoder:
                     *arguments,
                     use_reentrant=False,
                     preserve_rng_state=False,
-                    context_fn=lambda block=block: (nullcontext(), _replaying(block)),
+                    context_fn=functools.partial(_contexts, block),
                 )
             else:
                 x = block(*arguments)
