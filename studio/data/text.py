@@ -20,8 +20,10 @@ _CODE_PAGES = ["cp1252", "cp1251", "cp932", "gb18030", "cp949"]
 def detect_encoding(head: bytes) -> str:
     """Text that is mostly valid Unicode is never left to statistics: one odd row would garble all the rest."""
     encoding = json.detect_encoding(head)
-    text = codecs.getincrementaldecoder(encoding)("replace").decode(head)
-    if encoding != "utf-8" or 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", "ignore")):
+    valid = codecs.getincrementaldecoder("utf-8")("ignore")
+    text = valid.decode(head)
+    invalid = len(head) - len(text.encode()) - len(valid.getstate()[0])
+    if encoding != "utf-8" or invalid <= len(text) - len(text.encode("ascii", "ignore")):
         return encoding
     match = from_bytes(
         head.rpartition(b"\n")[0] or head, cp_isolation=_CODE_PAGES, preemptive_behaviour=False

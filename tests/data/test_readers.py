@@ -181,9 +181,11 @@ def test_a_single_row_is_not_taken_for_a_wrapper(write, exchanges, row):
     assert exchanges(write([row])) == [("Q", "A")]
 
 
-def test_odd_utf8_is_not_taken_for_a_code_page(write, read):
-    text = "From 2000 – 2005 \x1b[32mgreen\x1b[0m"
-    assert read(write(text, "log.txt"))[0].text == text
+@pytest.mark.parametrize(
+    "text", ["From 2000 – 2005 \x1b[32mgreen\x1b[0m", "Scraped \ufffd text", "x" * (2**20 - 1) + "é"], ids=len
+)
+def test_odd_utf8_is_not_taken_for_a_code_page(write, read, text):
+    assert "".join(passage.text for passage in read(write(text, "log.txt"))) == text
 
 
 def test_a_guessed_encoding_is_said_and_can_be_set(write, report, exchanges):
