@@ -114,7 +114,7 @@ def test_training_rounds_exactly_as_the_file_does(kind, device):
         ("gpt2", {"hidden_size": 256, "n_inner": 256}),
     ],
 )
-def test_types_and_sizes_are_llama_quantizes_and_the_error_is_no_larger(family, shape, tmp_path):
+def test_types_and_sizes_are_llama_quantizes_and_so_is_the_rounding(family, shape, tmp_path):
     save_model(tmp_path / "model", family, **shape)
     quants = ["Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"]
     f16, *written = export(tmp_path / "model", tmp_path / "out", quants=["F16", *quants], check=False).models
@@ -129,4 +129,5 @@ def test_types_and_sizes_are_llama_quantizes_and_the_error_is_no_larger(family, 
         llama("quantize", f16.path, tmp_path / f"{model.kind}.gguf", model.kind, 1)
         ours, theirs = tensors(model.path), tensors(tmp_path / f"{model.kind}.gguf")
         assert {n: t.tensor_type for n, t in ours.items()} == {n: t.tensor_type for n, t in theirs.items()}
-        assert error(ours) < 1.01 * error(theirs)
+        assert error(ours) < 1.003 * error(theirs)
+        assert np.mean([(ours[name].data == one.data).mean() for name, one in theirs.items()]) > 0.97

@@ -157,7 +157,7 @@ def test_a_students_exports_carry_its_sidecar_and_header(run_config, tiny_model,
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])
 def test_fitting_to_the_data_lowers_the_divergence_at_the_same_size(family, device, tmp_path):
-    save_model(tmp_path / "model", family)
+    save_model(tmp_path / "model", family).bfloat16().save_pretrained(tmp_path / "model")
     data = str(tiny.write_jsonl(tmp_path / "data.jsonl", tiny.questions(100)))
     plain, fitted = (
         export(

@@ -68,7 +68,7 @@ def _fit(weight: Tensor, levels: Levels, feedback: Feedback | None) -> Grid:
     if feedback:
         return levels.fit(x, feedback.importance.view(-1, levels.group).T.repeat(1, len(weight)), levels)
     # With no inputs to go by, large weights are taken to matter more.
-    return levels.fit(x, x.abs() + x.square().mean(0).sqrt(), levels)
+    return levels.fit(x, x.square() if levels.low else x.abs() + x.square().mean(0).sqrt(), levels)
 
 
 def _round_in_turn(x: Tensor, scales: Tensor, levels: Levels, feedback: Feedback) -> Tensor:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from studio import files
 from studio.config import RunConfig
 from studio.config.export import ExportConfig
-from studio.engine import gguf_source, hardware, models
+from studio.engine import hardware, models
 from studio.engine.compress import constraints
 from studio.engine.encoding import Encoder
 from studio.engine.generate import context_length
@@ -131,8 +131,6 @@ class Subject:
         # How an export is read back is the check's business, not news.
         monitor = self.monitor if source is self.source else self.monitor.relay(lambda _: None)
         model = models.load_base(source, CPU, dtype, monitor, **self.trust)
-        if source.gguf_file:
-            gguf_source.make_ordinary(model)
         if getattr(model, "hf_quantizer", None):
             try:
                 model = model.dequantize()

@@ -110,6 +110,8 @@ class GgufModel(Format):
             rows = examples.calibration
             subject.monitor.log(f"Fitting the rounding to {sum(map(len, rows)):,} tokens of the data.")
             feedbacks = activations.measure(subject.model, entries, rows, subject.device, subject.monitor)
+        elif fitted and subject.config.weighting:
+            subject.monitor.warn("There is no data to fit the rounding to. Name some for a better file.")
         with ExitStack() as stack:
             writers = {}
             for quant, path in paths.items():
