@@ -3,10 +3,9 @@
 import math
 import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from studio.config import RunConfig
 from studio.config.evaluation import EvaluateConfig
@@ -28,6 +27,9 @@ from studio.results.evaluation import Verdict
 from studio.runs.folder import RunFolder, checkpoint_step
 from studio.sources import Source, resolve
 
+if TYPE_CHECKING:
+    import torch
+
 ANSWER_SECONDS = 30.0
 VERDICT_SHARE, VERDICT_SECONDS = 0.2, (20.0, 300.0)
 VERDICT_EXAMPLES = 2000
@@ -39,8 +41,8 @@ LOSS_SHARE = 0.4  # of each model's time; the rest is for answers
 class _Examiner:
     """Holds one model at a time, so that comparing two takes no more memory than using one."""
 
-    device: torch.device
-    dtype: torch.dtype
+    device: "torch.device"
+    dtype: "torch.dtype"
     bits: int
     trust: bool
     loss_s: float

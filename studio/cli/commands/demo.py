@@ -33,7 +33,7 @@ def run(args: argparse.Namespace, monitor: Monitor) -> int:
 
         return open_window(demo=True)
 
-    config = RunConfig.load(paths.resource("samples", "sft.toml"))
+    config = RunConfig.load(paths.samples_dir() / "sft.toml")
     rounds: list[Samples] = []
 
     def watch(event: Event) -> None:
