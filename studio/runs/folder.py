@@ -58,7 +58,7 @@ class RunFolder:
         """The folder that a new run will use. Without `output_dir`, it is created, so that no other takes it."""
         if config.output_dir:
             return cls(config.output_dir)
-        stem = re.sub(r"[^\w.-]+", "-", f"{datetime.now():%Y-%m-%d-%H%M}-{_default_name(config)}")[:100]
+        stem = re.sub(r"[^\w.-]+", "-", f"{datetime.now():%Y-%m-%d-%H%M}-{default_name(config)}")[:100]
         path, copy = Settings.load().runs_path / stem, 1
         while True:
             try:
@@ -189,7 +189,7 @@ class RunFolder:
                 field="output_dir",
             )
         # The status first: alone, after a kill, it is not a run, and the next start replaces it.
-        self._start_status(self.path.name if config.output_dir else _default_name(config))
+        self._start_status(self.path.name if config.output_dir else default_name(config))
         self.save_config(config)
 
     def mend_status(self) -> None:
@@ -223,9 +223,11 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _default_name(config: RunConfig) -> str:
+def default_name(config: RunConfig) -> str:
     data = config.data.path if isinstance(config.data.path, str) else config.data.path[0]
-    return f"{Path(data).stem} on {Path(config.model).name}"
+    earlier = RunFolder.around(config.model)
+    model = re.sub(r"^\d{4}-\d\d-\d\d-\d{4}-", "", earlier.path.name if earlier else Path(config.model).name)
+    return f"{Path(data).stem} on {model}"
 
 
 def remember(path: Path) -> None:
