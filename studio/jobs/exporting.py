@@ -4,8 +4,6 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-import torch
-
 from studio import files, paths
 from studio.config.export import ExportConfig
 from studio.engine import hardware
@@ -13,7 +11,7 @@ from studio.engine.export import examples as export_examples
 from studio.engine.export.card import model_card
 from studio.engine.export.check import SKIPPED, Reference
 from studio.engine.export.formats import FORMATS, Format
-from studio.engine.export.subject import Subject
+from studio.engine.export.subject import Subject, computing
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs.outputs import resolve_for
@@ -29,14 +27,8 @@ def export(config: ExportConfig, monitor: Monitor | None = None) -> ExportResult
     out = Path(config.out).expanduser().resolve()
     source = resolve_for("source", config.source, monitor)
     _require_free(out, source, config.overwrite)
-    try:
-        with torch.no_grad():
-            return _export(Subject(source, config, monitor), out)
-    except (RuntimeError, MemoryError) as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        remedy = "Close other programs, choose the CPU as the device, or turn off fitting and the check."
-        raise StudioError("There is not enough memory for this export.", remedy, field="device") from None
+    with computing():
+        return _export(Subject(source, config, monitor), out)
 
 
 def export_options(config: ExportConfig, monitor: Monitor) -> ExportOptions:

@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,19 @@ from studio.sources import Source
 
 CPU = torch.device("cpu")
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+@contextmanager
+def computing() -> Iterator[None]:
+    """No gradients, and a remedy if memory runs out."""
+    try:
+        with torch.no_grad():
+            yield
+    except (RuntimeError, MemoryError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        remedy = "Close other programs, choose the CPU as the device, or turn off fitting and the check."
+        raise StudioError("There is not enough memory for this export.", remedy, field="device") from None
 
 
 def stored_dtype(path: Path) -> torch.dtype:
