@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from PySide6.QtCore import Signal
+from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QIcon, QKeySequence
 from PySide6.QtWidgets import QFrame
 
@@ -42,6 +42,7 @@ class Sidebar(QFrame):
             set_tip(button, button.shortcut().toString(QKeySequence.SequenceFormat.NativeText))
             self.buttons[place] = button
         self.live, self._bar = Choice("", " "), ProgressBar()
+        self.live.title.elide_mode = Qt.TextElideMode.ElideRight
         self.live.setAccessibleName("The latest run")
         self.live.body.addSpacing(4)
         self.live.body.addWidget(self._bar)

@@ -15,6 +15,7 @@ from studio.gui.worker import Task, Worker
 from studio.results.training import RunResult
 from studio.runs import queue
 from studio.runs.catalog import read_entry
+from studio.runs.folder import default_name
 from studio.runs.record import Record
 
 
@@ -85,7 +86,8 @@ class Trainer(QObject):
     def _submit(self, record: Record, job: Callable[[Monitor], RunResult | None]) -> None:
         assert not self.task
         self.starting.emit()
-        record.state, record.name = "preparing", "New run"
+        record.state = "preparing"
+        record.name = default_name(record.config) if record.config else "Run"
         self.record, self.failure, self.item = record, None, None
         self.progress = Progress("Starting the engine")
         self.task = self._worker.submit(

@@ -93,7 +93,7 @@ class Window(QWidget):
 
     def start_demo(self) -> None:
         self.worker.submit(_load_engine)
-        self.start(RunConfig.load(paths.resource("samples", "sft.toml")))
+        self.start(RunConfig.load(paths.samples_dir() / "sft.toml"))
 
     def start(self, config: RunConfig) -> None:
         if self.trainer.task:

@@ -19,7 +19,7 @@ from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, Monitor, RunStarted
 from studio.results.training import RunResult
 from studio.runs.catalog import read_entry
-from studio.runs.folder import RunFolder
+from studio.runs.folder import RunFolder, default_name
 
 FORMAT_VERSION = 1
 MAX_SWEEP = 100
@@ -101,8 +101,7 @@ def items() -> list[Item]:
 
 
 def add(config: RunConfig, sweep: Mapping[str, Sequence[Any]] | None = None) -> list[Item]:
-    data = config.data.path if isinstance(config.data.path, str) else config.data.path[0]
-    name = f"{Path(data).stem} on {Path(config.model).name}"
+    name = default_name(config)
     group = uuid.uuid4().hex[:8] if sweep else ""
     added = [
         Item(uuid.uuid4().hex[:8], f"{name}: {label}" if label else name, variant.model_dump(), group)

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from studio import paths
+from studio.config import RunConfig
 from studio.runs import queue
 from studio.runs.catalog import list_runs
 from studio.runs.folder import RunFolder
@@ -143,6 +145,17 @@ def test_a_sweep_from_the_wizard_is_queued_trained_and_ranked(window, qtbot, cli
         ("finished", 2, "te 0"),
     ]
     assert "finished" in window.notices.banner.text() and window.notices.isVisible()
+
+
+def test_the_demo_ends_on_an_answer_before_and_after(window, qtbot, settle, tiny_model):
+    sample = paths.samples_dir() / "sft.toml"
+    small = {"model": str(tiny_model), "training.max_steps": 2, "evaluation.verdict": False}
+    RunConfig.load(sample).changed(small | {"evaluation.sample_tokens": 4}).save(sample)
+    window.start_demo()
+    settle()
+    samples = window.view("run").samples
+    qtbot.waitUntil(samples.isVisible)
+    assert [heading.text() for heading in samples.cards[0].headings] == ["Before training", "After step 2"]
 
 
 def test_the_window_opens_and_closes_without_torch():

@@ -151,9 +151,7 @@ def test_ticking_gpus_uses_them_together(wizard, click, settle, run_config, monk
 def test_a_sample_opens_by_keyboard_ready_to_start(wizard, qtbot):
     qtbot.keyClick(wizard.step("goal").samples["preference"], Qt.Key.Key_Space)
     assert wizard.current == "review"
-    assert flatten(wizard.draft.config()) == flatten(
-        RunConfig.load(paths.resource("samples", "preference.toml"))
-    )
+    assert flatten(wizard.draft.config()) == flatten(RunConfig.load(paths.samples_dir() / "preference.toml"))
 
 
 def test_the_listed_shapes_have_the_published_sizes():
@@ -192,7 +190,7 @@ def test_when_it_does_not_fit_one_click_makes_it(wizard, click, settle, dialogs,
 
 
 def test_a_samples_settings_do_not_follow_the_users_own_data(wizard):
-    wizard.open_file(paths.resource("samples", "sft.toml"))
+    wizard.open_file(paths.samples_dir() / "sft.toml")
     wizard.draft.set_files(["mine.csv"])
     config = wizard.draft.config()
     assert flatten(config) == flatten(RunConfig.parse({"model": config.model, "data": {"path": "mine.csv"}}))

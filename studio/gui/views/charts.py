@@ -121,7 +121,7 @@ class Charts(QWidget):
                 values = smoothed(values)
             plot.set_series("training", steps, values, label=name)
             if key == "loss" or len(checked[0]):
-                plot.set_series("validation", *checked, label="Validation", colour=1, style="dots")
+                plot.set_series("validation", *checked, label=name and "Validation", colour=1, style="dots")
         self.plots["loss"].set_marks(record.checkpoints, "Checkpoint")
         rounds = [samples for samples in record.samples if samples.answers]
         self.glimpse.setVisible(bool(rounds))

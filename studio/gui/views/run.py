@@ -203,8 +203,11 @@ class RunView(Page):
             self.banner.show_message(
                 "Whetstone ended while this run was training. Its checkpoints are safe.", "warning"
             )
-        elif state == "finished" and self.verdict.verdict and self._live and self.charts.isVisible():
-            self.tabs.setCurrentWidget(self.verdict)
+        elif state == "finished" and self._live and self.charts.isVisible():
+            if record.samples and record.config and record.config.evaluation.prompts:
+                self.tabs.setCurrentWidget(self.samples)  # Whoever chose prompts wants to see their answers.
+            elif self.verdict.verdict:
+                self.tabs.setCurrentWidget(self.verdict)
 
     def _show_progress(self, state: str) -> None:
         record, config = self.record, self.record.config

@@ -17,23 +17,23 @@ from studio.runs.catalog import Entry, list_runs
 REFRESH_MS = 5000  # Runs from the command line come and go too.
 _COLUMNS = (
     Column("Name", 0, attrgetter("name")),
-    Column(STATUS, 112, attrgetter("state")),
-    Column("Method", 116, attrgetter("method")),
+    Column(STATUS, 104, attrgetter("state")),
+    Column("Method", 108, attrgetter("method")),
     Column(
         "Steps",
         104,
         lambda e: f"{e.step:,} / {e.total_steps:,}" if e.total_steps else "–",
         attrgetter("step"),
     ),
-    Column("Loss", 76, lambda e: figure(e.loss), lambda e: math.inf if e.loss is None else e.loss),
+    Column("Loss", 68, lambda e: figure(e.loss), lambda e: math.inf if e.loss is None else e.loss),
     Column(
         "Validation",
-        100,
+        92,
         lambda e: figure(e.eval_loss),
         lambda e: math.inf if e.eval_loss is None else e.eval_loss,
     ),
-    Column("On disk", 88, lambda e: format_bytes(e.size), attrgetter("size")),
-    Column("Started", 124, lambda e: f"{e.created:%d %b, %H:%M}", attrgetter("created")),
+    Column("On disk", 82, lambda e: format_bytes(e.size), attrgetter("size")),
+    Column("Started", 120, lambda e: f"{e.created:%d %b, %H:%M}", attrgetter("created")),
 )
 
 

@@ -94,6 +94,7 @@ class Label(QLabel):
     ) -> None:
         super().__init__(parent)
         self._elide = elide
+        self.elide_mode = Qt.TextElideMode.ElideMiddle
         self.setTextFormat(Qt.TextFormat.PlainText)
         self.setText(text)
         self.setProperty("role", role)
@@ -111,7 +112,7 @@ class Label(QLabel):
         if not self._elide:
             super().paintEvent(event)
             return
-        text = self.fontMetrics().elidedText(self.text(), Qt.TextElideMode.ElideMiddle, self.width() + 1)
+        text = self.fontMetrics().elidedText(self.text(), self.elide_mode, self.width() + 1)
         with QPainter(self) as painter:
             painter.drawText(self.rect(), self.alignment() | Qt.TextFlag.TextSingleLine, text)
 

@@ -105,6 +105,7 @@ class Stat(QWidget):
         super().__init__()
         self.name, self.value = Label(name, "small"), Label(value, "figure")
         column(self.name, self.value, gap=1, on=self)
+        self.value.setMinimumWidth(60)  # so that its neighbours stay put as it changes
 
     def set(self, value: str) -> None:
         self.value.setText(value)

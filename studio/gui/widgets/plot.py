@@ -190,7 +190,11 @@ class Plot(QFrame):
         if style == "faint":
             colour.setAlpha(90)
         curve = style in ("line", "faint")
-        item.setPen(None if style == "points" else pg.mkPen(colour, width=1 if style == "faint" else 2))
+        item.setPen(
+            None
+            if style == "points"
+            else pg.mkPen(colour, width=1 if style == "faint" else 2 * self.devicePixelRatioF())
+        )
         item.setSymbol(None if curve else "o")
         item.setSymbolSize(10 if style == "points" else 7)
         item.setSymbolBrush(colour)

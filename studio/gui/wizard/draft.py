@@ -97,7 +97,7 @@ class Draft:
     def set_files(self, files: list[str]) -> None:
         """What was chosen for the last data goes with it. A sample's settings suit that sample alone."""
         stale = [f"data.{name}" for name in ("columns", "roles", "header", "encoding")]
-        if str(self["data.path"]).startswith(str(paths.resource("samples"))):
+        if str(self["data.path"]).startswith(str(paths.samples_dir())):
             stale += [key for key in self.values if key.startswith(("data.", "training.", "evaluation."))]
         self.update({"data.path": files[0] if len(files) == 1 else files or None}, without=stale)
         self.longest = None

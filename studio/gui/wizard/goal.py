@@ -49,7 +49,7 @@ class GoalStep(Step):
             card.clicked.connect(partial(self._choose, goal))
         self.samples = {name: Choice(*words) for name, words in SAMPLES.items()}
         for name, card in self.samples.items():
-            card.clicked.connect(partial(self.open_requested.emit, paths.resource("samples", f"{name}.toml")))
+            card.clicked.connect(partial(self._open_sample, name))
         intro = column(
             Label("No data yet? Try a sample", "heading"),
             Label("Each is ready to start, and takes a few minutes without a GPU.", "muted"),
@@ -62,6 +62,9 @@ class GoalStep(Step):
     def enter(self) -> None:
         for goal, card in self.goals.items():
             card.set_chosen(goal == self.draft.goal)
+
+    def _open_sample(self, name: str) -> None:
+        self.open_requested.emit(paths.samples_dir() / f"{name}.toml")
 
     def _choose(self, goal: str) -> None:
         self.draft.set_goal(goal)
