@@ -10,6 +10,7 @@ process that has imported torch.
 
 import argparse
 import errno
+import gc
 import itertools
 import multiprocessing
 import os
@@ -54,6 +55,7 @@ class Ending:
 
 def _command(arguments: list[str], home: Path, fault: str, at_sync: int) -> None:
     """Runs in the fork. From its `at_sync`th wait for the disk on, the process is killed or the disk is full."""
+    gc.freeze()  # Collecting would copy every page that the fork shares.
     os.environ["WHETSTONE_HOME"] = str(home)
     sys.stdout = sys.stderr = (home / "output.txt").open("w", buffering=1)
     syncs, fsync = itertools.count(1), os.fsync
@@ -84,7 +86,7 @@ class Trials:
                 "data": {"path": str(self.data), "validation_split": 0.2},
                 "tuning": {"rank": 4, "dropout": 0.1},
                 "training": {"epochs": 2, "batch_size": 4, "learning_rate": 5e-3, "precision": "fp32"},
-                "evaluation": {"sample_tokens": 2},
+                "evaluation": {"sample_tokens": 2, "verdict": False},
             }
         ).changed({"training.checkpoint_every": 2, "training.keep_checkpoints": 1, "training.eval_every": 3})
         self.unbroken = self.new_run(changes={"training.keep_checkpoints": 100})
@@ -155,11 +157,11 @@ class Trials:
         while states.total() < count:
             run = self.new_run()
             for _ in range(min(3, count - states.total())):
-                if self.go(run, meanwhile=kill).status != -signal.SIGKILL:
+                ending = self.go(run, meanwhile=kill)
+                if (state := self._state_after_kill(run)) == "finished":  # too late to count
                     break
-                states[state := self._state_after_kill(run)] += 1
-                if state == "finished":
-                    break
+                assert ending.status == -signal.SIGKILL, ending.errors
+                states[state] += 1
             self.recover(run)
         return states
 
@@ -186,18 +188,16 @@ class Trials:
 
     def deleted_data(self) -> str:
         """Deleted under a run, the file is not missed. Deleted before a resume, it is asked for."""
-        running, stopped, contents = self.new_run(), self.new_run(), self.data.read_bytes()
+        running, stopped = self.new_run(changes={"evaluation.verdict": True}), self.new_run()
+        contents = self.data.read_bytes()
 
-        def at_first_checkpoint(run: RunFolder, act: Callable[[multiprocessing.Process], object]) -> Ending:
-            def wait(process: multiprocessing.Process) -> None:
-                while process.is_alive() and not run.checkpoints():
-                    time.sleep(0.001)
-                act(process)
+        def delete_at_first_checkpoint(process: multiprocessing.Process) -> None:
+            while process.is_alive() and not running.checkpoints():
+                time.sleep(0.001)
+            self.data.unlink()
 
-            return self.go(run, meanwhile=wait)
-
-        at_first_checkpoint(stopped, lambda process: process.kill())
-        assert at_first_checkpoint(running, lambda _: self.data.unlink()).status == 0
+        self.go(stopped, "kill", 30)  # after its first checkpoint
+        assert self.go(running, meanwhile=delete_at_first_checkpoint).status == 0
         refusal = self.go(stopped)
         self.data.write_bytes(contents)
         assert refusal.status == 2 and self.data.name in refusal.message, refusal.errors
