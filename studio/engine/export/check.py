@@ -120,7 +120,7 @@ def judge(
         return "failed", "Do not use it: its chat template writes another prompt than the trained model's."
     if not math.isfinite(kl):
         return "failed", "Do not use it: its predictions are not numbers."
-    agrees = f"the same next token {math.floor(agreement * 1000) / 10:g}% of the time"
+    agrees = f"the same next token {agreement:.1%} of the time"
     if kl > (BROKEN if rounded else UNROUNDED_LIMIT):
         return "failed", f"Do not use it: it does not behave like the trained model ({agrees})."
     if kl > CLOSE:
