@@ -119,10 +119,13 @@ class Bench:
 
     def speed(self, name: str, source: str) -> Figures:
         file = self.gguf(name, source, "Q8_0")
-        rows = json.loads(
-            self.llama("llama-bench", "-m", file, "-p", 0, "-n", 64, "-r", 3, "-o", "json").stdout
-        )
-        return {"gguf_bytes": file.stat().st_size, "tokens_a_second": rows[0]["samples_ts"]}
+        # By processor time, loading included, so that other programs disturb it less.
+        start = sum(os.times()[2:4])
+        self.llama("llama-bench", "-m", file, "-p", 0, "-n", 128, "-r", 2, "--no-warmup")
+        return {
+            "gguf_bytes": file.stat().st_size,
+            "tokens_a_cpu_second": 256 / (sum(os.times()[2:4]) - start),
+        }
 
     def quantized(self, name: str, source: str) -> Figures:
         file = self.gguf(name, source, "Q4_0")

@@ -21,12 +21,6 @@ def prune(config: PruneConfig, monitor: Monitor | None = None) -> PruneResult:
         changes["data"] = absolute(config.data)
     config = config.changed(changes)
     data = config.data_config(RunFolder(run_dir).config().data if run_dir else None)
-    if not data and config.method != "magnitude":
-        raise StudioError(
-            f"The {config.method} method needs text to calibrate on.",
-            "Give a file of text like that which the model will see (--data), or use magnitude.",
-            field="data",
-        )
     source = resolve_for("source", config.source, monitor)
     try:
         with files.new_folder(out) as folder:

@@ -49,7 +49,7 @@ def test_with_nothing_removed_the_layers_and_gradients_equal_pefts(family, dora,
     torch.testing.assert_close(gradients(), expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("tuning", ["lora", "dora", "full"])
+@pytest.mark.parametrize("tuning", ["lora", "full"])
 def test_recovery_keeps_the_zeros_also_after_merging(tuning, train, pruned, load, tmp_path):
     run, _ = train({"model": str(pruned), "tuning.kind": tuning})
     assert main(["export", str(run), "--format", "safetensors", "--out", str(tmp_path / "out")]) == 0

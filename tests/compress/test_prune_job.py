@@ -97,6 +97,16 @@ def test_magnitude_needs_no_data_and_the_map_shows_each_layer(tiny_model, tmp_pa
     assert result.perplexity_after is None
 
 
+def test_without_data_the_bundled_text_calibrates_and_a_warning_says_so(tiny_model, tmp_path, capsys):
+    assert (
+        main(["prune", str(tiny_model), "--method", "wanda", "--json", "--out", str(tmp_path / "out")]) == 0
+    )
+    printed = capsys.readouterr()
+    figures = json.loads(printed.out)
+    assert "No text was given" in printed.err and figures["calibration_tokens"] > 300
+    assert figures["sparsity"] == [[0.5] * 7] * 2 and figures["perplexity_after"] is None
+
+
 def test_a_run_is_pruned_with_its_adapter_on_its_own_data(run_config, tmp_path):
     config = run_config()
     run = jobs.train(config).run_dir
@@ -110,7 +120,6 @@ def test_a_run_is_pruned_with_its_adapter_on_its_own_data(run_config, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("--method wanda", "needs text"),
         ("--method magic", "'wanda'"),
         ("--method magnitude --sparsity 50", "less than 1"),
         ("--method magnitude --pattern 4:2", "N:M"),

@@ -50,10 +50,10 @@ def test_errors_appear_beside_their_fields(view, settle, tiny_model):
     tool = view.prune
     tool.start_button.click()
     assert tool.form.rows["source"].error.isVisible()
-    tool.form.set_values({"source": str(tiny_model)})
+    tool.form.set_values({"source": str(tiny_model), "data": "missing.txt"})
     tool.start_button.click()
     settle()
-    assert "needs text" in tool.form.rows["data"].error.text() and tool.start_button.isVisible()
+    assert "missing.txt" in tool.form.rows["data"].error.text() and tool.start_button.isVisible()
 
 
 def test_merging_three_models(view, settle, qtbot, tiny_model, tmp_path):

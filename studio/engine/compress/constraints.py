@@ -73,12 +73,12 @@ class Constraint:
         if isinstance(layer, LoraLayer):
             name = layer.active_adapters[0]
             with torch.autocast(weight.device.type, enabled=False):
-                delta = layer.lora_B[name].weight.float() @ layer.lora_A[name].weight.float()
-            weight = weight + delta * layer.scaling[name]
+                up = layer.lora_B[name].weight.float() * layer.scaling[name]
+                weight = weight.addmm(up, layer.lora_A[name].weight.float())
             if name in layer.lora_magnitude_vector:
                 lengths = weight.detach().norm(dim=1).clamp(min=1e-12)
                 weight = weight * (layer.lora_magnitude_vector[name].weight / lengths)[:, None]
-        return weight if self.removed is None else weight.masked_fill(self.removed, 0)
+        return weight if self.removed is None else torch.where(self.removed, 0, weight)
 
     def weight(self) -> Tensor:
         return self.rounding(self.masked()) if self.rounding else self.masked()

@@ -1,6 +1,7 @@
 """The linear layers inside a model's blocks: all that pruning and quantization touch."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
@@ -16,13 +17,11 @@ def linears(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
             yield from linears(child, f"{prefix}{name}.")
 
 
-def plain(layer: nn.Module) -> nn.Module:
+def plain(layer: nn.Module) -> Any:
     return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
 
 
 def matrix(layer: nn.Module) -> Tensor:
     """A view of the stored weight as (outputs, inputs). GPT-2 stores it the other way round."""
-    layer = plain(layer)
-    weight = layer.weight
-    assert isinstance(weight, Tensor)
-    return weight.T if isinstance(layer, Conv1D) else weight
+    base = plain(layer)
+    return base.weight.T if isinstance(base, Conv1D) else base.weight

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from studio import files
+from studio import files, paths
 from studio.config import DataConfig
 from studio.config.compress import PruneConfig, parse_pattern
+from studio.data.examples import Document
 from studio.engine import hardware
 from studio.engine.compress import pruning, sidecars
 from studio.engine.corpus import Corpus, prepare
@@ -89,8 +90,16 @@ def _text(
     config: PruneConfig, data: DataConfig | None, encoder: Encoder, monitor: Monitor
 ) -> tuple[list[Item], list[Item]]:
     """Items to calibrate on, and others to score on."""
-    if not data:
+    if not data and config.method == "magnitude":
         return [], []
+    if not data:
+        monitor.warn(
+            "No text was given, so a page of general English is used to calibrate, and perplexity is not "
+            "measured. Text like that which the model will see (--data) gives a better model."
+        )
+        return encoder.encode(
+            Document(paths.resource("samples", "general.txt").read_text(encoding="utf-8"))
+        ), []
     prepared = prepare(data, encoder, monitor, pairs=False, seed=config.seed)
     order = np.random.default_rng(config.seed).permutation(len(prepared.train))
     calibration = _take(

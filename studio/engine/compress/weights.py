@@ -133,7 +133,7 @@ def write_shards(folder: Path, sizes: dict[str, int], make: Callable[[str], Tens
             room = SHARD_BYTES
         shards[-1].append(name)
         room -= size
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file = (
             "model.safetensors" if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -90,6 +90,8 @@ class Tool(QWidget):
         self.progress.run(job, on_event=self._note, on_done=self._done, on_error=self.show_error)
 
     def show_error(self, error: StudioError) -> None:
+        if (error.field or "").startswith("data."):  # The reader names a run file's settings.
+            error = StudioError(error.cause, error.remedy, field="data")
         if self.form.show_error(error):
             self._settings.ensureWidgetVisible(self.form.rows[str(error.field)])
         else:
