@@ -2,33 +2,25 @@
 
 import codecs
 import io
-import json
 from collections.abc import Iterator
 from typing import IO
 
-from charset_normalizer import from_bytes
+import chardet
 
 from studio.data.examples import Document
 from studio.data.rows import MAX_ROW_CHARS, Row
 
 HEAD_BYTES = 2**20
 PASSAGE_CHARS = 2000
-# What Excel writes around the world. With every code page on offer, Western text is often misjudged.
-_CODE_PAGES = ["cp1252", "cp1251", "cp932", "gb18030", "cp949"]
+# With more code pages on offer, Western text is sometimes taken for Cyrillic.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def detect_encoding(head: bytes) -> str:
-    """Text that is mostly valid Unicode is never left to statistics: one odd row would garble all the rest."""
-    encoding = json.detect_encoding(head)
-    valid = codecs.getincrementaldecoder("utf-8")("ignore")
-    text = valid.decode(head)
-    invalid = len(head) - len(text.encode()) - len(valid.getstate()[0])
-    if encoding != "utf-8" or invalid <= len(text) - len(text.encode("ascii", "ignore")):
-        return encoding
-    match = from_bytes(
-        head.rpartition(b"\n")[0] or head, cp_isolation=_CODE_PAGES, preemptive_behaviour=False
-    ).best()
-    return match.encoding if match else _CODE_PAGES[0]
+    found = chardet.detect(
+        head, max_bytes=HEAD_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    )
+    return codecs.lookup(found["encoding"] or "utf-8").name
 
 
 def open_text(stream: IO[bytes], encoding: str) -> IO[str]:

@@ -194,6 +194,13 @@ def test_a_guessed_encoding_is_said_and_can_be_set(write, report, exchanges):
     assert exchanges(path, encoding="cp1250") == [("Zażółć", "jaźń")]
 
 
+def test_a_stray_byte_in_utf8_costs_only_its_row(write, report):
+    path = write(LINES.encode() + b'{"prompt": "caf\xe9", "response": "A"}', "mixed.jsonl")
+    assert {"guessed_encoding", "encoding"} & {finding.code for finding in report(path).findings}
+    found = report(path, encoding="utf-8")
+    assert (found.usable, [problem.line for problem in found.problems]) == (3, [4])
+
+
 def test_typed_tables(write, exchanges, read):
     assert exchanges(write('prompt, response\nHi, "One, two"\n', "a.csv")) == [("Hi", "One, two")]
     assert exchanges(write('prompt\tresponse\n"Hi" she said\tYes\n', "b.tsv")) == [('"Hi" she said', "Yes")]
@@ -212,7 +219,6 @@ BROKEN = {
     "deep.jsonl": (f"{'[' * 100_000}\n{GOOD}\n{GOOD}", {1: "nested deeper"}),
     "nested.jsonl": (f'{GOOD}\n{{"prompt": {"[" * 70}{"]" * 70}}}\n{GOOD}', {2: "nested deeper"}),
     "long.jsonl": (f'{GOOD}\n{{"prompt": "{"x" * MAX_ROW_CHARS}"}}\n{GOOD}', {2: "limit of 8 MB"}),
-    "byte.jsonl": (f"{GOOD}\n".encode() + GOOD.encode("cp1252") + f"\n{GOOD}".encode(), {2: "encoding"}),
     "surrogate.jsonl": (f'{GOOD}\n{{"prompt": "\\ud83d", "response": "A"}}\n{GOOD}', {2: "encoding"}),
     "missing.jsonl": (
         f'{GOOD}\n{{"prompt": "Q"}}\n{{"text": "T"}}\n{GOOD}',
