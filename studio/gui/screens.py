@@ -30,6 +30,8 @@ def build(name: str, window: "Window") -> QWidget:
             view = RunsView(worker, actions) if name == "runs" else QueueView(worker, trainer, actions)
             view.open_requested.connect(window.open_run)
             view.new_requested.connect(lambda: window.go("wizard"))
+            if name == "queue":
+                view.edit_requested.connect(window.edit)
         case "compare":
             from studio.gui.views.compare import CompareView
 

@@ -128,6 +128,10 @@ class Trainer(QObject):
         self.failure, self.record.error = error, str(error)
         if not (self.item or self.record.config or self.record.path):  # The queue itself cannot be run.
             self.working_queue = False
+        with suppress(StudioError, OSError):
+            # On a full disk the failure cannot be noted, and the same item would be tried for ever.
+            if self.item in queue.items():
+                self.working_queue = False
         self._end("finished" if self._has_result() else "failed")
 
     def _has_result(self) -> bool:

@@ -65,7 +65,7 @@ class Window(QWidget):
         actions.resume_requested.connect(self.resume)
         actions.chat_requested.connect(self.chat)
         actions.export_requested.connect(self.export)
-        actions.clone_requested.connect(self.edit)
+        actions.clone_requested.connect(lambda config: self.go("wizard").clone(config))
         actions.continue_requested.connect(lambda config: self.go("wizard").build_on(config))
         actions.compare_requested.connect(lambda folders: self.go("compare").show_runs(folders))
         QShortcut(QKeySequence.StandardKey.Quit, self, self.close)
@@ -115,9 +115,12 @@ class Window(QWidget):
                 self.trainer.start_queue()
             self.go("queue").refresh()
 
-        self.worker.submit(
-            lambda _: queue.add(config, sweep), on_done=added, on_error=self.show_error, light=True
-        )
+        def refused(error: StudioError) -> None:
+            if start:  # The wizard has been cleared for the next run.
+                self.edit(config)
+            self.go("wizard").show_error(error)
+
+        self.worker.submit(lambda _: queue.add(config, sweep), on_done=added, on_error=refused, light=True)
 
     def show_live(self) -> None:
         self.go("run").show_live()

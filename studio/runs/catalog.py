@@ -7,7 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
+from studio import files
 from studio.errors import StudioError, explain
 from studio.runs.folder import RunFolder, known_runs
 
@@ -95,6 +97,23 @@ def recent_models(count: int) -> dict[str, str]:
 
 def builds_on(entry: Entry, base: Entry) -> bool:
     return Path(entry.model).is_relative_to(base.path)
+
+
+def fixed_tuning(model: str) -> dict[str, Any]:
+    """The settings that an adapter on this computer keeps when it is trained further."""
+    try:
+        run = RunFolder(model)
+        folder = run.weights() if run.exists() else run.path.parent if run.path.is_file() else run.path
+        adapter = files.read_json(folder / "adapter_config.json")
+        targets = adapter["target_modules"]
+        return {
+            "tuning.kind": "dora" if adapter.get("use_dora") else "lora",
+            "tuning.rank": adapter["r"],
+            "tuning.alpha": adapter["lora_alpha"],
+            "tuning.targets": sorted(targets) if isinstance(targets, list) else [targets],
+        }
+    except (StudioError, OSError, KeyError, RuntimeError):  # If it is at fault, the run will say so.
+        return {}
 
 
 def _size(path: str | Path, depth: int = 3) -> int:

@@ -18,7 +18,7 @@ from studio.config.base import setting_names
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, Monitor, RunStarted
 from studio.results.training import RunResult
-from studio.runs.catalog import read_entry
+from studio.runs.catalog import fixed_tuning, read_entry
 from studio.runs.folder import RunFolder, default_name
 
 FORMAT_VERSION = 1
@@ -76,6 +76,7 @@ def expand(config: RunConfig, sweep: Mapping[str, Sequence[Any]]) -> list[tuple[
     if unknown := [key for key in sweep if key not in setting_names(RunConfig)]:
         nearest = difflib.get_close_matches(unknown[0], setting_names(RunConfig), 1, cutoff=0)[0]
         raise StudioError(f"There is no setting named {unknown[0]}.", f"Did you mean {nearest}?")
+    _refuse_idle_settings(config, sweep)
     variants: list[tuple[str, RunConfig]] = []
     for values in itertools.product(*sweep.values()):
         changes = dict(zip(sweep, values, strict=True))
@@ -88,6 +89,21 @@ def expand(config: RunConfig, sweep: Mapping[str, Sequence[Any]]) -> list[tuple[
     return [
         (label, v.changed({"output_dir": str(root / str(n))})) for n, (label, v) in enumerate(variants, 1)
     ]
+
+
+def _refuse_idle_settings(config: RunConfig, sweep: Mapping[str, Sequence[Any]]) -> None:
+    """They would train the same run several times, and rank the copies."""
+    if "training.epochs" in sweep and config.training.max_steps:
+        raise StudioError(
+            "The epochs have no effect while the steps are set.",
+            "Clear training.max_steps, or vary it instead.",
+        )
+    fixed = fixed_tuning(config.model) if config.tuning.kind != "full" else {}
+    if idle := [key for key in sweep if key in fixed and key != "tuning.kind"]:
+        raise StudioError(
+            f"{idle[0]} has no effect, since the model's adapter is trained further as it is.",
+            "Export it as a merged model, and start from that.",
+        )
 
 
 def items() -> list[Item]:
@@ -108,6 +124,14 @@ def add(config: RunConfig, sweep: Mapping[str, Sequence[Any]] | None = None) -> 
         for label, variant in expand(config, sweep or {})
     ]
     with _editing() as queue:
+        promised = {item.settings.get("output_dir") for item in queue if item.waiting}
+        for folder in filter(None, (item.settings["output_dir"] for item in added)):
+            if folder in promised or RunFolder(folder).exists():  # Said now, not hours later at its turn.
+                raise StudioError(
+                    f"Another run is saved in {folder}, or is waiting to be.",
+                    "Choose another output_dir, or leave it empty.",
+                    field="output_dir",
+                )
         queue += added
     return added
 
@@ -164,7 +188,10 @@ def run_next(train: Callable[[RunConfig, Monitor], RunResult], monitor: Monitor)
         except Cancelled:
             raise
         except Exception as error:
-            _update(item.id, error=str(explain(error) or repr(error)))
+            known = explain(error)
+            _update(item.id, error=str(known or repr(error)))
+            if known and known is not error:  # So that the command goes on past it, as past any failure.
+                raise known from error
             raise
 
 

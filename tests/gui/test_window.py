@@ -65,6 +65,7 @@ def test_pause_stop_and_resume(window, qtbot, click, settle, run_config):
     page = window.view("run")
     wait_for_steps(qtbot, window, 2)
     qtbot.waitUntil(page.pause_button.isEnabled)
+    page._redraw.start(60_000)  # as after a slow drawing, which a change of state must not wait for
     click(page.pause_button)
     qtbot.waitUntil(lambda: page.badge.text() == "Paused")
     paused_at = page.record.step
@@ -74,6 +75,7 @@ def test_pause_stop_and_resume(window, qtbot, click, settle, run_config):
     click(page.stop_button)
     settle()
     qtbot.waitUntil(page.resume_button.isVisible)
+    assert page.export_button.isVisible()
     assert RunFolder(page.record.path).checkpoint(page.record.step).is_dir()
     click(page.resume_button)
     wait_for_steps(qtbot, window, paused_at + 3)

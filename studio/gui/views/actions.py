@@ -28,10 +28,6 @@ _TONES = {
     "failed": "error",
     "damaged": "error",
 }
-# A run's settings are stored resolved. These change no result, and may not suit the clone's model or data.
-_FOR_A_CLONE = {"output_dir": None} | dict.fromkeys(
-    ("training.micro_batch_tokens", "training.gradient_checkpointing", "training.sharding"), "auto"
-)
 
 
 def state_badge(state: str) -> tuple[str, str]:
@@ -45,7 +41,7 @@ class RunActions(QObject):
     resume_requested = Signal(object)
     chat_requested = Signal(str)
     export_requested = Signal(str)
-    clone_requested = Signal(object)  # a RunConfig
+    clone_requested = Signal(object)  # the RunConfig in the run's folder
     continue_requested = Signal(object)  # the RunConfig of the run to build on
     compare_requested = Signal(object)  # run folders
 
@@ -63,7 +59,7 @@ class RunActions(QObject):
         self.export_requested.emit(str(path))
 
     def clone(self, path: Path) -> None:
-        self._do(lambda _: RunFolder(path).config().changed(_FOR_A_CLONE), self.clone_requested.emit)
+        self._do(lambda _: RunFolder(path).config(), self.clone_requested.emit)
 
     def build_on(self, path: Path) -> None:
         self._do(lambda _: RunFolder(path).config(), self.continue_requested.emit)

@@ -9,6 +9,7 @@ from PySide6.QtCore import QTimer, Signal
 from PySide6.QtGui import QHideEvent, QShowEvent
 from PySide6.QtWidgets import QWidget
 
+from studio.config import RunConfig
 from studio.gui.trainer import Trainer
 from studio.gui.views.actions import RunActions
 from studio.gui.views.table import STATUS, Column, RecordTable, figure
@@ -29,6 +30,7 @@ _UNDER_WAY = ("preparing", "running")
 
 class QueueView(Page):
     open_requested = Signal(object)
+    edit_requested = Signal(object)  # the RunConfig of a run that has no folder
     new_requested = Signal()
 
     def __init__(self, worker: Worker, trainer: Trainer, actions: RunActions) -> None:
@@ -136,3 +138,5 @@ class QueueView(Page):
     def _open(self, standing: Standing) -> None:
         if standing.item.run_dir and standing.state != "removed":
             self.open_requested.emit(Path(standing.item.run_dir))
+        else:
+            self.edit_requested.emit(RunConfig.parse(standing.item.settings))

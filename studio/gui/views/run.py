@@ -16,7 +16,7 @@ from studio.gui.trainer import Trainer
 from studio.gui.verdict import SamplesView, VerdictView
 from studio.gui.views.actions import RunActions, state_badge
 from studio.gui.views.charts import Charts
-from studio.gui.widgets import Badge, Banner, Button, Card, Label, Page, Stat, column, row
+from studio.gui.widgets import Badge, Banner, Button, Card, Label, Page, Stat, column, restyle, row
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.panels import ProgressBar, describe
 from studio.gui.worker import Task, Worker
@@ -136,6 +136,8 @@ class RunView(Page):
     def _trainer_changed(self) -> None:
         if self._live and self._trainer.record is not self.record:
             self.show_live()
+        elif self._live and self._trainer.state != self._state:  # However slow the last drawing was.
+            self._redraw.start(0)
         elif self._live and not self._redraw.isActive():
             self._redraw.start()
 
@@ -186,7 +188,9 @@ class RunView(Page):
         )
         self.resume_button.setVisible(bool(folder) and state in RESUMABLE)
         self.chat_button.setVisible(has_weights)
-        self.export_button.setVisible(has_weights and state == "finished")
+        self.export_button.setVisible(has_weights)
+        restyle(self.export_button, role="normal" if state in RESUMABLE else "primary")
+        self.export_button.set("Export", "export")  # Its icon takes the colour of the role.
         self.more_button.setVisible(bool(record.path) and not active)
         self.tabs.setTabEnabled(2, bool(folder))
         if folder:

@@ -11,9 +11,23 @@ from studio import paths
 from studio.config import DataConfig, RunConfig, TrainingConfig
 from studio.config.base import Section
 from studio.config.run import NEW_MODEL
+from studio.runs.catalog import fixed_tuning
 
 ENOUGH_STEPS = 50
 OBJECTIVES = {"example": ("sft",), "preference": ("dpo", "orpo"), "text": ("sft",), "distill": ("distill",)}
+# A run stores what "auto" came to. These change no result, so a clone works them out afresh.
+_AFRESH = (
+    "output_dir",
+    "training.micro_batch_tokens",
+    "training.gradient_checkpointing",
+    "training.sharding",
+)
+# A clone keeps each of these until the user changes something that it was chosen for.
+_CHOSEN_FOR = {
+    "training.learning_rate": ("objective.kind", "tuning.kind"),
+    "training.precision": ("device", "model"),
+    "training.eval_every": ("data.path", "training.epochs", "training.max_steps", "training.batch_size"),
+}
 
 
 @dataclass(frozen=True)
@@ -41,6 +55,7 @@ class Draft:
         self.goal = "example"
         self.file = "run.toml"  # where it was last saved
         self._suited_batch: int | None = None
+        self._cloned: dict[str, Any] = {}
         self.longest: int | None = None  # tokens in the longest example, once the data has been inspected
         self.values: dict[str, Any] = {"model": suggestions(self.goal)[0].name}
 
@@ -53,8 +68,14 @@ class Draft:
         return None if field.is_required() else field.get_default(call_default_factory=True)
 
     def update(self, changes: Mapping[str, Any], without: Iterable[str] = ()) -> None:
+        before = copy.copy(self)
         merged = {key: value for key, value in self.values.items() if key not in without} | dict(changes)
         self.values = {key: value for key, value in merged.items() if value is not None}
+        self._cloned = {key: value for key, value in self._cloned.items() if _same(self[key], value)}
+        for key in list(self._cloned):
+            if not all(_same(self[cause], before[cause]) for cause in _CHOSEN_FOR[key]):
+                del self._cloned[key]
+                self.values.pop(key, None)
 
     def load(self, config: RunConfig) -> None:
         self.reset()
@@ -64,6 +85,14 @@ class Draft:
         is_text = config.model.startswith(NEW_MODEL) or files[0].lower().endswith((".txt", ".md"))
         goals = [goal for goal, kinds in OBJECTIVES.items() if config.objective.kind in kinds]
         self.goal = goals[-1] if is_text else goals[0]
+
+    def clone(self, stored: RunConfig) -> None:
+        """Loads the settings in a run's folder, where every "auto" has been resolved."""
+        self.load(stored)
+        self.update({}, without=_AFRESH)
+        if stored.learning_rate == stored.changed({"training.learning_rate": "auto"}).learning_rate:
+            self.update({"training.learning_rate": None})
+        self._cloned = {key: self[key] for key in _CHOSEN_FOR}
 
     def build_on(self, earlier: RunConfig) -> None:
         """Starts from an earlier run's result. Preferences are what usually follows."""
@@ -79,6 +108,8 @@ class Draft:
             self.set_model(suggestions(goal)[0].name)
         if self["objective.kind"] not in OBJECTIVES[goal]:
             stale = [key for key in self.values if key.startswith("objective.")]
+            if (goal == "preference") != (self["objective.kind"] in OBJECTIVES["preference"]):
+                stale.append("training.learning_rate")  # Pairs need about a tenth of the rate.
             self.update({"objective.kind": OBJECTIVES[goal][0]}, without=stale)
         if goal == "distill" and not self["objective.teacher"]:
             self.update({"objective.teacher": suggestions(goal)[1].name})
@@ -117,12 +148,16 @@ class Draft:
     def is_new_model(self) -> bool:
         return str(self["model"]).startswith(NEW_MODEL)
 
+    def fixed(self) -> dict[str, Any]:
+        """The settings that the model decides, when its adapter is trained further."""
+        return {} if self["tuning.kind"] == "full" else fixed_tuning(self["model"] or "")
+
     def data(self) -> DataConfig:
         return RunConfig.parse({"model": "any", "data": self._nested().get("data", {})}).data
 
     def config(self) -> RunConfig:
         """Raises a `StudioError` that names the first bad setting."""
-        return RunConfig.parse(self._nested())
+        return RunConfig.parse(self._nested()).changed(self.fixed())
 
     def _nested(self) -> dict[str, Any]:
         nested: dict[str, Any] = {}
@@ -130,6 +165,11 @@ class Draft:
             section, _, name = key.rpartition(".")
             (nested.setdefault(section, {}) if section else nested)[name] = value
         return nested
+
+
+def _same(one: Any, other: Any) -> bool:
+    """A form hands back a number as the text that it shows."""
+    return str(one).removesuffix(".0") == str(other).removesuffix(".0")
 
 
 def _flat(name: str, section: Section) -> dict[str, Any]:

@@ -9,11 +9,12 @@ from PySide6.QtWidgets import QCheckBox
 from studio.config import RunConfig
 from studio.errors import StudioError
 from studio.gui import theme
-from studio.gui.widgets import Card, Combo, Form, PathPicker, column, row, scrolling
+from studio.gui.widgets import Card, Combo, Form, Label, PathPicker, column, row, scrolling
 from studio.gui.widgets.form import Lines, choice_label
 from studio.gui.wizard.draft import OBJECTIVES, Draft
 from studio.gui.wizard.step import Step
 from studio.gui.worker import Worker
+from studio.runs.catalog import fixed_tuning
 
 # section -> (title, side, whether the whole card is advanced)
 _CARDS = {
@@ -27,6 +28,7 @@ _CARDS = {
     "": ("Files and trust", 0, True),
 }
 _ELSEWHERE = ("model", "device", "path", "teacher", "columns", "leave_out", "roles", "header", "encoding")
+_CONTINUED = "The model's own adapter is trained further, so its rank, alpha and layers stay as they are."
 
 
 class MethodStep(Step):
@@ -42,6 +44,8 @@ class MethodStep(Step):
             form.changed.connect(partial(self._edited, form))
             self._cards[section] = Card(form, title=title)
             sides[side].addWidget(self._cards[section])
+        self.continued = Label(_CONTINUED, "small", wrap=True)
+        self._cards["tuning"].body.addWidget(self.continued)
         for box in sides:
             box.addStretch(1)
         self._area = scrolling(row((sides[0], 1), (sides[1], 1), gap=theme.GAP))
@@ -51,8 +55,16 @@ class MethodStep(Step):
         kinds = OBJECTIVES[self.draft.goal]
         objective = self.forms["objective"]
         objective.editor("kind").set_choices({kind: choice_label(kind) for kind in kinds})
+        fixed = fixed_tuning(self.draft["model"] or "")
+        tunings = (fixed["tuning.kind"], "full") if fixed else ("lora", "dora", "full")
+        self.forms["tuning"].editor("kind").set_choices({kind: choice_label(kind) for kind in tunings})
+        for name in ("rank", "alpha", "targets"):
+            self.forms["tuning"].rows[name].setEnabled(not fixed)
+        shown = fixed | ({"tuning.kind": "full"} if self.draft["tuning.kind"] == "full" else {})
+        self.continued.setVisible(bool(self.draft.fixed()))
         for form in self.forms.values():
-            form.set_values({name: self.draft[form.prefix + name] for name in form.rows})
+            keys = {name: form.prefix + name for name in form.rows}
+            form.set_values({name: shown.get(key, self.draft[key]) for name, key in keys.items()})
         self._arrange()
 
     def check(self) -> None:
@@ -77,8 +89,16 @@ class MethodStep(Step):
         self._cards["objective"].setVisible(self.draft["objective.kind"] != "sft")
 
     def _edited(self, form: Form[Any]) -> None:
-        values = {form.prefix + name: value for name, value in form.values().items()}
-        self.draft.update(values, without=[form.prefix + name for name in form.rows])
+        # What an adapter has fixed is only shown: another model must not inherit it.
+        free = {name: form.prefix + name for name, line in form.rows.items() if line.isEnabled()}
+        values = {free[name]: value for name, value in form.values().items() if name in free}
+        self.draft.update(values, without=list(free.values()))
+        self.continued.setVisible(bool(self.draft.fixed()))
+        training = self.forms["training"]
+        for name in training.rows:  # A clone's value may have gone back to "auto".
+            key, editor = f"training.{name}", training.editor(name)
+            if key not in self.draft.values and editor.value() != self.draft[key]:
+                editor.set_value(self.draft[key])
         self.banner.clear()
 
 

@@ -15,6 +15,7 @@ from studio.gui.widgets import Button, Page, ask, choose_file, choose_save, row,
 from studio.gui.wizard.draft import Draft
 from studio.gui.wizard.step import Step
 from studio.gui.worker import Worker
+from studio.runs.folder import RunFolder
 
 STEPS = {
     "goal": ("What should it learn?", "Pick the one that matches the data you have."),
@@ -87,6 +88,11 @@ class Wizard(Page):
         self._forget_sweep()
         self._show(step)
 
+    def clone(self, stored: RunConfig) -> None:
+        self.draft.clone(stored)
+        self._forget_sweep()
+        self._show("review")
+
     def reset(self) -> None:
         self.draft.reset()
         self._forget_sweep()
@@ -101,7 +107,7 @@ class Wizard(Page):
 
     def open_file(self, path: str | Path) -> None:
         try:
-            self.load(RunConfig.load(path))
+            (self.clone if RunFolder.around(path) else self.load)(RunConfig.load(path))
         except (StudioError, OSError) as error:
             self.step(self.current).banner.show_message(f"{Path(path).name} was not opened. {error}", "error")
 
