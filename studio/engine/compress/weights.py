@@ -1,5 +1,6 @@
 """Reads a source one tensor at a time, with its adapter's full change added, and writes tensors in shards."""
 
+import copy
 import math
 import re
 from collections.abc import Callable, Iterable
@@ -11,10 +12,12 @@ from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from studio import files
 from studio.engine.compress.constraints import constrained
-from studio.engine.models import load_config, load_model
+from studio.engine.models import explained, load_config, load_model
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.sources import Source
@@ -66,7 +69,11 @@ class Weights:
         self._modules: dict[str, str] = {}
         if not source.gguf_file:
             self._use(source.weight_files())
-        if source.gguf_file or constrained(source.folder) or (source.adapter_dir and not self._use_adapter()):
+        if (
+            source.gguf_file
+            or constrained(source.folder)
+            or (source.adapter_dir and not self._use_adapter(trust_remote_code))
+        ):
             monitor.log(f"{source.name} cannot be read in parts, so it is loaded whole and copied first.")
             model = load_model(
                 source, torch.device("cpu"), torch.float32, monitor, trust_remote_code=trust_remote_code
@@ -85,15 +92,23 @@ class Weights:
         self._files = {_key(name): path for name, (path, _, _) in index.items()}
         self.dtypes = {_FLOATS.get(kind, torch.float32) for _, _, kind in index.values()}
 
-    def _use_adapter(self) -> bool:
+    def _use_adapter(self, trust_remote_code: bool) -> bool:
         """Whether it is a LoRA or DoRA on linear layers, which can be added a tensor at a time."""
         self._adapter = files.read_json(self.source.folder / "adapter_config.json")
         self.dtypes.add(torch.float32)
+        # Not from the adapter's fan_in_fan_out, which is false when it was trained on a quantized GPT-2.
+        with explained(self.source), torch.device("meta"):
+            empty = AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), trust_remote_code=trust_remote_code
+            )
+        self._transposed = {
+            f"{_key(name)}.weight" for name, one in empty.named_modules() if isinstance(one, Conv1D)
+        }
         for name, (_, shape, _) in _index([self.source.folder / "adapter_model.safetensors"]).items():
             match = _LORA.fullmatch(name)
             if not match or (key := f"{_key(match[1])}.weight") not in self.shapes:
                 return False
-            outputs, inputs = self.shapes[key][:: -1 if self._adapter.get("fan_in_fan_out") else 1]
+            outputs, inputs = self.shapes[key][:: -1 if key in self._transposed else 1]
             if shape[-1] != inputs if match[2] == "lora_A" else shape[0] != outputs:
                 raise StudioError(
                     f"The adapter {self.source.name} does not fit its base: {name} has the shape {shape}, "
@@ -116,7 +131,7 @@ class Weights:
         alphas, rank = self._adapter.get("alpha_pattern") or {}, len(parts["lora_A"])
         alpha = alphas.get(get_pattern_key(alphas, self._modules[key]), self._adapter["lora_alpha"])
         scaling = alpha / (math.sqrt(rank) if self._adapter.get("use_rslora") else rank)
-        rows = weight.T if self._adapter.get("fan_in_fan_out") else weight
+        rows = weight.T if key in self._transposed else weight
         rows += parts["lora_B"] @ parts["lora_A"] * scaling
         if "lora_magnitude_vector" in parts:
             rows *= (parts["lora_magnitude_vector"] / rows.norm(dim=1))[:, None]
