@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from studio.config import RunConfig
+from studio.data.rows import counted
 from studio.engine import checkpoints, hardware, setup
 from studio.engine.checkpoints import State
 from studio.engine.compress import training as compression
@@ -202,7 +203,7 @@ def _summary(session: Session) -> str:
         else ""
     )
     return (
-        f"Training {trained:,} parameters on {len(session.data.train):,} examples for {session.total_steps:,} steps, "
+        f"Training {trained:,} parameters on {counted(len(session.data.train), 'example')} for {counted(session.total_steps, 'step')}, "
         f"on {network.device}{team} in {settings.precision}: {network.describe()}, pieces of up to "
         f"{settings.micro_batch_tokens:,} tokens, gradient checkpointing {'on' if settings.gradient_checkpointing else 'off'}."
     )

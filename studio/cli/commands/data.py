@@ -14,6 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from studio.data.rows import counted
 from studio.errors import StudioError
 from studio.events import Monitor
 
@@ -72,7 +73,7 @@ def run(args: Namespace, monitor: Monitor) -> None:
         raise StudioError(report.findings[0].text)
     if args.save:
         inspection.save(Path(args.save), monitor)
-        monitor.log(f"Saved {report.usable:,} examples in {args.save}.")
+        monitor.log(f"Saved {counted(report.usable, 'example')} in {args.save}.")
 
 
 def _assignments(flag: str, given: list[str]) -> Iterator[tuple[str, str]]:

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from studio import jobs
 from studio.config import RunConfig
+from studio.data.rows import counted
 from studio.events import Monitor
 from studio.files import format_bytes
 
@@ -24,7 +25,9 @@ def run(args: Namespace, monitor: Monitor) -> None:
         return
     chosen = plan.chosen
     print(f"Model     {plan.parameters:,} parameters, {plan.trained_parameters:,} trained")
-    print(f"Work      {plan.examples:,} examples, {plan.steps:,} steps, {plan.tokens:,} tokens")
+    print(
+        f"Work      {counted(plan.examples, 'example')}, {counted(plan.steps, 'step')}, {plan.tokens:,} tokens"
+    )
     print(f"Device    {chosen.label}")
     checkpointing = "on" if chosen.gradient_checkpointing else "off"
     print(

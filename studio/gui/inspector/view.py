@@ -9,6 +9,7 @@ from PySide6.QtCore import QModelIndex, Qt, QTimer, Signal
 from PySide6.QtWidgets import QCheckBox, QHeaderView, QLineEdit, QMenu, QSplitter, QTableView, QWidget
 
 from studio.config import DataConfig
+from studio.data.rows import counted
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.gui.inspector.example import ExampleView
@@ -165,7 +166,7 @@ class DataInspector(QWidget):
         if (inspection := self._inspection) and (
             path := choose_save(self, "Save the usable examples", "examples.jsonl", "JSON Lines (*.jsonl)")
         ):
-            done = f"Saved {inspection.report.usable:,} examples in {path}."
+            done = f"Saved {counted(inspection.report.usable, 'example')} in {path}."
             self.progress.run(
                 partial(inspection.save, Path(path)),
                 "Saving",

@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QApplication, QGridLayout
 
 from studio.config import RunConfig
 from studio.config.settings import Settings
+from studio.data.rows import counted
 from studio.errors import StudioError
 from studio.files import format_bytes
 from studio.gui import theme
@@ -134,7 +135,7 @@ class ReviewStep(Step):
             ]
             where = self.draft["device"] if "," in self.draft["device"] else chosen.label
             self.device.setText(
-                f"{plan.steps:,} steps over {plan.examples:,} examples in {chosen.precision}, on {where}."
+                f"{counted(plan.steps, 'step')} over {counted(plan.examples, 'example')} in {chosen.precision}, on {where}."
             )
             self.bar.set(chosen.total_bytes, chosen.free_bytes, chosen.memory)
         for stat, figure in zip(self.needs.values(), figures, strict=True):

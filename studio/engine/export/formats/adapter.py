@@ -32,6 +32,11 @@ class Adapter(Format):
                 "This adapter was trained with pruned or rounded weights, which only Whetstone applies to it. "
                 "For other programs, export the merged model."
             )
+        if subject.source.gguf_file:
+            subject.monitor.warn(
+                "This adapter's base is a GGUF file, which PEFT cannot find by itself. "
+                "Load the base with transformers first, or export the merged model."
+            )
         subject.monitor.progress("Copying the adapter")
         shutil.copyfile(adapter_file(subject), folder / ADAPTER_WEIGHTS)
         settings = subject.adapter | {"base_model_name_or_path": subject.source.base, "inference_mode": True}
