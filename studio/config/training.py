@@ -157,7 +157,7 @@ class TrainingConfig(Section):
         advanced=True,
     )
     fused: bool = setting(
-        True, "Fused layers", "Use the faster hand-written layers where the model allows.", advanced=True
+        True, "Fused layers", "Use the faster fused layers where the model allows.", advanced=True
     )
     sharding: Auto | bool = setting(
         "auto",

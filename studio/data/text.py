@@ -13,14 +13,15 @@ from studio.data.rows import MAX_ROW_CHARS, Row
 HEAD_BYTES = 2**20
 PASSAGE_CHARS = 2000
 # With more code pages on offer, Western text is sometimes taken for Cyrillic.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def detect_encoding(head: bytes) -> str:
     found = chardet.detect(
         head, max_bytes=HEAD_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
     )
-    return codecs.lookup(found["encoding"] or "utf-8").name
+    name = codecs.lookup(found["encoding"] or "utf-8").name
+    return "utf-8" if name == "ascii" else name  # Accents may begin after the head.
 
 
 def open_text(stream: IO[bytes], encoding: str) -> IO[str]:

@@ -188,6 +188,12 @@ def test_odd_utf8_is_not_taken_for_a_code_page(write, read, text):
     assert "".join(passage.text for passage in read(write(text, "log.txt"))) == text
 
 
+def test_accents_that_begin_after_a_long_plain_start_are_utf8(write, exchanges):
+    rows = [("a" * 10_000, "b")] * 120 + [("café", "日本")]
+    lines = "".join(f'{{"prompt": "{prompt}", "response": "{answer}"}}\n' for prompt, answer in rows)
+    assert exchanges(write(lines.encode(), "late.jsonl")) == rows
+
+
 def test_a_guessed_encoding_is_said_and_can_be_set(write, report, exchanges):
     path = write("prompt,response\nZażółć,jaźń\n".encode("cp1250"), "polish.csv")
     assert "guessed_encoding" in [finding.code for finding in report(path).findings]

@@ -1,4 +1,4 @@
-"""Hand-written forward and backward passes for the commonest architecture, in torch and in Triton."""
+"""Fused forward and backward passes for the commonest architecture, in torch and in Triton."""
 
 import functools
 import os

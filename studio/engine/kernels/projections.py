@@ -1,4 +1,4 @@
-"""Frozen linear layers with LoRA that read the same input, forward and backward by hand."""
+"""Frozen linear layers with LoRA that read the same input, forward and backward without autograd."""
 
 from collections.abc import Sequence
 from typing import Any
