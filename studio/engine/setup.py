@@ -4,7 +4,6 @@ import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -159,5 +158,5 @@ def open_session(
         team.shard(model, models.blocks(model), device)
     network = Network(model, dtype, fused=settings.fused and not sharded)
     steps = settings.steps_for(len(data.train))
-    session = Session(config, folder, source, network, encoder, data, steps, monitor)
-    return replace(session, team=team, sharded=sharded, resumed=saved is not None)
+    resumed = saved is not None
+    return Session(config, folder, source, network, encoder, data, steps, monitor, team, sharded, resumed)
