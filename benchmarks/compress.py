@@ -28,11 +28,11 @@ from studio.config import RunConfig
 from studio.config.compress import MergeConfig, PruneConfig
 from studio.config.export import ExportConfig
 from studio.data.examples import Conversation
-from studio.engine.encoding import Encoder
-from studio.engine.models import load_model
-from studio.engine.tokenizer import load_tokenizer
+from studio.engine.model.loader import load_model
+from studio.engine.text.encoder import Encoder
+from studio.engine.text.tokenizer import load_tokenizer
 from studio.events import Monitor
-from studio.sources import resolve
+from studio.models import resolve
 
 MODEL, TEACHER = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
 WINDOW = 256

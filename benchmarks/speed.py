@@ -20,10 +20,10 @@ import numpy as np
 from benchmarks.shapes import model_folder
 from studio.config import RunConfig
 from studio.data import read_examples
-from studio.engine import setup
+from studio.engine.train import setup
 from studio.events import Monitor
+from studio.models import resolve
 from studio.planning.schedule import Order
-from studio.sources import resolve
 
 LOSS_TOLERANCE = 0.02
 

@@ -10,9 +10,9 @@ from studio.events import Monitor
 from studio.gui import theme
 from studio.gui.widgets import Banner, column
 from studio.runs import queue
-from studio.runs.catalog import Entry, list_runs
+from studio.runs.catalog import RunSummary, list_runs
 from studio.runs.folder import RunFolder
-from studio.runs.record import Record
+from studio.runs.history import RunHistory
 
 if TYPE_CHECKING:
     from studio.gui.window import Window
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Action = tuple[str, Callable[[], Any]]
 
 
-def _unfinished(monitor: Monitor) -> tuple[list[Entry], int]:
+def _unfinished(monitor: Monitor) -> tuple[list[RunSummary], int]:
     interrupted = [entry for entry in list_runs() if entry.state == "interrupted"]
     return interrupted, sum(item.waiting for item in queue.items())
 
@@ -52,7 +52,7 @@ class Notices(QWidget):
         self.hide()
         action()
 
-    def _offer(self, found: tuple[list[Entry], int]) -> None:
+    def _offer(self, found: tuple[list[RunSummary], int]) -> None:
         interrupted, waiting = found
         if interrupted:
             entry = interrupted[0]
@@ -70,7 +70,7 @@ class Notices(QWidget):
             )
             self.post(text, "info", [("Show the queue", partial(self._window.go, "queue"))])
 
-    def _decline(self, entry: Entry) -> None:
+    def _decline(self, entry: RunSummary) -> None:
         """It stays resumable under Runs, and is not offered again."""
         self._window.worker.submit(
             lambda _: RunFolder(entry.path).update(state="stopped"),
@@ -79,7 +79,7 @@ class Notices(QWidget):
             light=True,
         )
 
-    def _run_ended(self, record: Record) -> None:
+    def _run_ended(self, record: RunHistory) -> None:
         window = self._window
         if record.state not in ("finished", "failed"):
             return

@@ -14,14 +14,14 @@ from studio.events import Event, Monitor, Paused, Progress, RunStarted, Step
 from studio.gui.worker import Task, Worker
 from studio.results.training import RunResult
 from studio.runs import queue
-from studio.runs.catalog import read_entry
+from studio.runs.catalog import summarize
 from studio.runs.folder import default_name
-from studio.runs.record import Record
+from studio.runs.history import RunHistory
 
 
 @dataclass(frozen=True)
 class _Loaded(Event):
-    record: Record
+    record: RunHistory
 
 
 class Trainer(QObject):
@@ -33,27 +33,27 @@ class Trainer(QObject):
         super().__init__(parent)
         self._worker = worker
         self.task: Task | None = None
-        self.record: Record | None = None
+        self.record: RunHistory | None = None
         self.progress: Progress | None = None  # what the job is doing when it is not taking steps
         self.failure: StudioError | None = None
-        self.item: queue.Item | None = None
+        self.item: queue.QueuedRun | None = None
         self.working_queue = False
 
     def start(self, config: RunConfig) -> None:
-        self._submit(Record(config), lambda monitor: jobs.train(config, monitor))
+        self._submit(RunHistory(config), lambda monitor: jobs.train(config, monitor))
 
     def resume(self, path: Path) -> None:
         def job(monitor: Monitor) -> RunResult:
-            monitor.emit(_Loaded(Record.load(path)))
+            monitor.emit(_Loaded(RunHistory.load(path)))
             return jobs.resume(path, monitor)
 
-        self._submit(Record(path=path), job)
+        self._submit(RunHistory(path=path), job)
 
     def start_queue(self) -> None:
         """Works through the queue, once the run in progress has ended."""
         self.working_queue = self.task is not None or any(item.waiting for item in queue.items())
         if self.working_queue and not self.task:
-            self._submit(Record(), lambda monitor: queue.run_next(jobs.train, monitor))
+            self._submit(RunHistory(), lambda monitor: queue.run_next(jobs.train, monitor))
         self.changed.emit()
 
     def hold_queue(self) -> None:
@@ -83,7 +83,7 @@ class Trainer(QObject):
             return "pausing"
         return self.record.state
 
-    def _submit(self, record: Record, job: Callable[[Monitor], RunResult | None]) -> None:
+    def _submit(self, record: RunHistory, job: Callable[[Monitor], RunResult | None]) -> None:
         assert not self.task
         self.starting.emit()
         record.state = "preparing"
@@ -113,7 +113,7 @@ class Trainer(QObject):
             case Paused():
                 record.state = "paused" if event.paused else "running"
             case RunStarted():
-                record.state, record.name = "running", read_entry(event.run_dir).name
+                record.state, record.name = "running", summarize(event.run_dir).name
             case _Loaded():
                 self.record = event.record
                 self.record.state, self.record.error = "preparing", ""

@@ -8,14 +8,14 @@ from typing import Any, Self
 
 from studio.config.chat import ChatConfig, SamplingConfig
 from studio.engine import hardware
-from studio.engine.encoding import Encoder
-from studio.engine.generate import generate
-from studio.engine.lineup import Lineup, needing_memory, trained_bits
-from studio.engine.tokenizer import load_tokenizer
+from studio.engine.generate.answers import generate
+from studio.engine.model.pool import Lineup, needing_memory, trained_bits
+from studio.engine.text.encoder import Encoder
+from studio.engine.text.tokenizer import load_tokenizer
 from studio.errors import StudioError
 from studio.events import Monitor, Text
+from studio.models import resolve
 from studio.results.evaluation import Answer
-from studio.sources import resolve
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens: more than a local model holds
 _UNDECODED = re.compile("[\ud800-\udfff]")  # how Python holds the bytes of an argument that is not UTF-8

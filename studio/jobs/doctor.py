@@ -15,7 +15,7 @@ from studio.devices import Device, best_device, list_devices
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.files import format_bytes
-from studio.results.doctor import Check, Diagnosis
+from studio.results.doctor import Diagnosis, Diagnostic
 
 _SET_UP = "Run Whetstone's set-up again"
 # Words of an error, in lower case, and what cures it. The first match counts.
@@ -36,14 +36,14 @@ def remedy_for(error: BaseException) -> str:
     return next((cure for words, cure in _REMEDIES.items() if words in text), f"{_SET_UP} to repair it.")
 
 
-def _attempt(name: str, action: Callable[[], str]) -> Check:
+def _attempt(name: str, action: Callable[[], str]) -> Diagnostic:
     try:
-        return Check(name, "ok", action())
+        return Diagnostic(name, "ok", action())
     except StudioError as error:
-        return Check(name, "failed", error.cause, error.remedy)
+        return Diagnostic(name, "failed", error.cause, error.remedy)
     except Exception as error:  # A broken installation can raise anything.
         first_line = str(error).strip().partition("\n")[0]
-        return Check(name, "failed", f"{type(error).__name__}: {first_line}", remedy_for(error))
+        return Diagnostic(name, "failed", f"{type(error).__name__}: {first_line}", remedy_for(error))
 
 
 def _packages() -> str:
@@ -51,7 +51,7 @@ def _packages() -> str:
     return ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "transformers", "peft"))
 
 
-def _window() -> Check:
+def _window() -> Diagnostic:
     # Qt aborts its process when it cannot start, so it gets one of its own.
     code = "from PySide6.QtWidgets import QApplication; print(QApplication([]).platformName())"
     linux = sys.platform == "linux"
@@ -61,7 +61,7 @@ def _window() -> Check:
         [sys.executable, "-I", "-c", code], env=environ, capture_output=True, text=True, errors="replace"
     )
     if done.returncode == 0:
-        return Check(
+        return Diagnostic(
             "Window",
             "ok",
             "Qt loads; there is no display" if headless else f"Qt starts ({done.stdout.strip()})",
@@ -69,21 +69,21 @@ def _window() -> Check:
     lines = done.stderr.strip().splitlines() or ["Qt did not start"]
     cause = lines[-1] if "Error" in lines[-1] else lines[0]
     if not linux:
-        return Check("Window", "failed", cause, f"{_SET_UP} to repair it.")
+        return Diagnostic("Window", "failed", cause, f"{_SET_UP} to repair it.")
     remedy = f"Check the display. If a system library is missing: {_SET_UP}, which names its package."
-    return Check("Window", "warning", cause, f"{remedy} The command line works without the window.")
+    return Diagnostic("Window", "warning", cause, f"{remedy} The command line works without the window.")
 
 
-def _storage() -> Check:
+def _storage() -> Diagnostic:
     folder = paths.data_dir()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         remedy = "Change its permissions, or set WHETSTONE_HOME to another folder."
-        return Check("Storage", "failed", f"cannot write in {folder}: {error.strerror}", remedy)
+        return Diagnostic("Storage", "failed", f"cannot write in {folder}: {error.strerror}", remedy)
     free = shutil.disk_usage(folder).free
-    check = Check("Storage", "ok", f"{format_bytes(free)} free in {folder}")
+    check = Diagnostic("Storage", "ok", f"{format_bytes(free)} free in {folder}")
     return check if free >= _LOW_DISK else replace(check, state="warning", remedy="Most models need more.")
 
 
@@ -104,11 +104,11 @@ def _wanted(device: str | None) -> list[Device]:
     raise StudioError(f"There is no device {device}.", f"Choose from: {', '.join(d.id for d in listed)}.")
 
 
-def _check_device(device: Device) -> list[Check]:
+def _check_device(device: Device) -> list[Diagnostic]:
     from studio.engine import doctor
 
     if not device.usable:
-        return [Check(device.label, "failed", "cannot be used", device.note)]
+        return [Diagnostic(device.label, "failed", "cannot be used", device.note)]
     training = _attempt(device.label, lambda: doctor.check_training(device.id))
     if training.state != "ok":
         return [training]
@@ -124,7 +124,7 @@ def diagnose(monitor: Monitor | None = None, *, device: str | None = None) -> Di
     devices = _wanted(device)
     system = f"{__version__}, Python {platform.python_version()}, {platform.platform(terse=True)}"
     monitor.progress("Checking the window and the disk")
-    checks = [Check("Whetstone", "ok", system), _window(), _storage()]
+    checks = [Diagnostic("Whetstone", "ok", system), _window(), _storage()]
     monitor.progress("Loading torch")
     checks.append(packages := _attempt("Packages", _packages))
     for each in devices if packages.state == "ok" else []:

@@ -10,22 +10,23 @@ import numpy as np
 from studio.config import RunConfig
 from studio.config.evaluation import EvaluateConfig
 from studio.data.dataset import Dataset
-from studio.engine import evaluate as exams
-from studio.engine import hardware, models
-from studio.engine.checkpoints import read_state
-from studio.engine.corpus import prepare
-from studio.engine.encoding import Encoder
-from studio.engine.generate import context_length
-from studio.engine.lineup import needing_memory, trained_bits
-from studio.engine.network import Network
-from studio.engine.tokenizer import load_tokenizer
-from studio.engine.verdict import conclude
+from studio.engine import hardware
+from studio.engine.evaluate import measure as exams
+from studio.engine.evaluate.verdict import conclude
+from studio.engine.forward.network import Network
+from studio.engine.generate.answers import context_length
+from studio.engine.model import loader
+from studio.engine.model.pool import needing_memory, trained_bits
+from studio.engine.text.corpus import prepare
+from studio.engine.text.encoder import Encoder
+from studio.engine.text.tokenizer import load_tokenizer
+from studio.engine.train.checkpoints import read_state
 from studio.errors import StudioError
 from studio.events import Evaluation, Log, Monitor, Step
 from studio.jobs.lineage import start_of
+from studio.models import Source, resolve
 from studio.results.evaluation import Verdict
 from studio.runs.folder import RunFolder, checkpoint_step
-from studio.sources import Source, resolve
 
 if TYPE_CHECKING:
     import torch
@@ -49,22 +50,22 @@ class _Examiner:
     answers_s: float
     monitor: Monitor
 
-    def marks(self, exam: exams.Exam, source: Source, name: str) -> exams.Marks:
+    def marks(self, exam: exams.EvalSet, source: Source, name: str) -> exams.Measurements:
         options: dict[str, Any] = {"bits": self.bits, "trust_remote_code": self.trust}
-        model = models.load_model(source, self.device, self.dtype, self.monitor, **options)
+        model = loader.load_model(source, self.device, self.dtype, self.monitor, **options)
         tokenizer = exam.corpus.encoder.tokenizer
         if len(tokenizer) > len(model.get_input_embeddings().weight) and not source.adapter_dir:
             model.resize_token_embeddings(len(tokenizer))  # as a run with a tokenizer of its own begins
         try:
             with needing_memory(f"measure {source.name}", "Use a lower length limit, or 4 bits."):
-                return exams.sit(
+                return exams.measure(
                     exam, Network(model, self.dtype), self.monitor, name, self.loss_s, self.answers_s
                 )
         finally:
             del model
             hardware.release_memory()
 
-    def compare(self, exam: exams.Exam, base: Source, tuned: Source) -> tuple[Verdict, np.ndarray]:
+    def compare(self, exam: exams.EvalSet, base: Source, tuned: Source) -> tuple[Verdict, np.ndarray]:
         """Both models' scores on the examples that both got through, and the gain on each."""
         before = self.marks(exam, base, "the base model")
         after = self.marks(exam.as_far_as(before), tuned, "the tuned model")
@@ -75,7 +76,7 @@ class _Examiner:
 
 
 def _encoder(source: Source, max_length: int, train_on: str, trust: bool) -> Encoder:
-    context = context_length(models.load_config(source, trust_remote_code=trust))
+    context = context_length(loader.load_config(source, trust_remote_code=trust))
     return Encoder(load_tokenizer(source, trust_remote_code=trust), min(max_length, context), train_on)
 
 
@@ -97,7 +98,7 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
         )
     corpus = prepare(data, encoder, monitor, pairs=dataset.kind == "pairs", seed=0).train
     answers = None if config.answers == "auto" else config.answers
-    exam = exams.set_exam(corpus, limit=config.limit, answers=answers)
+    exam = exams.eval_set(corpus, limit=config.limit, answers=answers)
     bits = trained_bits(source) if config.base_bits == "auto" else config.base_bits
     answers_s = ANSWER_SECONDS if answers is None else math.inf
     examiner = _Examiner(
@@ -159,7 +160,7 @@ def judge(
     return verdict
 
 
-def _held_out_exam(config: RunConfig, tuned: Source, fingerprint: str, monitor: Monitor) -> exams.Exam:
+def _held_out_exam(config: RunConfig, tuned: Source, fingerprint: str, monitor: Monitor) -> exams.EvalSet:
     encoder = _encoder(tuned, config.data.max_length, config.data.train_on, config.trust_remote_code)
     # The run's log already says what was left out of the data.
     quiet = monitor.relay(lambda event: None if isinstance(event, Log) else monitor.emit(event))
@@ -177,5 +178,5 @@ def _held_out_exam(config: RunConfig, tuned: Source, fingerprint: str, monitor: 
         digests = [corpus.dataset.index["digest"][corpus.rows] for corpus in (held, data.train)]
         held = held.subset(~np.isin(*digests))
     if held:
-        return exams.set_exam(held, limit=VERDICT_EXAMPLES)
-    return replace(exams.set_exam(data.train, limit=GLIMPSES), order=[])
+        return exams.eval_set(held, limit=VERDICT_EXAMPLES)
+    return replace(exams.eval_set(data.train, limit=GLIMPSES), order=[])

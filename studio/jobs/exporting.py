@@ -15,8 +15,8 @@ from studio.engine.export.subject import Subject, computing
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs.outputs import resolve_for
+from studio.models import Source
 from studio.results.export import METADATA, Check, Exported, ExportOptions, ExportResult
-from studio.sources import Source
 
 FORMAT_VERSION = 1
 

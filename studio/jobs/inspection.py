@@ -14,7 +14,7 @@ from studio.events import Monitor
 from studio.results.data import DataReport
 
 if TYPE_CHECKING:
-    from studio.engine.preview import ModelView
+    from studio.engine.text.token_view import ModelView
 
 
 def inspect_data(
@@ -60,10 +60,10 @@ def load_view(
     model: str, monitor: Monitor, tokenizer: str | None = None, trust_remote_code: bool = False
 ) -> "ModelView":
     monitor.progress("Loading the tokenizer")
-    from studio import sources
-    from studio.engine.preview import ModelView
+    from studio import models
+    from studio.engine.text.token_view import ModelView
 
-    return ModelView(sources.resolve(model, monitor, weights=False), tokenizer, trust_remote_code)
+    return ModelView(models.resolve(model, monitor, weights=False), tokenizer, trust_remote_code)
 
 
 def inspect(

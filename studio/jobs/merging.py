@@ -9,8 +9,8 @@ from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs.lineage import base_of
 from studio.jobs.outputs import new_model_folder, resolve_for
+from studio.models import Source
 from studio.results.compress import MergeResult
-from studio.sources import Source
 
 
 def merge(config: MergeConfig, monitor: Monitor | None = None) -> MergeResult:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.sources import Source, resolve
+from studio.models import Source, resolve
 
 
 def new_model_folder(out: str) -> Path:

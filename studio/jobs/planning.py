@@ -10,16 +10,16 @@ from studio.config.run import NEW_MODEL
 from studio.devices import Device, best_device, list_devices
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.models import Source, resolve
 from studio.planning import choice, memory
-from studio.planning.choice import Work
-from studio.planning.shape import Shape
+from studio.planning.choice import Workload
+from studio.planning.sizes import ModelSizes
 from studio.results.plan import Plan
-from studio.sources import Source, resolve
 
 
 def plan(config: RunConfig, monitor: Monitor | None = None) -> Plan:
     """Tokenizes the data as the run will, and leaves the tokens in the cache for it."""
-    from studio.engine import setup
+    from studio.engine.train import setup
 
     monitor = monitor or Monitor()
     config = config.anchored(Path.cwd())
@@ -34,12 +34,12 @@ def plan_for(config: RunConfig, lengths: np.ndarray, monitor: Monitor, shared: f
     if config.objective.kind == "distill" and config.objective.teacher:
         teacher, download = _shape(config.objective.teacher, config, monitor)
     if preset := config.model.startswith(NEW_MODEL) and PRESETS.get(config.model.removeprefix(NEW_MODEL)):
-        shape = Shape.of(preset.model_config(teacher.vocabulary if teacher else None))
+        shape = ModelSizes.of(preset.model_config(teacher.vocabulary if teacher else None))
     else:
         shape, missing = _shape(config.model, config, monitor)
         download += missing
     limit = min(config.data.max_length, shape.context) * (2 if config.objective.uses_pairs else 1)
-    work = Work(config, shape, np.minimum(lengths, limit), teacher, shared)
+    work = Workload(config, shape, np.minimum(lengths, limit), teacher, shared)
     usable = [device for device in list_devices() if device.usable]
     device, count = _tightest(config.device, usable)
     chosen = choice.assess(work, device, count)
@@ -70,14 +70,14 @@ def _tightest(name: str, usable: list[Device]) -> tuple[Device, int]:
     return min(named, key=lambda device: device.free_bytes), len(named)
 
 
-def _shape(name: str, config: RunConfig, monitor: Monitor) -> tuple[Shape, int]:
+def _shape(name: str, config: RunConfig, monitor: Monitor) -> tuple[ModelSizes, int]:
     """The model's sizes, and about how many bytes of it are still to be downloaded."""
     source: Source = resolve(name, monitor, weights=False)
     values = source.config()
     if source.gguf_file:
-        from studio.engine.models import load_config
+        from studio.engine.model.loader import load_config
 
         values = load_config(source, trust_remote_code=config.trust_remote_code).to_dict()
-    shape = Shape.of(values)
+    shape = ModelSizes.of(values)
     number = 4 if values.get("dtype", values.get("torch_dtype", "float32")) == "float32" else 2
     return shape, 0 if all(file.exists() for file in source.weight_files()) else number * shape.parameters

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from studio.config import RunConfig
 from studio.data.rows import counted
-from studio.engine import checkpoints, hardware, setup
-from studio.engine.checkpoints import State
-from studio.engine.compress import training as compression
-from studio.engine.hooks import Session
-from studio.engine.loop import Loop
-from studio.engine.samples import SampleHook
-from studio.engine.team import Team, assemble, in_team
+from studio.engine import hardware
+from studio.engine.distributed import ProcessGroup, is_distributed, process_group
+from studio.engine.train import checkpoints, setup
+from studio.engine.train import compression as compression
+from studio.engine.train.checkpoints import TrainerState
+from studio.engine.train.loop import Loop
+from studio.engine.train.samples import SampleHook
+from studio.engine.train.session import Session
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Evaluation, Event, Monitor, RunStarted, Step
 from studio.jobs import launch
@@ -34,14 +35,14 @@ def train(config: RunConfig, monitor: Monitor | None = None) -> RunResult:
         raise StudioError(
             "The run cannot be saved in its model's folder.", "Choose another output_dir.", field="output_dir"
         )
-    if "," in config.device and not in_team():
+    if "," in config.device and not is_distributed():
         return launch.run_team(config.device.split(","), config, monitor)
-    with assemble() as team, ExitStack() as held:
-        folder = team.share(RunFolder.for_config(config) if team.leads else None)
+    with process_group() as processes, ExitStack() as held:
+        folder = processes.broadcast(RunFolder.for_config(config) if processes.is_leader else None)
         assert folder
-        if team.leads:
+        if processes.is_leader:
             held.enter_context(_new_run(folder, config))
-        return _run(config.changed({"output_dir": str(folder.path)}), folder, team, monitor)
+        return _run(config.changed({"output_dir": str(folder.path)}), folder, processes, monitor)
 
 
 def resume(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> RunResult:
@@ -54,17 +55,17 @@ def resume(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> R
     if status.state == "finished":
         monitor.log("This run has already finished.")
         return RunResult(folder.path, "finished", status.step, status.metrics)
-    if not in_team() and not all(map(hardware.has_device, config.device.split(","))):
+    if not is_distributed() and not all(map(hardware.has_device, config.device.split(","))):
         monitor.warn(
             f"The run began on {config.device}, which is not here, so it continues on another device."
         )
         config = config.changed({"device": "auto", "training.precision": "auto"})
-    if "," in config.device and not in_team():
+    if "," in config.device and not is_distributed():
         return launch.run_team(config.device.split(","), folder.path, monitor)
-    with assemble() as team, ExitStack() as held:
-        if team.leads:
+    with process_group() as processes, ExitStack() as held:
+        if processes.is_leader:
             held.enter_context(folder.locked())
-        return _run(config, folder, team, monitor)
+        return _run(config, folder, processes, monitor)
 
 
 @contextmanager
@@ -84,22 +85,26 @@ def _new_run(folder: RunFolder, config: RunConfig) -> Iterator[None]:
         raise
 
 
-def _run(config: RunConfig, folder: RunFolder, team: Team, control: Monitor) -> RunResult:
-    checkpoint = team.share(checkpoints.newest_intact(folder, control) if team.leads else None)
+def _run(config: RunConfig, folder: RunFolder, processes: ProcessGroup, control: Monitor) -> RunResult:
+    checkpoint = processes.broadcast(
+        checkpoints.newest_intact(folder, control) if processes.is_leader else None
+    )
     try:
         with ExitStack() as held:
             listener = (
-                held.enter_context(_bookkeeping(config, folder, checkpoint, control)) if team.leads else None
+                held.enter_context(_bookkeeping(config, folder, checkpoint, control))
+                if processes.is_leader
+                else None
             )
             # In a team, one process alone must not raise `Cancelled`: the loop stops them together.
-            monitor = control.relay(listener) if listener and team.size == 1 else Monitor(listener)
-            result = _train(config, folder, checkpoint, team, monitor, control)
+            monitor = control.relay(listener) if listener and processes.size == 1 else Monitor(listener)
+            result = _train(config, folder, checkpoint, processes, monitor, control)
     except BaseException as error:
         _let_go(error)
         raise
     finally:
         hardware.release_memory()
-    if team.leads and result.state == "finished" and config.evaluation.verdict:
+    if processes.is_leader and result.state == "finished" and config.evaluation.verdict:
         from studio.jobs.evaluation import judge
 
         try:
@@ -163,16 +168,16 @@ def _train(
     config: RunConfig,
     folder: RunFolder,
     checkpoint: Path | None,
-    team: Team,
+    processes: ProcessGroup,
     monitor: Monitor,
     control: Monitor,
 ) -> RunResult:
     saved = checkpoints.read_state(checkpoint) if checkpoint else None
-    session = setup.open_session(config, folder, team, monitor, saved)
+    session = setup.open_session(config, folder, processes, monitor, saved)
     hooks = compression.hooks(session)
-    if team.leads and not session.sharded:
+    if processes.is_leader and not session.sharded:
         hooks.append(SampleHook(session))
-    if team.leads and not checkpoint:
+    if processes.is_leader and not checkpoint:
         folder.save_config(session.config)
     loop = Loop(session, hooks, control)
     monitor.log(_summary(session))
@@ -187,7 +192,7 @@ def _train(
     }
     metrics = {name: value for name, value in figures.items() if value is not None}
     result = RunResult(folder.path, "finished" if finished else "stopped", state.step, metrics)
-    if team.leads:
+    if processes.is_leader:
         if finished:
             _save_artifact(session, state, metrics)
         folder.update(state=result.state, step=state.step, metrics=metrics)
@@ -197,19 +202,19 @@ def _train(
 def _summary(session: Session) -> str:
     settings, network = session.config.training, session.network
     trained = sum(parameter.numel() for parameter in network.model.parameters() if parameter.requires_grad)
-    team = (
-        f" and {session.team.size - 1} more ({'FSDP' if session.sharded else 'DDP'})"
-        if session.team.size > 1
+    processes = (
+        f" and {session.processes.size - 1} more ({'FSDP' if session.sharded else 'DDP'})"
+        if session.processes.size > 1
         else ""
     )
     return (
         f"Training {trained:,} parameters on {counted(len(session.data.train), 'example')} for {counted(session.total_steps, 'step')}, "
-        f"on {network.device}{team} in {settings.precision}: {network.describe()}, pieces of up to "
+        f"on {network.device}{processes} in {settings.precision}: {network.describe()}, pieces of up to "
         f"{settings.micro_batch_tokens:,} tokens, gradient checkpointing {'on' if settings.gradient_checkpointing else 'off'}."
     )
 
 
-def _save_artifact(session: Session, state: State, metrics: dict[str, float]) -> None:
+def _save_artifact(session: Session, state: TrainerState, metrics: dict[str, float]) -> None:
     tuning = session.config.tuning
     adapter = tuning.kind != "full"
     session.folder.save_artifact(

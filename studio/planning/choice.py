@@ -13,9 +13,9 @@ import numpy as np
 from studio.config import RunConfig
 from studio.devices import Device
 from studio.planning import memory
-from studio.planning.memory import Setup
-from studio.planning.schedule import Order, piece_sizes
-from studio.planning.shape import Shape
+from studio.planning.memory import MemorySettings
+from studio.planning.schedule import Order, micro_batch_sizes
+from studio.planning.sizes import ModelSizes
 from studio.results.plan import DevicePlan, Offer
 
 # Past these many tokens, a larger micro-batch takes more memory and is no faster.
@@ -29,13 +29,13 @@ _UNKNOWN_PEAK = 5e12
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """A run's model and data. `lengths` has the tokens of each training example, both sides of a pair summed."""
 
     config: RunConfig
-    shape: Shape
+    shape: ModelSizes
     lengths: np.ndarray
-    teacher: Shape | None = None
+    teacher: ModelSizes | None = None
     shared: float = (
         0.0  # the share of the tokens that repeat the start of another example, and are computed once
     )
@@ -61,10 +61,10 @@ class Work:
     def _longest(self) -> int:
         return int(self.lengths.max())
 
-    def parts(self, setup: Setup, devices: int = 1) -> dict[str, int]:
+    def parts(self, setup: MemorySettings, devices: int = 1) -> dict[str, int]:
         steps, limit = self._steps / devices, setup.micro_batch_tokens
-        tokens = max(self._longest, piece_sizes(steps, limit).max()) * (1 - self.shared)
-        piece = memory.Piece(int(tokens), self.shared, accumulates=bool(steps.max() > limit))
+        tokens = max(self._longest, micro_batch_sizes(steps, limit).max()) * (1 - self.shared)
+        piece = memory.MicroBatch(int(tokens), self.shared, accumulates=bool(steps.max() > limit))
         return memory.estimate(self.shape, self.config, setup, piece, self.teacher)
 
 
@@ -74,7 +74,7 @@ def auto_precision(device: Device) -> str:
     return "fp16" if device.capability and device.capability < (8, 0) else "bf16"
 
 
-def _setups(work: Work, device: Device, devices: int, precision: str) -> Iterator[Setup]:
+def _setups(work: Workload, device: Device, devices: int, precision: str) -> Iterator[MemorySettings]:
     """What the settings allow, fastest first."""
     settings, kind = work.config.training, device.kind
     sizes = [settings.micro_batch_tokens]
@@ -101,11 +101,12 @@ def _setups(work: Work, device: Device, devices: int, precision: str) -> Iterato
         for one in precisions:
             flash = auto_precision(device) == "bf16" and one != "fp32" and sys.platform != "win32"
             yield from (
-                Setup(kind, one, limit, checkpointing, shards, flash) for limit, checkpointing in options
+                MemorySettings(kind, one, limit, checkpointing, shards, flash)
+                for limit, checkpointing in options
             )
 
 
-def choose(work: Work, device: Device, devices: int = 1, precision: str | None = None) -> Setup:
+def choose(work: Workload, device: Device, devices: int = 1, precision: str | None = None) -> MemorySettings:
     """The fastest setup that fits; if none does, the smallest. `precision` overrides the guess for "auto"."""
     asked = work.config.training.precision
     needs = {
@@ -131,7 +132,7 @@ def _cpu_peak() -> float:
     return 2 * 768**3 / min(seconds)
 
 
-def _seconds(work: Work, setup: Setup, device: Device, devices: int) -> float:
+def _seconds(work: Workload, setup: MemorySettings, device: Device, devices: int) -> float:
     """From the arithmetic alone: 2 operations a weight and token for each forward or backward product."""
     config = work.config
     passes = (3.0 if config.tuning.kind == "full" else 2.0) + (0.8 if setup.gradient_checkpointing else 0)
@@ -153,7 +154,7 @@ def _seconds(work: Work, setup: Setup, device: Device, devices: int) -> float:
     return 2 * operations * (1 - work.shared) / (rate * devices)
 
 
-def assess(work: Work, device: Device, devices: int = 1) -> DevicePlan:
+def assess(work: Workload, device: Device, devices: int = 1) -> DevicePlan:
     """`devices` says how many devices like this one share the work."""
     setup = choose(work, device, devices)
     parts = work.parts(setup, devices)
@@ -173,7 +174,7 @@ def assess(work: Work, device: Device, devices: int = 1) -> DevicePlan:
     )
 
 
-def offers(work: Work, device: Device, devices: int = 1) -> list[Offer]:
+def offers(work: Workload, device: Device, devices: int = 1) -> list[Offer]:
     """Changes that would each make the run fit, the gentlest first."""
     config = work.config
     sides = 2 if config.objective.uses_pairs else 1

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from studio.config import RunConfig
-from studio.planning.shape import FUSED_FAMILIES, Shape
+from studio.planning.sizes import FUSED_FAMILIES, ModelSizes
 
 RUNTIME = "Runtime"  # the part that is not tensors
 _BYTES_A_WEIGHT = {4: 0.516, 8: 1.001}  # with their scales
@@ -17,7 +17,7 @@ def chunk_rows(vocabulary: int, device_kind: str, *, in_place: bool) -> int:
 
 
 @dataclass(frozen=True)
-class Setup:
+class MemorySettings:
     """The choices that decide memory, with every "auto" resolved."""
 
     device_kind: str
@@ -29,7 +29,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Piece:
+class MicroBatch:
     """The largest micro-batch."""
 
     tokens: int  # in the row
@@ -37,13 +37,13 @@ class Piece:
     accumulates: bool  # Gradients of an earlier one are held meanwhile.
 
 
-def is_fused(shape: Shape, config: RunConfig) -> bool:
+def is_fused(shape: ModelSizes, config: RunConfig) -> bool:
     plain_lora = config.tuning.kind == "lora" and not config.tuning.dropout
     unaltered = config.quantization.kind == config.pruning.kind == "none"
     return config.training.fused and plain_lora and unaltered and shape.family in FUSED_FAMILIES
 
 
-def trained_parameters(shape: Shape, config: RunConfig) -> int:
+def trained_parameters(shape: ModelSizes, config: RunConfig) -> int:
     tuning = config.tuning
     if tuning.kind == "full":
         return shape.parameters
@@ -52,13 +52,13 @@ def trained_parameters(shape: Shape, config: RunConfig) -> int:
     return shape.blocks * (tuning.rank * sum(map(sum, sizes)) + magnitudes)
 
 
-def frozen_bytes(shape: Shape, bits: int, number: int) -> int:
+def frozen_bytes(shape: ModelSizes, bits: int, number: int) -> int:
     linear = shape.linear_parameters
     return int(linear * _BYTES_A_WEIGHT.get(bits, number) + (shape.parameters - linear) * number)
 
 
 def _kept_in_a_block(
-    shape: Shape, config: RunConfig, setup: Setup, shared: float, fused: bool
+    shape: ModelSizes, config: RunConfig, setup: MemorySettings, shared: float, fused: bool
 ) -> tuple[int, int]:
     """Bytes that a block keeps for its backward pass: for each token, and whatever the tokens."""
     width, query, key, mlp = shape.width, shape.query_width, shape.key_width, shape.mlp_width
@@ -94,7 +94,11 @@ def _kept_in_a_block(
 
 
 def estimate(
-    shape: Shape, config: RunConfig, setup: Setup, piece: Piece, teacher: Shape | None = None
+    shape: ModelSizes,
+    config: RunConfig,
+    setup: MemorySettings,
+    piece: MicroBatch,
+    teacher: ModelSizes | None = None,
 ) -> dict[str, int]:
     """Bytes on one device by part."""
     tokens = piece.tokens

@@ -53,6 +53,6 @@ class Order:
         )
 
 
-def piece_sizes(step_tokens: np.ndarray, limit: int) -> np.ndarray:
+def micro_batch_sizes(step_tokens: np.ndarray, limit: int) -> np.ndarray:
     """The size of each step's micro-batches. Steps are split evenly, so the fullest step may not have the largest."""
     return np.ceil(step_tokens / np.ceil(step_tokens / limit))

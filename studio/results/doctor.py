@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Check:
+class Diagnostic:
     """A warning costs a feature; a failure means that training will not work there."""
 
     name: str
@@ -16,7 +16,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    checks: tuple[Check, ...]
+    checks: tuple[Diagnostic, ...]
 
     @property
     def passed(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-Verdict = Literal["passed", "degraded", "failed", "skipped"]
+CheckVerdict = Literal["passed", "degraded", "failed", "skipped"]
 METADATA = "export_metadata.json"
 
 
@@ -13,7 +13,7 @@ METADATA = "export_metadata.json"
 class Check:
     """The reloaded files against the trained model. Figures are None where they were not measured."""
 
-    verdict: Verdict
+    verdict: CheckVerdict
     summary: str
     same_tokens: bool | None = None
     same_prompt: bool | None = None
@@ -42,9 +42,9 @@ class ExportResult:
     models: tuple[Exported, ...]
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> CheckVerdict:
         """The worst among the models."""
-        order: tuple[Verdict, ...] = ("failed", "degraded", "skipped", "passed")
+        order: tuple[CheckVerdict, ...] = ("failed", "degraded", "skipped", "passed")
         return min((model.check.verdict for model in self.models), key=order.index)
 
 

@@ -20,7 +20,7 @@ _NAMES = {"sft": "SFT", "dpo": "DPO", "orpo": "ORPO", "distill": "Distil", "lora
 
 
 @dataclass(frozen=True)
-class Entry:
+class RunSummary:
     """`state` is the folder's, or "damaged", with the reason in `error`."""
 
     path: Path
@@ -47,14 +47,14 @@ def method_name(objective: str, tuning: str, base_bits: int) -> str:
     return f"{_NAMES.get(objective, objective)}, {quantized}{_NAMES.get(tuning, tuning)}"
 
 
-def read_entry(path: Path) -> Entry:
+def summarize(path: Path) -> RunSummary:
     """Never fails: one bad folder must not hide the others."""
     try:
         status = RunFolder(path).status()
         settings = tomllib.loads(_UNLISTED.sub("", (path / "run.toml").read_text(encoding="utf-8-sig")))
         data, tuning = settings["data"]["path"], settings["tuning"]
         loss, eval_loss = (status.metrics.get(key) for key in ("loss", "eval_loss"))
-        return Entry(
+        return RunSummary(
             path,
             str(status.name),
             str(status.state),
@@ -80,22 +80,22 @@ def read_entry(path: Path) -> Entry:
     ) as error:
         reason = explain(error) or f"The settings or the status in {path} cannot be read."
         changed = datetime.fromtimestamp(path.stat().st_mtime if path.exists() else 0).astimezone()
-        return Entry(path, path.name, "damaged", changed, _size(path), error=str(reason))
+        return RunSummary(path, path.name, "damaged", changed, _size(path), error=str(reason))
 
 
-def list_runs() -> list[Entry]:
+def list_runs() -> list[RunSummary]:
     """Newest first."""
-    return sorted(map(read_entry, known_runs()), key=lambda entry: (entry.created, entry.path), reverse=True)
+    return sorted(map(summarize, known_runs()), key=lambda entry: (entry.created, entry.path), reverse=True)
 
 
 def recent_models(count: int) -> dict[str, str]:
     """The folder and name of the latest runs that have a result."""
     finals = sorted(filter(Path.is_dir, (path / "final" for path in known_runs())), key=os.path.getmtime)
-    entries = [read_entry(final.parent) for final in reversed(finals[-count:])]
+    entries = [summarize(final.parent) for final in reversed(finals[-count:])]
     return {str(e.path): f"{e.name} ({e.created:%d %b, %H:%M})" for e in entries if e.state != "damaged"}
 
 
-def builds_on(entry: Entry, base: Entry) -> bool:
+def builds_on(entry: RunSummary, base: RunSummary) -> bool:
     return Path(entry.model).is_relative_to(base.path)
 
 

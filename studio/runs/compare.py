@@ -9,7 +9,7 @@ from typing import Any
 
 from studio import files
 from studio.config import RunConfig
-from studio.runs.record import Record
+from studio.runs.history import RunHistory
 
 
 def flatten(config: RunConfig) -> dict[str, Any]:
@@ -19,14 +19,14 @@ def flatten(config: RunConfig) -> dict[str, Any]:
     return flat
 
 
-def differences(records: Sequence[Record]) -> dict[str, list[Any]]:
+def differences(records: Sequence[RunHistory]) -> dict[str, list[Any]]:
     """For each setting on which the runs differ, every run's value."""
     tables = [flatten(record.config) for record in records if record.config]
     columns = {key: [table[key] for table in tables] for key in tables[0] if key != "output_dir"}
     return {key: values for key, values in columns.items() if any(value != values[0] for value in values)}
 
 
-def labels(records: Sequence[Record]) -> list[str]:
+def labels(records: Sequence[RunHistory]) -> list[str]:
     """The runs' names, numbered where they are the same."""
     totals, seen = Counter(record.name for record in records), Counter[str]()
     names = []
@@ -36,7 +36,7 @@ def labels(records: Sequence[Record]) -> list[str]:
     return names
 
 
-def write_csv(path: Path, records: Sequence[Record]) -> None:
+def write_csv(path: Path, records: Sequence[RunHistory]) -> None:
     """One row for each step of each run."""
     keys = list(dict.fromkeys(key for record in records for key in record.curves))
     # Excel needs the byte-order mark to read UTF-8.

@@ -21,7 +21,7 @@ from studio.events import Event
 from studio.runs import metrics
 
 FORMAT_VERSION = 1
-State = Literal["running", "finished", "stopped", "failed", "interrupted"]
+RunState = Literal["running", "finished", "stopped", "failed", "interrupted"]
 _CONFIG, _STATUS, _LOCK = "run.toml", "status.json", ".lock"
 _OWN = (
     _CONFIG,
@@ -39,7 +39,7 @@ _OWN = (
 
 @dataclass(frozen=True)
 class Status:
-    state: State
+    state: RunState
     name: str
     created: str  # ISO 8601, with the time zone
     step: int = 0

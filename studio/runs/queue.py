@@ -18,7 +18,7 @@ from studio.config.base import setting_names
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, Monitor, RunStarted
 from studio.results.training import RunResult
-from studio.runs.catalog import fixed_tuning, read_entry
+from studio.runs.catalog import fixed_tuning, summarize
 from studio.runs.folder import RunFolder, default_name
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ MAX_SWEEP = 100
 
 
 @dataclass(frozen=True)
-class Item:
+class QueuedRun:
     """It waits until it has a `run_dir` or an `error`, so a kill before training begins loses nothing."""
 
     id: str
@@ -43,7 +43,7 @@ class Item:
 
 @dataclass(frozen=True)
 class Standing:
-    item: Item
+    item: QueuedRun
     state: str
     eval_loss: float | None = None
     rank: int | None = None  # among the finished runs of its sweep, from 1
@@ -54,7 +54,7 @@ class Standing:
 class Taken(Event):
     """The first event of a run from the queue."""
 
-    item: Item
+    item: QueuedRun
 
 
 def split(text: str) -> list[Any]:
@@ -106,21 +106,21 @@ def _refuse_idle_settings(config: RunConfig, sweep: Mapping[str, Sequence[Any]])
         )
 
 
-def items() -> list[Item]:
+def items() -> list[QueuedRun]:
     path = _file()
     if not path.exists():
         return []
     try:
-        return [Item(**item) for item in files.read_json(path, FORMAT_VERSION)["items"]]
+        return [QueuedRun(**item) for item in files.read_json(path, FORMAT_VERSION)["items"]]
     except (KeyError, TypeError):
         raise StudioError(f"{path} is damaged.", "Restore it from a copy, or delete it.") from None
 
 
-def add(config: RunConfig, sweep: Mapping[str, Sequence[Any]] | None = None) -> list[Item]:
+def add(config: RunConfig, sweep: Mapping[str, Sequence[Any]] | None = None) -> list[QueuedRun]:
     name = default_name(config)
     group = uuid.uuid4().hex[:8] if sweep else ""
     added = [
-        Item(uuid.uuid4().hex[:8], f"{name}: {label}" if label else name, variant.model_dump(), group)
+        QueuedRun(uuid.uuid4().hex[:8], f"{name}: {label}" if label else name, variant.model_dump(), group)
         for label, variant in expand(config, sweep or {})
     ]
     with _editing() as queue:
@@ -195,12 +195,12 @@ def run_next(train: Callable[[RunConfig, Monitor], RunResult], monitor: Monitor)
             raise
 
 
-def _standing(item: Item) -> Standing:
+def _standing(item: QueuedRun) -> Standing:
     if not item.run_dir:
         return Standing(item, "failed" if item.error else "waiting", error=item.error)
     if not Path(item.run_dir).exists():
         return Standing(item, "removed")
-    entry = read_entry(Path(item.run_dir))
+    entry = summarize(Path(item.run_dir))
     return Standing(item, entry.state, entry.eval_loss, error=entry.error)
 
 
@@ -214,7 +214,7 @@ def _update(item_id: str, **changes: Any) -> None:
 
 
 @contextmanager
-def _editing() -> Iterator[list[Item]]:
+def _editing() -> Iterator[list[QueuedRun]]:
     with FileLock(_file().with_suffix(".lock")):
         queue = items()
         yield queue

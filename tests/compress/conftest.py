@@ -3,9 +3,9 @@ import torch
 
 from studio import jobs
 from studio.config.compress import PruneConfig
-from studio.engine.models import load_model
+from studio.engine.model.loader import load_model
 from studio.events import Monitor
-from studio.sources import resolve
+from studio.models import resolve
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from studio import jobs
 from studio.cli.main import main
 from studio.config import PruningConfig, QuantizationConfig
-from studio.engine.compress.constraints import Constraints
-from studio.engine.compress.training import schedule
+from studio.engine.model.constraints import Constraints
+from studio.engine.train.compression import schedule
 from studio.errors import StudioError
 from studio.events import Evaluation
 from tests import tiny

@@ -13,10 +13,10 @@ from studio.cli.main import main
 from studio.config import RunConfig
 from studio.config.compress import PRESETS, PruneConfig
 from studio.data import read_examples
-from studio.engine import logprobs
-from studio.engine.compress import sidecars
-from studio.engine.compress.presets import create_model
-from studio.engine.encoding import Encoder
+from studio.engine.forward import logprobs
+from studio.engine.model import sidecars
+from studio.engine.text.encoder import Encoder
+from studio.engine.train.new_model import create_model
 from studio.errors import StudioError
 from studio.events import Monitor, Step
 from tests import tiny

@@ -10,9 +10,9 @@ from studio import jobs
 from studio.cli.main import main
 from studio.config import RunConfig
 from studio.config.compress import PruneConfig
-from studio.engine.compress import sidecars
-from studio.engine.corpus import prepare
-from studio.engine.encoding import Encoder
+from studio.engine.model import sidecars
+from studio.engine.text.corpus import prepare
+from studio.engine.text.encoder import Encoder
 from studio.errors import Cancelled
 from studio.events import Monitor, Progress
 from tests import tiny

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from studio.engine.compress.quantizer import FakeQuantizer
+from studio.engine.model.fake_quantizer import FakeQuantizer
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 values = st.lists(st.floats(-1e6, 1e6, width=32), min_size=1, max_size=40).map(torch.tensor)

@@ -6,8 +6,8 @@ import pytest
 from studio import paths
 from studio.config import DataConfig
 from studio.data import cache
-from studio.engine.corpus import prepare
-from studio.engine.encoding import Encoder
+from studio.engine.text.corpus import prepare
+from studio.engine.text.encoder import Encoder
 from studio.errors import Cancelled, StudioError
 from studio.events import Log, Monitor, Progress
 from tests import tiny

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 
-from studio.engine.tokens import Tokens
+from studio.engine.text.tokens import Tokens
 from tests import tiny
 
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from studio import devices
-from studio.engine import hardware, kernels
-from studio.engine.kernels import Ops, ops_for
-from studio.engine.network import Network
-from studio.engine.optim import Optimizer
-from studio.engine.passes import Passes
+from studio.engine import hardware
+from studio.engine.forward import kernels
+from studio.engine.forward.kernels import Ops, ops_for
+from studio.engine.forward.network import Network
+from studio.engine.train.micro_batches import GradientAccumulator
+from studio.engine.train.optimizer import Optimizer
 from studio.errors import StudioError
 from studio.events import Log, Monitor
 from tests import tiny
@@ -59,7 +60,7 @@ def test_joined_step_equals_padded_step(family, dtype):
     for parameter in model.parameters():
         parameter.data = parameter.data if parameter.requires_grad else parameter.data.to(dtype)
     network = Network(model, dtype)
-    assert network.joined
+    assert network.packed
     assert ("flash" in network.describe()) == (dtype != torch.float32 and family != "gemma2")
     for shared in (0, 150):
         rows = plain.sequences((23, 5, 170, 30), shared)
@@ -99,7 +100,7 @@ def test_a_run_follows_the_cpu_and_never_waits_inside_a_step(changes, run_config
 
         return call
 
-    monkeypatch.setattr(Passes, "gradients", strictly(Passes.gradients))
+    monkeypatch.setattr(GradientAccumulator, "gradients", strictly(GradientAccumulator.gradients))
     monkeypatch.setattr(Optimizer, "step", strictly(Optimizer.step))
     run = train(run_config, tmp_path / "gpu", ON_GPU | changes)
     assert column(run) == pytest.approx(column(expected), rel=0.03)
@@ -123,7 +124,7 @@ def test_an_old_card_without_triton_trains_the_same(changes, run_config, tmp_pat
 
 
 def test_the_kernel_skips_a_step_that_is_not_finite(run_config, tmp_path, monkeypatch):
-    monkeypatch.setattr(Passes, "try_largest", lambda *_: None)
+    monkeypatch.setattr(GradientAccumulator, "try_largest", lambda *_: None)
     run = train(run_config, tmp_path / "run", ON_GPU | poison(monkeypatch, {9}))
     torch.testing.assert_close(weights(run / "final"), weights(run / "checkpoints/step-8"), rtol=0, atol=0)
 

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from studio.engine import batches, logprobs
-from studio.engine.network import Network
-from studio.planning.shape import FUSED_FAMILIES
+from studio.engine.forward import batches, logprobs
+from studio.engine.forward.network import Network
+from studio.planning.sizes import FUSED_FAMILIES
 from tests import tiny
 from tests.engine import plain
 
@@ -30,7 +30,7 @@ def several_chunks(monkeypatch):
 def test_joined_step_equals_padded_step(family, kind):
     model = plain.tuned(family, kind)
     network = Network(model, torch.float32)
-    assert network.joined
+    assert network.packed
     assert network.fused == (kind == "lora" and family in FUSED_FAMILIES)
     for shared in (0, 11):
         assert_matches(model, network, plain.sequences(shared=shared))
@@ -67,7 +67,7 @@ def test_fused_layers_with_some_adapters(targets):
 def test_scaled_logits_and_partial_windows(family, overrides):
     model = plain.tuned(family, **overrides)
     network = Network(model, torch.float32)
-    assert network.joined
+    assert network.packed
     assert_matches(model, network, plain.sequences())
 
 
@@ -78,7 +78,7 @@ def test_scaled_logits_and_partial_windows(family, overrides):
 def test_models_that_would_leak_get_padded_batches(family, overrides):
     model = plain.tuned(family, "full", **overrides)
     network = Network(model, torch.float32)
-    assert not network.joined
+    assert not network.packed
     assert_matches(model, network, plain.sequences())
 
 
@@ -87,7 +87,7 @@ def test_an_undeclared_leak_is_found_by_trial():
     model.model.layers[0].mlp.register_forward_hook(
         lambda _, __, out: out + 0.1 * torch.nn.functional.pad(out, (0, 0, 1, -1))
     )
-    assert not Network(model, torch.float32).joined
+    assert not Network(model, torch.float32).packed
 
 
 def test_an_unknown_change_to_the_logits_is_kept():
@@ -107,7 +107,7 @@ def test_an_unknown_change_to_the_logits_is_kept():
 
 def test_a_shared_prompt_is_computed_once():
     chosen, rejected = plain.sequences((5, 7), shared=20)
-    batch = batches.collate([(chosen, rejected)], torch.device("cpu"), joined=True)
+    batch = batches.collate([(chosen, rejected)], torch.device("cpu"), packed=True)
     assert batch.ids.shape == (1, 20 + 4 + 6)  # A sequence's last token predicts nothing.
     assert batch.tokens == 25 + 27
 

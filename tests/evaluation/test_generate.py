@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from studio.config.chat import SamplingConfig
-from studio.engine.encoding import Encoder
-from studio.engine.generate import GumbelNoise, generate, greedy
+from studio.engine.generate.answers import GumbelNoise, generate, greedy
+from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
 from studio.events import Monitor
 from tests import tiny

@@ -9,7 +9,7 @@ from studio import jobs
 from studio.cli.commands import demo
 from studio.cli.main import main
 from studio.config import RunConfig
-from studio.engine import evaluate
+from studio.engine.evaluate import measure
 from studio.errors import StudioError
 from studio.events import Evaluation, Monitor, Progress, Samples, Step
 from studio.jobs.evaluation import judge
@@ -118,7 +118,7 @@ def test_out_of_time_both_models_are_scored_on_the_same_few_examples(run_config,
     data = {"data.path": labelled(tmp_path / "many.jsonl", ["red"] * 400), "data.validation_split": 0.5}
     result = jobs.train(run_config(data | {"training.max_steps": 1, "evaluation.verdict_seconds": 1}))
     ticks = itertools.count()
-    monkeypatch.setattr(evaluate, "time", SimpleNamespace(monotonic=lambda: -1e9 + next(ticks)))
+    monkeypatch.setattr(measure, "time", SimpleNamespace(monotonic=lambda: -1e9 + next(ticks)))
     verdict = judge(result.run_dir)
     assert 0 < verdict.scores.examples == verdict.base.examples < 200
     assert verdict.scores.tokens == verdict.base.tokens

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from studio.engine.verdict import conclude, margin_of_error
+from studio.engine.evaluate.verdict import conclude, margin_of_error
 from studio.errors import StudioError
 from studio.events import Evaluation
 from studio.results.evaluation import Comparison, Scores, Verdict

@@ -6,16 +6,16 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from studio.engine.export.grids import LEVELS
-from studio.engine.export.quantize import Feedback, encode, round_trip
+from studio.engine.gguf.grids import LEVELS
+from studio.engine.gguf.rounding import HessianFactor, encode, round_trip
 from tests.export.support import export, llama, save_model, tensors
 
 KINDS = pytest.mark.parametrize("kind", LEVELS, ids=lambda kind: kind.name)
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
-def decoded(weight, kind, feedback=None):
-    return torch.from_numpy(gguf.dequantize(encode(weight, kind, feedback), kind))
+def decoded(weight, kind, hessian=None):
+    return torch.from_numpy(gguf.dequantize(encode(weight, kind, hessian), kind))
 
 
 def weights(rows=24, columns=512):
@@ -44,8 +44,8 @@ def test_the_error_is_that_of_rounding_to_the_types_levels(kind, device):
 def test_fitting_halves_the_output_error_on_fresh_inputs(kind, device):
     weight, seen, fresh = weights(), inputs(4096).to(device), inputs(512)
     plain, fitted = (
-        (fresh @ (decoded(weight.to(device), kind, feedback) - weight).T).square().mean()
-        for feedback in (None, Feedback.of(seen.T @ seen, len(seen)))
+        (fresh @ (decoded(weight.to(device), kind, hessian) - weight).T).square().mean()
+        for hessian in (None, HessianFactor.of(seen.T @ seen, len(seen)))
     )
     assert fitted < 0.5 * plain
 
@@ -54,8 +54,8 @@ def test_fitting_halves_the_output_error_on_fresh_inputs(kind, device):
 def test_fitting_to_a_handful_of_tokens_does_little_harm(kind):
     weight, seen, unlike = weights(), inputs(12), torch.randn(512, 512)
     plain, fitted = (
-        (unlike @ (decoded(weight, kind, feedback) - weight).T).square().mean()
-        for feedback in (None, Feedback.of(seen.T @ seen, len(seen)))
+        (unlike @ (decoded(weight, kind, hessian) - weight).T).square().mean()
+        for hessian in (None, HessianFactor.of(seen.T @ seen, len(seen)))
     )
     assert fitted < 1.25 * plain
 
@@ -66,19 +66,19 @@ def test_degenerate_rows_survive(kind, fitted):
     spike = torch.zeros(256).index_fill(0, torch.tensor([7]), 900)
     ramp = torch.linspace(1, 2, 256)
     weight = torch.stack([0 * ramp, 0 * ramp + 0.25, 0 * ramp - 3, ramp, -ramp, spike, 1e-30 * ramp])
-    found = decoded(weight, kind, Feedback.of(torch.eye(256), 256) if fitted else None)
+    found = decoded(weight, kind, HessianFactor.of(torch.eye(256), 256) if fitted else None)
     assert ((found - weight).abs().amax(1) <= 0.08 * weight.abs().amax(1) + 1e-20).all()
 
 
 @pytest.mark.parametrize("kind", [Type.Q4_0, Type.Q5_0, Type.Q8_0, Type.Q6_K])
 def test_fitting_keeps_pruned_weights_at_zero(kind):
     weight, seen = weights() * (torch.rand(24, 512) < 0.5), inputs(4096)
-    assert not decoded(weight, kind, Feedback.of(seen.T @ seen, len(seen)))[weight == 0].any()
+    assert not decoded(weight, kind, HessianFactor.of(seen.T @ seen, len(seen)))[weight == 0].any()
 
 
 def test_inputs_that_say_nothing_give_no_feedback():
-    assert Feedback.of(torch.zeros(32, 32), 10) is None
-    assert Feedback.of(torch.full((32, 32), torch.inf), 10) is None
+    assert HessianFactor.of(torch.zeros(32, 32), 10) is None
+    assert HessianFactor.of(torch.full((32, 32), torch.inf), 10) is None
 
 
 @DEVICES

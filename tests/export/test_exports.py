@@ -12,15 +12,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from studio import jobs
 from studio.cli.main import main
 from studio.config.export import ExportConfig
-from studio.config.gguf import gguf_obstacle
-from studio.engine.export import container, vocabulary
 from studio.engine.export.check import judge
-from studio.engine.export.layout import Layout
-from studio.engine.models import load_model
+from studio.engine.gguf import vocabulary, writer
+from studio.engine.gguf.tensor_map import TensorMap
+from studio.engine.model.loader import load_model
 from studio.errors import Cancelled, StudioError
 from studio.events import Log, Monitor, Progress
 from studio.jobs.exporting import export_options
-from studio.sources import resolve
+from studio.models import resolve
+from studio.models.families import gguf_obstacle
 from tests import tiny
 from tests.export.support import divergence, export, llama_logits, logits, save_adapter, save_model, tensors
 
@@ -204,7 +204,7 @@ def _changed_metadata(key, change):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ((Layout, "outputs_converted", lambda self, entry, tensor: tensor), "does not behave like"),
+        ((TensorMap, "outputs_converted", lambda self, entry, tensor: tensor), "does not behave like"),
         (_changed_metadata("tokenizer.ggml.merges", lambda merges: merges[:5]), "other tokens"),
         (_changed_metadata("tokenizer.chat_template", lambda text: "x" + text), "another prompt"),
     ],
@@ -321,14 +321,14 @@ def test_a_run_whose_data_is_gone_still_exports_and_says_so(run, tmp_path):
 
 
 def test_a_large_tensor_is_written_in_small_pieces(tmp_path, monkeypatch):
-    model, sizes, write = save_model(tmp_path / "model", vocab_size=20_000), [], container.Rows.tofile
+    model, sizes, write = save_model(tmp_path / "model", vocab_size=20_000), [], writer.Rows.tofile
 
     def watched(rows, file):
         pieces = list(rows.pieces)
         sizes.extend(piece.nbytes for piece in pieces)
-        write(container.Rows(rows.nbytes, pieces), file)
+        write(writer.Rows(rows.nbytes, pieces), file)
 
-    monkeypatch.setattr(container.Rows, "tofile", watched)
+    monkeypatch.setattr(writer.Rows, "tofile", watched)
     (written,) = export(tmp_path / "model", tmp_path / "out", quants="F16", check=False).models
     assert max(sizes) < written.size_bytes / 8
     assert torch.tensor(tensors(written.path)["output.weight"].data).equal(model.lm_head.weight.half())
@@ -365,7 +365,7 @@ def test_damaged_gguf_files_are_refused(tiny_model, tmp_path):
         (tmp_path / f"{number}.gguf").write_bytes(content)
         with pytest.raises(StudioError, match="not a whole GGUF file"):
             export(tmp_path / f"{number}.gguf", tmp_path / "out")
-    with container.gguf_file(tmp_path / "part.gguf", "llama", {gguf.Keys.Split.LLM_KV_SPLIT_COUNT: 3}, {}):
+    with writer.gguf_file(tmp_path / "part.gguf", "llama", {gguf.Keys.Split.LLM_KV_SPLIT_COUNT: 3}, {}):
         pass
     with pytest.raises(StudioError, match="split model"):
         export(tmp_path / "part.gguf", tmp_path / "out")

@@ -25,11 +25,11 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from studio.engine import gguf_source
-from studio.engine.models import load_model
+from studio.engine.gguf import reader
+from studio.engine.model.loader import load_model
 from studio.errors import StudioError
 from studio.events import Log, Monitor
-from studio.sources import resolve
+from studio.models import resolve
 from tests import tiny
 from tests.export import support
 from tests.export.support import TEXT, divergence, export, llama_ids, llama_logits, logits, save_model
@@ -190,7 +190,7 @@ def test_byte_level_vocabularies_give_the_same_ids(name, tmp_path):
     tokenizer, text = byte_level(name), f"{TEXT}<|im_end|> <think>x"
     path = written_with(tokenizer, tmp_path, check=False).path
     assert gguf.GGUFReader(path).fields["tokenizer.ggml.pre"].contents() == name
-    assert llama_ids(path, text) == tokenizer.encode(text) == gguf_source.read_tokenizer(path).encode(text)
+    assert llama_ids(path, text) == tokenizer.encode(text) == reader.read_tokenizer(path).encode(text)
 
 
 def test_an_unknown_way_of_splitting_is_refused(tmp_path):
@@ -243,7 +243,7 @@ def test_sentencepiece_vocabularies_give_the_same_ids(style, chat, tmp_path):
     prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     text = prompt.removeprefix("<s>") if chat else TEXT
     wanted = tokenizer.encode(prompt, add_special_tokens=False) if chat else tokenizer.encode(text)
-    assert llama_ids(written.path, text) == wanted == gguf_source.read_tokenizer(written.path).encode(text)
+    assert llama_ids(written.path, text) == wanted == reader.read_tokenizer(written.path).encode(text)
     assert written.check.verdict == "passed"
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from studio import jobs
 from studio.cli.main import main
-from studio.engine.encoding import Encoder
 from studio.engine.export.modelfile import Modelfile
+from studio.engine.text.encoder import Encoder
 from studio.errors import Cancelled, StudioError
 from studio.events import Monitor, Progress
 from studio.jobs import publishing

@@ -10,7 +10,7 @@ from studio.config.base import setting_names
 from studio.devices import Device
 from studio.gui.wizard import device, forecast, method
 from studio.gui.wizard.draft import Draft, suggestions
-from studio.planning.shape import Shape
+from studio.planning.sizes import ModelSizes
 from studio.runs.compare import flatten
 from tests import tiny
 
@@ -156,7 +156,7 @@ def test_a_sample_opens_by_keyboard_ready_to_start(wizard, qtbot):
 
 def test_the_listed_shapes_have_the_published_sizes():
     published = [0.135, 0.362, 0.596, 1.71, 4.02, 8.19]
-    counted = [Shape.of(model.shape).parameters / 1e9 for model in suggestions("example")]
+    counted = [ModelSizes.of(model.shape).parameters / 1e9 for model in suggestions("example")]
     assert counted == pytest.approx(published, rel=0.005)
 
 

@@ -7,12 +7,12 @@ from studio.cli.main import main
 from studio.devices import Device, list_devices
 from studio.engine import doctor as engine
 from studio.jobs import doctor
-from studio.results.doctor import Check
+from studio.results.doctor import Diagnostic
 
 
 @pytest.fixture
 def no_window(monkeypatch):
-    monkeypatch.setattr(doctor, "_window", lambda: Check("Window", "ok", "not tried"))
+    monkeypatch.setattr(doctor, "_window", lambda: Diagnostic("Window", "ok", "not tried"))
 
 
 def failures(diagnosis):

@@ -9,7 +9,7 @@ import pytest
 from studio.cli.main import main
 from studio.events import Evaluation, RunStarted
 from studio.runs import catalog, compare
-from studio.runs.record import Record, format_duration
+from studio.runs.history import RunHistory, format_duration
 from tests.stored_runs import step
 
 
@@ -46,13 +46,13 @@ def test_a_damaged_run_is_shown_so_and_harms_no_other(stored, name, content):
 
 def test_a_moved_run_opens_where_it_is(stored, tmp_path):
     moved = shutil.move(stored("Moved"), tmp_path / "elsewhere")
-    record = Record.load(moved)
+    record = RunHistory.load(moved)
     assert record.config.output_dir == str(moved)
     assert list(record.curve("loss")[1]) == [3, 2, 1]
 
 
 def test_resuming_drops_the_steps_after_the_checkpoint(tmp_path):
-    record = Record()
+    record = RunHistory()
     for event in [Evaluation(0, 9), step(1, 3), step(2, 2), step(3, 1), Evaluation(3, 8)]:
         record.add(event)
     record.add(RunStarted(tmp_path, 2, 10))
@@ -67,7 +67,7 @@ def test_resuming_drops_the_steps_after_the_checkpoint(tmp_path):
 
 
 def test_a_validation_does_not_count_as_a_slow_step():
-    record = Record()
+    record = RunHistory()
     for event in [step(1, 3), step(2, 2), Evaluation(2, 8), replace(step(3, 1), elapsed_s=60)]:
         record.add(event)
     assert list(record.curve("tokens_per_s")[1]) == [50, 50]
@@ -79,7 +79,7 @@ def test_durations():
 
 
 def test_only_settings_that_differ_are_listed(stored):
-    records = [Record.load(stored("Same", changes={"tuning.rank": rank})) for rank in (8, 32)]
+    records = [RunHistory.load(stored("Same", changes={"tuning.rank": rank})) for rank in (8, 32)]
     assert compare.differences(records) == {"tuning.rank": [8, 32]}
     assert compare.labels(records) == ["Same #1", "Same #2"]
 

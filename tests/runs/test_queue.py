@@ -4,7 +4,7 @@ from studio.cli.main import main
 from studio.errors import Cancelled, StudioError
 from studio.events import Monitor
 from studio.runs import queue
-from studio.runs.catalog import read_entry
+from studio.runs.catalog import summarize
 from studio.runs.folder import RunFolder
 
 
@@ -79,5 +79,5 @@ def test_the_command_goes_on_past_a_failure_and_ranks_the_sweep(run_config, tmp_
     assert (best.rank, worst.rank) == (1, 2) and best.eval_loss < worst.eval_loss
     folder = RunFolder(best.item.run_dir)
     assert folder.config().training.learning_rate == 5e-3
-    assert read_entry(folder.path).name.endswith("learning_rate 5e-3")
+    assert summarize(folder.path).name.endswith("learning_rate 5e-3")
     assert "(rank 1)" in capsys.readouterr().out

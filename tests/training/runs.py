@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from studio import jobs
-from studio.engine.objectives.sft import Sft
+from studio.engine.train.objectives.sft import Sft
 from studio.events import Monitor, Step
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from studio import files, jobs
-from studio.engine.objectives.sft import Sft
+from studio.engine.train.objectives.sft import Sft
 from studio.errors import StudioError
 from studio.events import Log, Monitor, Paused, Step
 from studio.runs.folder import RunFolder, known_runs

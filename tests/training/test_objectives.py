@@ -9,8 +9,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from studio.config import TrainingConfig
-from studio.engine.objectives.dpo import dpo_loss
-from studio.engine.objectives.orpo import log_odds
+from studio.engine.train.objectives.dpo import dpo_loss
+from studio.engine.train.objectives.orpo import log_odds
 from studio.planning.schedule import Order, rate_factor
 from tests import tiny
 from tests.engine import plain

@@ -9,9 +9,9 @@ import torch
 from studio.cli.main import main
 from studio.config import RunConfig
 from studio.devices import Device
-from studio.engine.network import Network
+from studio.engine.forward.network import Network
 from studio.planning import choice, memory
-from studio.planning.shape import Shape
+from studio.planning.sizes import ModelSizes
 from tests import tiny
 from tests.engine import plain
 
@@ -32,13 +32,13 @@ def card(gib, capability=(8, 6)):
 
 
 def work(changes=None, length=2048):
-    return choice.Work(CONFIG.changed(changes or {}), Shape.of(LLAMA_8B), np.full(200, length))
+    return choice.Workload(CONFIG.changed(changes or {}), ModelSizes.of(LLAMA_8B), np.full(200, length))
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_parameters_are_counted_as_the_model_has_them(family):
     model = plain.tuned(family)
-    shape, config = Shape.of(model.config.to_dict()), CONFIG.changed({"tuning.rank": 4})
+    shape, config = ModelSizes.of(model.config.to_dict()), CONFIG.changed({"tuning.rank": 4})
     assert shape.parameters == sum(
         p.numel() for p in model.parameters() if p.ndim > 1 and not p.requires_grad
     )
@@ -64,9 +64,11 @@ def test_activations_are_those_that_autograd_keeps(family, kind):
             storages.pop(parameter.untyped_storage().data_ptr(), None)
         config, setup = (
             CONFIG.changed({"tuning": {"kind": kind, "rank": 4}}),
-            memory.Setup("cpu", "fp32", 400, False),
+            memory.MemorySettings("cpu", "fp32", 400, False),
         )
-        parts = memory.estimate(Shape.of(model.config.to_dict()), config, setup, memory.Piece(400, 0, True))
+        parts = memory.estimate(
+            ModelSizes.of(model.config.to_dict()), config, setup, memory.MicroBatch(400, 0, True)
+        )
         return np.array([sum(t.untyped_storage().nbytes() for t in storages.values()), parts["Activations"]])
 
     real, estimated = kept(4) - kept(3)

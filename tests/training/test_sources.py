@@ -12,10 +12,10 @@ from huggingface_hub import constants
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from studio.engine.models import load_model
+from studio.engine.model.loader import load_model
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.sources import local_models, resolve
+from studio.models import local_models, resolve
 from tests import tiny
 from tests.training.runs import column, train
 

@@ -60,7 +60,7 @@ def _work(monitor: Monitor) -> int:
     from studio.runs import queue
 
     failures = 0
-    taken: list[queue.Item] = []
+    taken: list[queue.QueuedRun] = []
 
     def watch(event: Event) -> None:
         if isinstance(event, queue.Taken):

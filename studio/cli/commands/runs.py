@@ -22,15 +22,15 @@ def run(args: Namespace, monitor: Monitor) -> None:
     from studio.files import format_bytes
     from studio.runs import catalog, compare
     from studio.runs.folder import RunFolder
-    from studio.runs.record import Record
+    from studio.runs.history import RunHistory
 
     folders = [RunFolder(name) for name in args.folders]
     if missing := [folder.path for folder in folders if not folder.exists()]:
         raise StudioError(f"There is no run in {missing[0]}.", "`whetstone runs` lists their folders.")
-    entries = [catalog.read_entry(folder.path) for folder in folders] or catalog.list_runs()
+    entries = [catalog.summarize(folder.path) for folder in folders] or catalog.list_runs()
     entries = [entry for entry in entries if entry.matches(args.search)]
     sound = [entry for entry in entries if entry.state != "damaged"]
-    records = [Record.load(entry.path) for entry in sound] if folders or args.csv else []
+    records = [RunHistory.load(entry.path) for entry in sound] if folders or args.csv else []
     if args.csv:
         compare.write_csv(Path(args.csv), records)
     if args.json:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from studio.engine.models import blocks
+from studio.engine.model.loader import blocks
 from studio.events import Monitor
 
 

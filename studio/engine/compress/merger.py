@@ -12,14 +12,15 @@ from torch import Tensor
 from studio import files
 from studio.config.compress import MergeConfig
 from studio.engine import hardware
-from studio.engine.compress import merging, sidecars
-from studio.engine.compress.vocabulary import require_same_tokens
+from studio.engine.compress import merging
 from studio.engine.compress.weights import Weights, write_shards
-from studio.engine.tokenizer import load_tokenizer
+from studio.engine.model import sidecars
+from studio.engine.text.same_tokens import require_same_tokens
+from studio.engine.text.tokenizer import load_tokenizer
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.models import Source
 from studio.results.compress import MergeResult
-from studio.sources import Source
 
 _SAME_BASE = "Only models that were tuned from the same base can be merged."
 

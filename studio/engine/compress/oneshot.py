@@ -13,17 +13,18 @@ from studio.config import DataConfig
 from studio.config.compress import PruneConfig, parse_pattern
 from studio.data.examples import Document
 from studio.engine import hardware
-from studio.engine.compress import pruning, sidecars
-from studio.engine.corpus import Corpus, prepare
-from studio.engine.encoding import Encoder
-from studio.engine.models import is_quantized, load_config, load_model
-from studio.engine.network import Network
-from studio.engine.tokenizer import load_tokenizer
-from studio.engine.tokens import Item
+from studio.engine.compress import pruning
+from studio.engine.forward.network import Network
+from studio.engine.model import sidecars
+from studio.engine.model.loader import is_quantized, load_config, load_model
+from studio.engine.text.corpus import Corpus, prepare
+from studio.engine.text.encoder import Encoder
+from studio.engine.text.tokenizer import load_tokenizer
+from studio.engine.text.tokens import EncodedExample
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.models import Source
 from studio.results.compress import PruneResult
-from studio.sources import Source
 
 
 def prune(
@@ -88,7 +89,7 @@ def prune(
 
 def _text(
     config: PruneConfig, data: DataConfig | None, encoder: Encoder, monitor: Monitor
-) -> tuple[list[Item], list[Item]]:
+) -> tuple[list[EncodedExample], list[EncodedExample]]:
     """Items to calibrate on, and others to score on."""
     if not data and config.method == "magnitude":
         return [], []
@@ -113,7 +114,7 @@ def _text(
     return calibration, _take(held, range(len(held)), config.evaluation_tokens) if held else []
 
 
-def _take(corpus: Corpus, order: Iterable[int], tokens: int) -> list[Item]:
+def _take(corpus: Corpus, order: Iterable[int], tokens: int) -> list[EncodedExample]:
     items = []
     for index in order:
         if tokens <= 0:
@@ -124,7 +125,9 @@ def _take(corpus: Corpus, order: Iterable[int], tokens: int) -> list[Item]:
 
 
 @torch.no_grad()
-def perplexity(model: Any, items: Sequence[Item], label: str, monitor: Monitor) -> tuple[float | None, int]:
+def perplexity(
+    model: Any, items: Sequence[EncodedExample], label: str, monitor: Monitor
+) -> tuple[float | None, int]:
     """On the labelled tokens, and how many those are."""
     if not items:
         return None, 0

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from studio.engine.compress import masks
 from studio.engine.compress.calibration import Calibration
-from studio.engine.compress.layers import linears, matrix
-from studio.engine.models import blocks
+from studio.engine.model.layers import linears, matrix
+from studio.engine.model.loader import blocks
 from studio.errors import StudioError
 from studio.events import Monitor
 

@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from studio import files
-from studio.engine.compress.constraints import constrained
-from studio.engine.models import explained, load_config, load_model
+from studio.engine.model.constraints import constrained
+from studio.engine.model.loader import explained, load_config, load_model
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.sources import Source
+from studio.models import Source
 
 SHARD_BYTES = 2**29
 _FLOATS = {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from studio.engine.compress.calibration import Calibration
-from studio.engine.export.layout import EMBEDDINGS, Entry
-from studio.engine.export.merged import embedding_in_fp32, in_fp32
-from studio.engine.export.quantize import Feedback
-from studio.engine.models import blocks
+from studio.engine.gguf.rounding import HessianFactor
+from studio.engine.gguf.tensor_map import EMBEDDINGS, MappedTensor
+from studio.engine.model.loader import blocks
+from studio.engine.model.merged import embedding_in_fp32, in_fp32
 from studio.events import Monitor
 
 
@@ -25,8 +25,8 @@ class _OnePass(Calibration):
 
 
 def measure(
-    model: Any, entries: list[Entry], rows: list[np.ndarray], device: torch.device, monitor: Monitor
-) -> Iterator[Feedback | None]:
+    model: Any, entries: list[MappedTensor], rows: list[np.ndarray], device: torch.device, monitor: Monitor
+) -> Iterator[HessianFactor | None]:
     """Yields the feedback for each of `entries`, which have the blocks in order and the head after them."""
     layers, tokens = blocks(model), sum(map(len, rows))
     for block in layers[1:]:  # Calibration's trial run needs only the form of an output, and undoes this.
@@ -38,11 +38,11 @@ def measure(
         matrices = {entry: model.get_submodule(entry.layer) for entry in inside if len(entry.shape) == 2}
         with in_fp32(block, device):
             products = calibration.statistics(index, list(matrices.values()), full=True)
-        latest, feedback = None, None
+        latest, hessian = None, None
         for entry in inside:
             if entry in matrices and (product := products.pop(matrices[entry])) is not latest:
-                latest, feedback = product, Feedback.of(product, tokens)  # Q, K and V share theirs.
-            yield feedback if entry in matrices else None
+                latest, hessian = product, HessianFactor.of(product, tokens)  # Q, K and V share theirs.
+            yield hessian if entry in matrices else None
     norm = model.get_submodule(next(entry.layer for entry in entries if entry.role == "output_norm"))
     with in_fp32(norm, device):
         final = torch.zeros((), device=device)
@@ -53,4 +53,4 @@ def measure(
         if entry.block is None:
             # A head that is also the embeddings must stay accurate in every column.
             floor = {"floor": 1.0} if entry.name == EMBEDDINGS else {}
-            yield Feedback.of(final, tokens, **floor) if entry.head else None
+            yield HessianFactor.of(final, tokens, **floor) if entry.head else None

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from studio.engine.export.examples import Examples
-from studio.engine.export.merged import running_in_fp32
 from studio.engine.export.subject import Subject
-from studio.engine.export.vocabulary import PROBE
-from studio.engine.template import Template
-from studio.engine.tokens import Tokens
-from studio.results.export import Check, Verdict
+from studio.engine.gguf.vocabulary import PROBE
+from studio.engine.model.merged import running_in_fp32
+from studio.engine.text.template import Template
+from studio.engine.text.tokens import Tokens
+from studio.results.export import Check, CheckVerdict
 
 # Limits on the mean KL divergence, in nats per token.
 SAME, UNROUNDED_LIMIT, CLOSE, BROKEN = 0.002, 0.02, 0.1, 1.0
@@ -113,7 +113,7 @@ def _batches(items: list[Tokens]) -> Iterator[list[Tokens]]:
 
 def judge(
     same_tokens: bool, same_prompt: bool, kl: float, agreement: float, *, rounded: bool
-) -> tuple[Verdict, str]:
+) -> tuple[CheckVerdict, str]:
     if not same_tokens:
         return "failed", "Do not use it: it splits text into other tokens than the trained model does."
     if not same_prompt:

@@ -7,10 +7,10 @@ import numpy as np
 
 from studio.config import DataConfig
 from studio.data.examples import Conversation, Document, Example, Message
-from studio.engine.corpus import Corpus, prepare
 from studio.engine.export.subject import Subject
-from studio.engine.generate import context_length
-from studio.engine.tokens import Tokens
+from studio.engine.generate.answers import context_length
+from studio.engine.text.corpus import Corpus, prepare
+from studio.engine.text.tokens import Tokens
 from studio.errors import StudioError
 
 CHECKED_POSITIONS = 1024

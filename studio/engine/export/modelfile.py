@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from studio.engine.encoding import Encoder
+from studio.engine.text.encoder import Encoder
 
 _MARK = "Zq7mark"
 _TEMPLATE = """{{- $last := "" }}

@@ -15,15 +15,15 @@ from transformers import AutoModelForCausalLM
 from studio import files
 from studio.config import RunConfig
 from studio.config.export import ExportConfig
-from studio.engine import hardware, models
-from studio.engine.compress import constraints
-from studio.engine.encoding import Encoder
-from studio.engine.generate import context_length
-from studio.engine.tokenizer import load_tokenizer
+from studio.engine import hardware
+from studio.engine.generate.answers import context_length
+from studio.engine.model import constraints, loader
+from studio.engine.text.encoder import Encoder
+from studio.engine.text.tokenizer import load_tokenizer
 from studio.errors import StudioError
 from studio.events import Monitor, Step
+from studio.models import Source
 from studio.runs.folder import RunFolder, checkpoint_step
-from studio.sources import Source
 
 CPU = torch.device("cpu")
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -89,7 +89,7 @@ class Subject:
 
     @cached_property
     def model_config(self) -> Any:
-        return models.load_config(self.source, **self.trust)
+        return loader.load_config(self.source, **self.trust)
 
     @cached_property
     def skeleton(self) -> Any:
@@ -138,14 +138,14 @@ class Subject:
     def model(self) -> Any:
         """The transformers model on the CPU, with any adapter's layers in place."""
         if self.constrained:  # Its masks and rounding act on the merged weights, which only fp32 holds.
-            return models.load_model(self.source, CPU, torch.float32, self.monitor, **self.trust)
+            return loader.load_model(self.source, CPU, torch.float32, self.monitor, **self.trust)
         return self.load(self.source)
 
     def load(self, source: Source) -> Any:
         dtype = self.unpacked_dtype if source.gguf_file else stored_dtype(source.weight_files()[0])
         # How an export is read back is the check's business, not news.
         monitor = self.monitor if source is self.source else self.monitor.relay(lambda _: None)
-        model = models.load_base(source, CPU, dtype, monitor, **self.trust)
+        model = loader.load_base(source, CPU, dtype, monitor, **self.trust)
         if getattr(model, "hf_quantizer", None):
             try:
                 model = model.dequantize()
@@ -154,9 +154,9 @@ class Subject:
                 remedy = "Export the adapter without a check, or train from the 16-bit model."
                 raise StudioError(cause, remedy, field="source") from None
         if source.adapter_dir:
-            model = models.load_adapter(model, source)
+            model = loader.load_adapter(model, source)
             _require_all_used(model, source.adapter_dir / ADAPTER_WEIGHTS)
-        return models.unwrapped(model).eval().requires_grad_(False)
+        return loader.unwrapped(model).eval().requires_grad_(False)
 
     def training(self) -> dict[str, Any]:
         """The fixed keys of export_metadata.json."""

@@ -65,7 +65,7 @@ class RunActions(QObject):
         self._do(lambda _: RunFolder(path).config(), self.continue_requested.emit)
 
     def rename(self, path: Path) -> None:
-        old = catalog.read_entry(path).name
+        old = catalog.summarize(path).name
         if name := ask_text(self._window, "Rename the run", "Its folder keeps its own name.", "Rename", old):
             self._do(lambda _: RunFolder(path).rename(name), lambda _: self.changed.emit())
 
@@ -73,7 +73,7 @@ class RunActions(QObject):
         self._do(lambda _: catalog.list_runs(), partial(self._confirm_trash, paths))
 
     def menu(self, path: Path) -> QMenu:
-        entry, folder, menu = catalog.read_entry(path), RunFolder(path), QMenu(self._window)
+        entry, folder, menu = catalog.summarize(path), RunFolder(path), QMenu(self._window)
         sound, idle = entry.state != "damaged", entry.state != "running"
         checkpoints = folder.checkpoints()
         has_weights = folder.final.exists() or bool(checkpoints)
@@ -111,7 +111,7 @@ class RunActions(QObject):
         menu.exec(at)
         menu.deleteLater()
 
-    def _confirm_trash(self, paths: Sequence[Path], entries: list[catalog.Entry]) -> None:
+    def _confirm_trash(self, paths: Sequence[Path], entries: list[catalog.RunSummary]) -> None:
         chosen = [entry for entry in entries if entry.path in paths]
         if not chosen:
             return

@@ -12,7 +12,7 @@ from studio.events import Samples
 from studio.gui import theme
 from studio.gui.widgets import Card, Label, column, row, rule, scrolling
 from studio.gui.widgets.plot import Plot
-from studio.runs.record import Record
+from studio.runs.history import RunHistory
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def smoothed(values: NDArray[np.float64]) -> NDArray[np.float64]:
         return (sums[high] - sums[low]) / (counts[high] - counts[low])
 
 
-def scaled(record: Record, key: str, metric: Metric) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def scaled(record: RunHistory, key: str, metric: Metric) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     steps, values = record.curve(key)
     return np.asarray(steps, dtype=float), np.asarray(values, dtype=float) * metric.scale
 
@@ -111,7 +111,7 @@ class Charts(QWidget):
         for plot in self.plots.values():
             plot.clear()
 
-    def draw(self, record: Record) -> None:
+    def draw(self, record: RunHistory) -> None:
         for key, plot in self.plots.items():
             steps, values = scaled(record, key, METRICS[key])
             checked = record.curve(f"eval_{key}")

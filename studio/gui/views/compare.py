@@ -16,7 +16,7 @@ from studio.gui.widgets import Banner, Button, Combo, Page, ProgressPanel, Table
 from studio.gui.widgets.plot import Plot
 from studio.gui.worker import Worker
 from studio.runs import compare
-from studio.runs.record import Record, format_duration
+from studio.runs.history import RunHistory, format_duration
 
 MAX_RUNS = 8  # one for each colour
 _METRICS = {"eval_loss": Metric("Validation loss", noisy=False), **METRICS, "loss": Metric("Training loss")}
@@ -25,7 +25,7 @@ _METRICS = {"eval_loss": Metric("Validation loss", noisy=False), **METRICS, "los
 class CompareView(Page):
     def __init__(self, worker: Worker) -> None:
         super().__init__("Compare")
-        self.records: list[Record] = []
+        self.records: list[RunHistory] = []
         self.chooser = Combo()
         self.chooser.setAccessibleName("Metric")
         self.chooser.setFixedWidth(180)
@@ -42,11 +42,11 @@ class CompareView(Page):
         theme.changed.connect(self._tabulate)
 
     def show_runs(self, paths: Sequence[Path]) -> None:
-        def load(monitor: Monitor) -> list[Record]:
-            records: list[Record] = []
+        def load(monitor: Monitor) -> list[RunHistory]:
+            records: list[RunHistory] = []
             for path in paths[:MAX_RUNS]:
                 monitor.progress("Reading", len(records), len(paths[:MAX_RUNS]), "runs")
-                records.append(Record.load(path))
+                records.append(RunHistory.load(path))
             return records
 
         self._loaded([])
@@ -55,7 +55,7 @@ class CompareView(Page):
         )
         self.progress.run(load, "Reading", on_done=self._loaded, on_error=self.banner.show_error, light=True)
 
-    def _loaded(self, records: list[Record]) -> None:
+    def _loaded(self, records: list[RunHistory]) -> None:
         self.records = records
         known = {key for record in records for key in record.curves}
         self.chooser.set_choices({key: metric.title for key, metric in _METRICS.items() if key in known})

@@ -22,7 +22,7 @@ from studio.gui.widgets.panels import ProgressBar, describe
 from studio.gui.worker import Task, Worker
 from studio.runs.catalog import RESUMABLE, method_name
 from studio.runs.folder import RunFolder
-from studio.runs.record import Record, format_duration
+from studio.runs.history import RunHistory, format_duration
 
 REDRAW_MS = 100
 WATCH_MS = 3000  # for a run that another process is training
@@ -34,7 +34,7 @@ class RunView(Page):
     def __init__(self, worker: Worker, trainer: Trainer, actions: RunActions) -> None:
         super().__init__("")
         self._worker, self._trainer, self._actions = worker, trainer, actions
-        self.record = Record()
+        self.record = RunHistory()
         self._live = False
         self._loading: Task | None = None
         self._drawn: object = None
@@ -95,7 +95,7 @@ class RunView(Page):
             self.show_live()
             return
         self._live = False
-        blank = Record(path=path)
+        blank = RunHistory(path=path)
         blank.name, blank.state = path.name, "loading"
         self._adopt(blank)
         self._reload()
@@ -115,14 +115,14 @@ class RunView(Page):
         self._stop_loading()
         self._live = False
         self._loading = self._worker.submit(
-            lambda _: Record.load(path), on_done=self._adopt, on_error=self._damaged, light=True
+            lambda _: RunHistory.load(path), on_done=self._adopt, on_error=self._damaged, light=True
         )
 
     def _damaged(self, error: StudioError) -> None:
         self.record.state, self.record.error = "damaged", str(error)
         self._draw()
 
-    def _adopt(self, record: Record) -> None:
+    def _adopt(self, record: RunHistory) -> None:
         if record is not self.record:
             if not record.path or record.path != self.record.path:
                 self.charts.clear()

@@ -12,7 +12,7 @@ from studio.gui.views.actions import RunActions
 from studio.gui.views.table import STATUS, Column, RecordTable, figure
 from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
 from studio.gui.worker import Task, Worker
-from studio.runs.catalog import Entry, list_runs
+from studio.runs.catalog import RunSummary, list_runs
 
 REFRESH_MS = 5000  # Runs from the command line come and go too.
 _COLUMNS = (
@@ -37,7 +37,7 @@ _COLUMNS = (
 )
 
 
-def _tip(entry: Entry) -> str:
+def _tip(entry: RunSummary) -> str:
     return "\n".join(filter(None, [entry.error, entry.model, entry.data, str(entry.path)]))
 
 
@@ -48,7 +48,7 @@ class RunsView(Page):
     def __init__(self, worker: Worker, actions: RunActions) -> None:
         super().__init__("Runs")
         self._worker, self._actions = worker, actions
-        self.entries: list[Entry] = []
+        self.entries: list[RunSummary] = []
         self._listing: Task | None = None
         self.search = QLineEdit(placeholderText="Search names, models and data", clearButtonEnabled=True)
         self.search.setAccessibleName("Search")
@@ -96,7 +96,7 @@ class RunsView(Page):
     def hideEvent(self, event: QHideEvent) -> None:
         self._timer.stop()
 
-    def _listed(self, entries: list[Entry]) -> None:
+    def _listed(self, entries: list[RunSummary]) -> None:
         self.entries = entries
         size = format_bytes(sum(entry.size for entry in entries))
         count = f"{len(entries):,} run{'s' * (len(entries) != 1)}"
@@ -122,7 +122,7 @@ class RunsView(Page):
             problem = chosen[0].error if len(chosen) == 1 else ""
             self.hint.setText(problem or "Double-click a run to open it. Select several to compare them.")
 
-    def _open(self, entry: Entry) -> None:
+    def _open(self, entry: RunSummary) -> None:
         self.open_requested.emit(entry.path)
 
     def _compare(self) -> None:

@@ -17,9 +17,9 @@ from studio.gui.app import log_file
 from studio.gui.views.account import AccountCard
 from studio.gui.widgets import Banner, Button, Card, Form, Label, Page, ProgressPanel, column, row, scrolling
 from studio.gui.worker import Worker
+from studio.models.hub import cache_dir
 from studio.results.doctor import Diagnosis
 from studio.runs.folder import known_runs, remember
-from studio.sources.hub import cache_dir
 
 _PACKAGES = {
     "torch",

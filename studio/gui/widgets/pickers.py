@@ -71,8 +71,8 @@ class SourcePicker(PathPicker):
         self.button.set("Choose", "caret-down")
 
     def menu(self) -> QMenu:
+        from studio.models import local_models
         from studio.runs.catalog import recent_models
-        from studio.sources import local_models
 
         menu = QMenu(self)
 

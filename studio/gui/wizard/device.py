@@ -14,7 +14,7 @@ from studio.gui.wizard.memory import MemoryBar
 from studio.gui.wizard.step import Step, grid
 from studio.gui.worker import Worker
 from studio.results.plan import DevicePlan
-from studio.runs.record import format_duration
+from studio.runs.history import format_duration
 
 _ICONS = {"cpu": "cpu", "cuda": "lightning", "mps": "apple-logo"}
 

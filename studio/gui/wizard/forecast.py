@@ -20,23 +20,23 @@ from studio.files import format_bytes
 from studio.gui.widgets import Banner, Button, ProgressPanel, column, row
 from studio.gui.wizard.draft import Draft, suggestions
 from studio.gui.worker import Worker
-from studio.planning.choice import Work, assess
-from studio.planning.shape import Shape
+from studio.models import resolve
+from studio.planning.choice import Workload, assess
+from studio.planning.sizes import ModelSizes
 from studio.results.plan import Plan
-from studio.sources import resolve
 
 FITS, FITS_QUANTIZED, TOO_LARGE = ("Fits", "success"), ("Fits in 4 bits", "warning"), ("Too large", "error")
 
 
-def _shape(name: str, monitor: Monitor, teacher: Shape | None = None) -> Shape | None:
+def _shape(name: str, monitor: Monitor, teacher: ModelSizes | None = None) -> ModelSizes | None:
     listed = {model.name: model.shape for goal in ("example", "text") for model in suggestions(goal)}
     if preset := name.startswith(NEW_MODEL) and PRESETS.get(name.removeprefix(NEW_MODEL)):
-        return Shape.of(preset.model_config(teacher.vocabulary if teacher else None))
+        return ModelSizes.of(preset.model_config(teacher.vocabulary if teacher else None))
     try:
         values = listed.get(name) or resolve(name, monitor, weights=False).config()
     except StudioError:
         return None
-    return Shape.of(values) if values else None
+    return ModelSizes.of(values) if values else None
 
 
 def size_up(draft: Draft, names: Iterable[str], monitor: Monitor) -> dict[str, tuple[str, str]]:
@@ -46,10 +46,10 @@ def size_up(draft: Draft, names: Iterable[str], monitor: Monitor) -> dict[str, t
     device = min(chosen, key=lambda device: device.free_bytes)
     teacher = _shape(draft["objective.teacher"], monitor) if draft["objective.teacher"] else None
 
-    def fits(config: RunConfig, shape: Shape) -> bool:
+    def fits(config: RunConfig, shape: ModelSizes) -> bool:
         longest = min(draft.longest or config.data.max_length, config.data.max_length, shape.context)
         lengths = np.full(config.training.batch_size, longest * (2 if config.objective.uses_pairs else 1))
-        return assess(Work(config, shape, lengths, teacher), device, len(chosen)).fits
+        return assess(Workload(config, shape, lengths, teacher), device, len(chosen)).fits
 
     badges = {}
     for name in names:

@@ -7,7 +7,6 @@ from functools import partial
 from PySide6.QtWidgets import QWidget
 
 from studio.config.compress import PRESETS
-from studio.config.gguf import gguf_obstacle
 from studio.config.run import NEW_MODEL
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -17,8 +16,9 @@ from studio.gui.wizard.draft import Draft, suggestions
 from studio.gui.wizard.forecast import size_up
 from studio.gui.wizard.step import Step, grid
 from studio.gui.worker import Task, Worker
-from studio.planning.shape import Shape
-from studio.sources import local_models, resolve
+from studio.models import local_models, resolve
+from studio.models.families import gguf_obstacle
+from studio.planning.sizes import ModelSizes
 
 COLUMNS = 3
 MAX_DOWNLOADED = 6
@@ -122,7 +122,7 @@ class ModelStep(Step):
     def _fill(self, downloaded: dict[str, int]) -> None:
         self._downloaded = downloaded
         suggested = {
-            model.name: f"{_count(Shape.of(model.shape).parameters)} parameters{', downloaded' * (model.name in downloaded)}. {model.note}"
+            model.name: f"{_count(ModelSizes.of(model.shape).parameters)} parameters{', downloaded' * (model.name in downloaded)}. {model.note}"
             for model in suggestions(self.draft.goal)
         }
         new = {

@@ -26,7 +26,7 @@ from studio.gui.wizard.step import Step
 from studio.gui.wizard.sweep import SweepCard
 from studio.gui.worker import Task, Worker
 from studio.results.plan import Plan
-from studio.runs.record import format_duration
+from studio.runs.history import format_duration
 
 _LINES = ("Goal", "Model", "Data", "Trains", "Schedule", "Afterwards", "Saved in")
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from studio import files
-from studio.engine.compress import sidecars
 from studio.engine.export.examples import Examples
 from studio.engine.export.formats.base import Format
 from studio.engine.export.subject import ADAPTER_WEIGHTS, Subject
-from studio.engine.tokenizer import load_tokenizer
+from studio.engine.model import sidecars
+from studio.engine.text.tokenizer import load_tokenizer
 from studio.errors import StudioError
 
 

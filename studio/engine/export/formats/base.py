@@ -6,8 +6,8 @@ from typing import Any
 
 from studio.engine.export.examples import Examples
 from studio.engine.export.subject import Subject
-from studio.engine.tokenizer import load_tokenizer
-from studio.sources import Source
+from studio.engine.text.tokenizer import load_tokenizer
+from studio.models import Source
 
 
 class Format(ABC):

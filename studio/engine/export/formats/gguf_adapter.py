@@ -9,12 +9,12 @@ import torch
 from peft.tuners.lora import Linear
 from safetensors import safe_open
 
-from studio.engine.compress import sidecars
-from studio.engine.export.container import gguf_file
 from studio.engine.export.examples import Examples
 from studio.engine.export.formats.adapter import adapter_file
 from studio.engine.export.formats.base import Format
-from studio.engine.export.layout import Entry, Layout
+from studio.engine.gguf.tensor_map import MappedTensor, TensorMap
+from studio.engine.gguf.writer import gguf_file
+from studio.engine.model import sidecars
 from studio.errors import StudioError
 
 _ALPHA = "adapter.lora.alpha"
@@ -75,11 +75,13 @@ class GgufAdapter(Format):
             up[order] = (stored[f"{entry.name}.lora_b"] / ones * scale).to(up.dtype)
         return model, self.subject.tokenizer
 
-    def _layout(self) -> Layout:
-        return Layout(self.subject.skeleton, tied=True)
+    def _layout(self) -> TensorMap:
+        return TensorMap(self.subject.skeleton, tied=True)
 
     @staticmethod
-    def _adapted(model: Any, layout: Layout) -> Iterator[tuple[Entry, torch.Tensor, torch.Tensor, float]]:
+    def _adapted(
+        model: Any, layout: TensorMap
+    ) -> Iterator[tuple[MappedTensor, torch.Tensor, torch.Tensor, float]]:
         for entry in layout.entries:
             if entry.parameter == "weight" and isinstance(layer := model.get_submodule(entry.layer), Linear):
                 name = layer.active_adapters[0]

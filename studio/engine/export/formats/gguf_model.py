@@ -14,20 +14,21 @@ from torch import Tensor
 
 from studio import files
 from studio.config.export import DEFAULT_QUANT, QUANTS
-from studio.engine import gguf_source, hardware
-from studio.engine.compress import sidecars
-from studio.engine.export import activations, hyperparameters, vocabulary
-from studio.engine.export.container import Rows, gguf_file
+from studio.engine import hardware
+from studio.engine.export import activations
 from studio.engine.export.examples import Examples
 from studio.engine.export.formats.base import Format
-from studio.engine.export.layout import Entry, Layout
-from studio.engine.export.merged import is_tied, merged
 from studio.engine.export.modelfile import Modelfile
-from studio.engine.export.quantize import Feedback, encode
 from studio.engine.export.subject import CPU, Subject
+from studio.engine.gguf import hyperparameters, reader, vocabulary
+from studio.engine.gguf.rounding import HessianFactor, encode
+from studio.engine.gguf.tensor_map import MappedTensor, TensorMap
+from studio.engine.gguf.writer import Rows, gguf_file
+from studio.engine.model import sidecars
+from studio.engine.model.merged import is_tied, merged
 from studio.errors import StudioError
+from studio.models import Source
 from studio.results.export import modelfile_name
-from studio.sources import Source
 
 _UNROUNDED = ("F16", "BF16")
 _LARGEST_HALF = 65504
@@ -42,7 +43,7 @@ class GgufModel(Format):
 
     def sizes(self) -> dict[str, int]:
         config = self.subject.model_config.get_text_config()
-        layout = Layout(self.subject.skeleton, tied=config.tie_word_embeddings)
+        layout = TensorMap(self.subject.skeleton, tied=config.tie_word_embeddings)
         words = vocabulary.describe(self.subject.encoder, config.vocab_size, "", chat=False)
         items = (item for value in words.values() for item in (value if isinstance(value, list) else [value]))
         header = sum(8 + len(item.encode()) if isinstance(item, str) else 4 for item in items)
@@ -61,7 +62,7 @@ class GgufModel(Format):
     def write(self, folder: Path, examples: Examples | None) -> dict[str, Path]:
         assert examples
         subject, monitor = self.subject, self.subject.monitor
-        layout = Layout(subject.skeleton, tied=is_tied(subject.model))
+        layout = TensorMap(subject.skeleton, tied=is_tied(subject.model))
         words = vocabulary.describe(
             subject.encoder, layout.config.vocab_size, subject.name, chat=bool(examples.prompts)
         )
@@ -89,10 +90,10 @@ class GgufModel(Format):
 
     def reload(self, path: Path) -> tuple[Any, Any]:
         source = Source(path.name, str(path), path.parent, gguf_file=path)
-        return self.subject.load(source), gguf_source.read_tokenizer(path)
+        return self.subject.load(source), reader.read_tokenizer(path)
 
     def _write_files(
-        self, paths: dict[str, Path], layout: Layout, words: dict[str, Any], examples: Examples
+        self, paths: dict[str, Path], layout: TensorMap, words: dict[str, Any], examples: Examples
     ) -> None:
         subject, architecture, entries = self.subject, layout.family.architecture, layout.entries
         values, rope = hyperparameters.describe(layout.config, layout.family)
@@ -105,11 +106,11 @@ class GgufModel(Format):
         }
         # Q8_0 has next to nothing to gain, and weights trained against a type are already on its grid.
         fitted = [quant for quant in paths if quant not in (*_UNROUNDED, "Q8_0", self.trained_for)]
-        feedbacks: Iterator[Feedback | None] = repeat(None)
+        hessians: Iterator[HessianFactor | None] = repeat(None)
         if fitted and subject.config.weighting and examples.calibration:
             rows = examples.calibration
             subject.monitor.log(f"Fitting the rounding to {sum(map(len, rows)):,} tokens of the data.")
-            feedbacks = activations.measure(subject.model, entries, rows, subject.device, subject.monitor)
+            hessians = activations.measure(subject.model, entries, rows, subject.device, subject.monitor)
         elif fitted and subject.config.weighting:
             subject.monitor.warn("There is no data to fit the rounding to. Name some for a better file.")
         with ExitStack() as stack:
@@ -128,28 +129,28 @@ class GgufModel(Format):
                     writers[quant].write_tensor_data(tensor.numpy())
             for done, entry in enumerate(entries):
                 subject.monitor.progress("Writing GGUF", done, len(entries), "tensors")
-                feedback = next(feedbacks)
+                hessian = next(hessians)
                 layer = merged(subject.model.get_submodule(entry.layer))
                 weight = layout.converted(entry, getattr(layer, entry.parameter))
                 for quant, writer in writers.items():
                     exact = quant == self.trained_for
                     kind = layout.type_of(entry, quant, exact=exact)
-                    pieces = self._encoded(entry, weight, kind, feedback if quant in fitted else None)
+                    pieces = self._encoded(entry, weight, kind, hessian if quant in fitted else None)
                     writer.write_tensor_data(Rows(layout.size_of(entry, quant, exact=exact), pieces))
 
     def _encoded(
-        self, entry: Entry, weight: Tensor, kind: Type, feedback: Feedback | None
+        self, entry: MappedTensor, weight: Tensor, kind: Type, hessian: HessianFactor | None
     ) -> Iterator[np.ndarray]:
         device = self.subject.device
         # Fitting loops over the columns once for each piece, so it takes larger ones.
-        elements = 2**26 if device.type != "cpu" else 2**20 if feedback else 2**18
+        elements = 2**26 if device.type != "cpu" else 2**20 if hessian else 2**18
         for rows in weight.split(max(256, elements // weight.shape[-1])) if weight.dim() == 2 else [weight]:
             self.subject.monitor.check()
             rows = rows.to(device, torch.float32).contiguous()
             if not rows.abs().max() <= _LARGEST_HALF:
                 cause = f"{entry.layer} holds values that are not numbers, or are far too large."
                 raise StudioError(cause, "Export an earlier checkpoint.", field="source")
-            yield encode(rows, kind, feedback)
+            yield encode(rows, kind, hessian)
 
 
 def _decoded(path: Path) -> Iterator[tuple[str, np.ndarray]]:

@@ -6,13 +6,13 @@ from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
 from studio import files
-from studio.engine.compress import sidecars
 from studio.engine.export.examples import Examples
 from studio.engine.export.formats.base import Format
-from studio.engine.export.merged import adapted_layers, is_tied, merged
 from studio.engine.hardware import DTYPES
+from studio.engine.model import sidecars
+from studio.engine.model.merged import adapted_layers, is_tied, merged
 from studio.errors import StudioError
-from studio.sources.source import model_files
+from studio.models.source import model_files
 
 _SHARD = "2GB"  # A shard is held in memory as it is written.
 

@@ -1,0 +1,1 @@
+"""Scores for a model, and the verdict that they support."""

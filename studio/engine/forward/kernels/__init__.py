@@ -1,0 +1,25 @@
+"""Fused forward and backward passes for the commonest architecture, in torch and in Triton."""
+
+import functools
+import os
+
+import torch
+
+from studio.engine.forward.kernels.ops import Ops
+
+__all__ = ["Ops", "ops_for"]
+
+
+@functools.cache
+def ops_for(device: torch.device) -> Ops:
+    """Triton's kernels where they run: they need a recent GPU, Triton itself and a C compiler."""
+    if device.type != "cuda" or os.environ.get("WHETSTONE_TRITON") == "0":
+        return Ops()
+    try:
+        from studio.engine.forward.kernels.triton_ops import TritonOps
+
+        ops = TritonOps()
+        ops.swiglu(torch.ones(16, 32, device=device, dtype=torch.bfloat16))
+        return ops
+    except Exception:  # Triton fails in as many ways as it has parts.
+        return Ops()

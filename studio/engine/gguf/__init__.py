@@ -1,0 +1,1 @@
+"""The GGUF format: reading, writing, tensor names, vocabularies and block quantization."""

@@ -1,0 +1,1 @@
+"""A trained model in torch: the one loader, adapters, merging, low-bit bases and constraints."""

@@ -1,0 +1,1 @@
+"""Examples to token ids: the tokenizer, the chat template, the encoder and the cached corpus."""

@@ -1,0 +1,151 @@
+"""The items that a run trains and validates on, as views of the cached tokens."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from studio.config import DataConfig
+from studio.data.dataset import Dataset
+from studio.data.examples import Document, Example
+from studio.data.findings import find, goal_mismatch
+from studio.data.selection import Selection
+from studio.data.split import hold_out
+from studio.data.tokenized import CONTINUES, Tokenized
+from studio.engine.text.encoder import Encoder
+from studio.engine.text.token_cache import tokenize
+from studio.engine.text.tokens import EncodedExample, Tokens
+from studio.errors import StudioError
+from studio.events import Monitor
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    """`starts` and `sizes` have a column for each side of an item; `rows` says where it came from."""
+
+    dataset: Dataset
+    tokens: Tokenized
+    encoder: Encoder
+    rows: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> EncodedExample:
+        sides = zip(self.starts[index], self.sizes[index], strict=True)
+        paired = self.starts.shape[1] > 1
+        return tuple(
+            self.encoder.fit(Tokens(*self.tokens.read(start, size)), paired) for start, size in sides
+        )
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens of each item, both sides summed."""
+        return self.sizes.sum(axis=1)
+
+    def example(self, index: int) -> Example:
+        """The example that an item came from; for plain text, the text of its window."""
+        if self.dataset.kind == "text":
+            return Document(self.encoder.tokenizer.decode(self[index][0].ids, skip_special_tokens=True))
+        return self.dataset.example(int(self.rows[index]))
+
+    def subset(self, which: np.ndarray) -> "Corpus":
+        return replace(self, rows=self.rows[which], starts=self.starts[which], sizes=self.sizes[which])
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """`fingerprint` changes when the examples or their split do, wherever the files are."""
+
+    train: Corpus
+    validation: Corpus | None
+    fingerprint: str
+    shape: str
+
+
+def prepare(data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool, seed: int) -> Prepared:
+    """Reads, tokenizes and splits. The length limit is the encoder's, which may be below the setting."""
+    dataset = Dataset.open(data, monitor)
+    held = Dataset.open(data, monitor, validation=True) if data.validation_path else None
+    train = _corpus(data, dataset, held, encoder, monitor, pairs, "data.path")
+    validation = None
+    if held is not None:
+        validation = _corpus(data, held, None, encoder, monitor, pairs, "data.validation_path")
+    elif data.validation_split:
+        train, validation = _split(train, data.validation_split, seed)
+        if validation is None:
+            monitor.log("Validation is off: there are too few different examples to spare one.")
+    digest = hashlib.sha256()
+    for corpus in filter(None, (train, validation)):
+        digest.update(corpus.dataset.index["digest"][corpus.rows].tobytes() + b"|")
+    return Prepared(train, validation, digest.hexdigest(), dataset.shape)
+
+
+def _corpus(
+    data: DataConfig,
+    dataset: Dataset,
+    held: Dataset | None,
+    encoder: Encoder,
+    monitor: Monitor,
+    pairs: bool,
+    field: str,
+) -> Corpus:
+    dataset.require_examples(field)
+    if mismatch := goal_mismatch(dataset.kind, pairs):
+        raise StudioError(*mismatch, field=field)
+    tokens = tokenize(dataset, encoder, monitor)
+    limit = encoder.max_length
+    selection = Selection(data, dataset, tokens, held, pairs, limit)
+    for finding in find(selection, data, "dpo" if pairs else None):
+        if finding.level != "error" and finding.code not in ("few_examples", "validation_rows"):
+            text = f"Validation file: {finding.text}" if field != "data.path" else finding.text
+            (monitor.warn if finding.level == "warning" else monitor.log)(text)
+    used = tokens.used(dataset.kind, pairs)
+    used = used[selection.kept[tokens.rows[used]]]
+    if dataset.kind == "text":
+        corpus = Corpus(dataset, tokens, encoder, *_windows(tokens, used, limit))
+    else:
+        sides = used[tokens.answers[used] < limit].reshape(-1, 2 if pairs else 1)
+        sizes = np.minimum(tokens.lengths[sides], limit)
+        corpus = Corpus(dataset, tokens, encoder, tokens.rows[sides[:, 0]], tokens.starts[sides], sizes)
+    if not len(corpus):
+        row = int(dataset.usable.argmax())
+        file, line = dataset.place(row)
+        too_short = selection.marks.get("answerless", selection.kept).any()
+        raise StudioError(
+            f"No example of {file} is left to train on. Line {line}: {selection.remark(row)}",
+            f"Raise data.max_length above {limit}."
+            if too_short
+            else "See `whetstone data --model` for every row.",
+            field="data.max_length" if too_short else field,
+        )
+    return corpus
+
+
+def _windows(tokens: Tokenized, used: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Cuts each document into full windows. The passages of a file lie together, and count as one."""
+    rows = tokens.rows[used]
+    goes_on = tokens.flagged(CONTINUES)[rows] & (np.diff(rows, prepend=-2) == 1)
+    firsts = np.flatnonzero(~goes_on)
+    begins = tokens.starts[used[firsts]]
+    totals = np.add.reduceat(tokens.lengths[used], firsts) if len(used) else firsts
+    counts = (totals + limit - 2) // limit  # A last window of one token has nothing to predict.
+    offsets = (np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)) * limit
+    starts = np.repeat(begins, counts) + offsets
+    sizes = np.minimum(np.repeat(totals, counts) - offsets, limit)
+    return tokens.rows[np.searchsorted(tokens.starts, starts, "right") - 1], starts[:, None], sizes[:, None]
+
+
+def _split(corpus: Corpus, share: float, seed: int) -> tuple[Corpus, Corpus | None]:
+    index = corpus.dataset.index
+    keys = [index["prompt"][corpus.rows], index["digest"][corpus.rows]]
+    if corpus.dataset.kind == "text":  # One long document must still give validation some of its windows.
+        inside = corpus.starts[:, 0] - corpus.tokens.starts[np.searchsorted(corpus.tokens.rows, corpus.rows)]
+        keys = [keys[0] + inside.astype(np.uint64)]
+    held = hold_out(keys, share, seed)
+    if not held.any():
+        return corpus, None
+    # Shuffled, so that its first few are a fair sample of a sorted file.
+    return corpus.subset(~held), corpus.subset(np.random.default_rng(seed).permutation(np.flatnonzero(held)))

@@ -1,0 +1,136 @@
+"""The one encoder: training, the data preview, evaluation, chat and export checks all get their ids here."""
+
+import functools
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools
+from studio.data.rows import BadRow
+from studio.engine.text.template import Span, Template, any_of
+from studio.engine.text.tokenizer import adds_bos
+from studio.engine.text.tokens import EncodedExample, Tokens
+from studio.errors import StudioError
+
+_CONTEXT_CHARS = 64
+
+
+class Encoder:
+    """`max_length` and `train_on` affect only `encode` and `fit`, so cached tokens serve any of their values."""
+
+    def __init__(self, tokenizer: Any, max_length: int, train_on: str = "answers") -> None:
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self.train_on = train_on
+        self.template = Template(tokenizer)
+        ends = [self.template.end_of_turn, tokenizer.eos_token, self.template.end_of_call]
+        # The end-of-turn token comes first.
+        self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(filter(None, ends))))
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self.special = any_of(list({*special, self.template.end_of_turn}))
+        self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._context_ids = functools.lru_cache(256)(lambda text: self._tokenize([text])[0])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Differs between tokenizers that could encode an example differently."""
+        self._tokenize([""])  # Clears the truncation and padding, which are part of the backend's state.
+        rules = self._backend.to_str() if self._backend else sorted(self.tokenizer.get_vocab().items())
+        identity = (rules, self.tokenizer.chat_template, self.tokenizer.bos_token, self._bos, self.stop_ids)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+    def prompt_ids(self, messages: list[Message], tools: Tools = None) -> list[int]:
+        """What chat sends to get the next answer."""
+        try:
+            return self._tokenize([self.template.prompt(messages, tools)])[0]
+        except BadRow as error:
+            raise StudioError(error.reason, "Change the order or the roles of the messages.") from None
+
+    def encode(self, example: Example) -> list[EncodedExample]:
+        """The example within the length limit: none if no answer fits, and full windows for a document."""
+        (items,) = self.encode_whole([example])
+        if isinstance(items, BadRow):
+            raise StudioError(items.reason, "Change the order or the roles of the messages.")
+        if isinstance(example, Document):
+            ids, trained = items[0][0].ids, items[0][0].trained
+            items = [(Tokens(ids[at:], trained[at:]),) for at in range(0, len(ids) - 1, self.max_length)]
+        kept = [item for item in items if all(side.trained[1 : self.max_length].any() for side in item)]
+        return [tuple(self.fit(side, len(item) > 1) for side in item) for item in kept]
+
+    def fit(self, tokens: Tokens, paired: bool = False) -> Tokens:
+        """Applies the limit and `train_on`. A pair is always compared on its answers alone."""
+        trained = tokens.trained[: self.max_length] | (self.train_on == "all" and not paired)
+        trained[0] = False  # Nothing predicts the first token.
+        return Tokens(tokens.ids[: self.max_length], trained)
+
+    def encode_whole(self, examples: Sequence[Example]) -> list[list[EncodedExample] | BadRow]:
+        """Each example at its full length, or why the template refuses it. One call tokenizes them all."""
+        plans: list[list[tuple[list[Span], ...]] | BadRow] = []
+        pieces: list[tuple[str, str]] = []
+        for example in examples:
+            try:
+                plan = self._plan(example)
+            except BadRow as error:
+                plans.append(error.with_traceback(None))
+                continue
+            plans.append(plan)
+            for spans in (side for item in plan for side in item):
+                before = "\n" if isinstance(example, Document) and not example.opens else ""
+                for span in spans:
+                    pieces.append((self._context(before), span.text))
+                    before = span.text
+        ids = self._continue(pieces)
+        return [
+            plan
+            if isinstance(plan, BadRow)
+            else [tuple(self._join(example, spans, ids) for spans in item) for item in plan]
+            for example, plan in zip(examples, plans, strict=True)
+        ]
+
+    def _plan(self, example: Example) -> list[tuple[list[Span], ...]]:
+        if isinstance(example, Conversation):
+            return [(spans,) for spans in self.template.sequences(example.messages, example.tools)]
+        if isinstance(example, Pair):
+            prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in example.prompt]
+            sides = (example.chosen, example.rejected)
+            return [tuple(self.template.sequences(prompt + side, example.tools)[-1] for side in sides)]
+        return [([Span(example.text, True)],)]
+
+    def _join(self, example: Example, spans: list[Span], pieces: Iterator[list[int]]) -> Tokens:
+        parts = [next(pieces) for _ in spans]
+        if isinstance(example, Document):
+            parts = [self._bos * example.opens + parts[0] + [self.tokenizer.eos_token_id] * example.closes]
+        trained = np.array([span.trained for span in spans]).repeat([len(part) for part in parts])
+        return Tokens(np.concatenate([np.array(part, np.int64) for part in parts]), trained)
+
+    def _context(self, before: str) -> str:
+        """As much of the preceding text as can affect the next tokens: nothing reaches past an added token."""
+        tail = before[-_CONTEXT_CHARS:]
+        return tail[max((match.start() for match in self.template.added.finditer(tail)), default=0) :]
+
+    def _continue(self, pieces: list[tuple[str, str]]) -> Iterator[list[int]]:
+        """The ids of each text as it follows its context, with no token that straddles the two.
+
+        Alone, a text would gain SentencePiece's leading space. Joined, BPE may merge its start into the
+        prompt, which chat never does; then it is put after something that it doesn't merge with.
+        """
+        joined = self._tokenize([context + text for context, text in pieces])
+        for (context, text), ids in zip(pieces, joined, strict=True):
+            lead = self._context_ids(context)
+            for anchor in ("\n", "0", self.tokenizer.eos_token, "") if ids[: len(lead)] != lead else ():
+                lead, ids = self._context_ids(anchor), self._tokenize([anchor + text])[0]
+                if ids[: len(lead)] == lead:
+                    break
+            yield ids[len(lead) :]
+
+    def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        # The template writes any BOS itself.
+        if self._backend is None:
+            return [self.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+        if self._backend.truncation or self._backend.padding:  # Saved in tokenizer.json, or left by a call.
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        return [one.ids for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]

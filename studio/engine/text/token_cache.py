@@ -1,0 +1,86 @@
+"""Encodes a whole dataset into the cache, a batch at a time, in memory that doesn't grow with it."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from studio import files
+from studio.data.cache import cached
+from studio.data.dataset import Dataset
+from studio.data.examples import Conversation, Document, Example, from_record
+from studio.data.rows import BadRow
+from studio.data.tokenized import (
+    CONTINUES,
+    REFUSED,
+    SEQUENCE,
+    SPECIAL_TEXT,
+    TOOLS_AS_TEXT,
+    TRAINED,
+    Tokenized,
+)
+from studio.engine.text.encoder import Encoder
+from studio.engine.text.template import uses_tools
+from studio.events import Monitor
+
+_BATCH_BYTES = 2**18  # enough for the tokenizer's threads, and small enough for a prompt Cancel
+_MAX_REFUSALS = 10_000  # whose own message is kept
+
+
+def tokenize(dataset: Dataset, encoder: Encoder, monitor: Monitor) -> Tokenized:
+    identity = (dataset.fingerprint, np.flatnonzero(~dataset.usable).tobytes(), encoder.fingerprint)
+    return Tokenized(cached(identity, lambda folder: _write(dataset, encoder, folder, monitor), monitor))
+
+
+def _batches(dataset: Dataset) -> Iterator[list[tuple[int, str]]]:
+    batch: list[tuple[int, str]] = []
+    size = 0
+    for row, line in enumerate(dataset.lines()):
+        if dataset.usable[row]:
+            batch.append((row, line.decode()))
+            size += len(line)
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _write(dataset: Dataset, encoder: Encoder, folder: Path, monitor: Monitor) -> None:
+    files.require_space(folder, int(dataset.index["end"][-1]), "Tokenizing the data")
+    flags = np.zeros(len(dataset), np.uint8)
+    refusals: dict[int, str] = {}
+    special: dict[str, None] = {}
+    with (folder / "ids.bin").open("wb") as ids, (folder / "sequences.bin").open("wb") as index:
+        for batch in _batches(dataset):
+            monitor.progress("Tokenizing", batch[0][0], len(dataset), "rows")
+            examples = [from_record(json.loads(line)) for _, line in batch]
+            sequences = []
+            for (row, line), example, items in zip(
+                batch, examples, encoder.encode_whole(examples), strict=True
+            ):
+                if isinstance(items, BadRow):
+                    flags[row] = REFUSED
+                    if len(refusals) < _MAX_REFUSALS:
+                        refusals[row] = items.reason
+                    continue
+                flags[row] = _flags(example, encoder)
+                if found := encoder.special.search(line):
+                    flags[row] |= SPECIAL_TEXT
+                    special[found[0]] = None
+                for side in (side for item in items for side in item):
+                    ids.write((side.ids + side.trained * np.int64(TRAINED)).astype("<u4").tobytes())
+                    sequences.append((row, len(side), side.trained.argmax() if side.trained.any() else 2**62))
+            index.write(np.array(sequences, SEQUENCE).tobytes())
+    flags.tofile(folder / "flags.bin")
+    (folder / "about.json").write_text(json.dumps({"refusals": refusals, "special": list(special)}))
+
+
+def _flags(example: Example, encoder: Encoder) -> int:
+    if isinstance(example, Document):
+        return 0 if example.opens else CONTINUES
+    if encoder.template.has_tools:
+        return 0
+    messages = example.messages if isinstance(example, Conversation) else example.prompt + example.chosen
+    return TOOLS_AS_TEXT if uses_tools(messages, example.tools) else 0

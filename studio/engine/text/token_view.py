@@ -1,0 +1,69 @@
+"""Data as one model sees it. This needs the model's tokenizer and settings, never its weights."""
+
+from itertools import groupby
+
+import numpy as np
+
+from studio.data.dataset import Dataset
+from studio.data.inspection import Inspection
+from studio.data.tokenized import Tokenized
+from studio.engine.text.encoder import Encoder
+from studio.engine.text.token_cache import tokenize
+from studio.engine.text.tokenizer import load_tokenizer
+from studio.events import Monitor
+from studio.models import Source
+from studio.results.data import Piece, Rendering
+
+_SHOWN_TOKENS = 20_000
+
+
+class ModelView:
+    def __init__(self, source: Source, tokenizer: str | None, trust_remote_code: bool) -> None:
+        # Tokens are cached at full length, so the encoder's own limit plays no part.
+        self._encoder = Encoder(load_tokenizer(source, tokenizer, trust_remote_code=trust_remote_code), 2**31)
+        added = self._encoder.tokenizer.get_added_vocab()
+        self._added = [number for token, number in added.items() if token.strip()]
+        settings = source.config()
+        settings = settings.get("text_config") or settings
+        self.context: int | None = settings.get("max_position_embeddings") or settings.get("n_positions")
+
+    def tokenize(self, dataset: Dataset, monitor: Monitor) -> Tokenized:
+        return tokenize(dataset, self._encoder, monitor)
+
+    def render(self, inspection: Inspection, row: int) -> list[Rendering]:
+        """The row's sequences, decoded from the very ids that training reads."""
+        selection, tokens, kind = inspection.selection, inspection.selection.tokens, inspection.dataset.kind
+        assert tokens is not None
+        sequences = range(*np.searchsorted(tokens.rows, [row, row + 1]))
+        renderings = []
+        for number, sequence in enumerate(sequences):
+            length = int(tokens.lengths[sequence])
+            ids, trained = tokens.read(tokens.starts[sequence], min(length, _SHOWN_TOKENS))
+            if kind == "pairs" and not selection.pairs and number:
+                title, trained = "Rejected (not used)", np.zeros_like(trained)
+            else:
+                title = ("Chosen", "Rejected")[number] if kind == "pairs" else ""
+                title = title or (f"Sequence {number + 1} of {len(sequences)}" if len(sequences) > 1 else "")
+                trained |= inspection.config.train_on == "all" and not selection.pairs
+            cut = np.arange(len(ids)) >= (length if kind == "text" else selection.limit)
+            trained &= ~cut & selection.kept[row]
+            trained[0] &= kind == "text"
+            pieces = self._pieces(ids, trained, cut)
+            renderings.append(Rendering(title, pieces, length, int(trained.sum()), length - len(ids)))
+        return renderings
+
+    def _pieces(self, ids: np.ndarray, trained: np.ndarray, cut: np.ndarray) -> tuple[Piece, ...]:
+        def decode(start: int, end: int) -> str:
+            return self._encoder.tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False)
+
+        pieces, start = [], 0
+        styles = zip(trained.tolist(), np.isin(ids, self._added).tolist(), cut.tolist(), strict=True)
+        for style, run in groupby(styles):
+            end = start + len(list(run))
+            lead = max(start - 1, 0)  # Decoded alone, a SentencePiece run would lose its first space.
+            text, before = decode(lead, end), decode(lead, start)
+            pieces.append(
+                Piece(text[len(before) :] if text.startswith(before) else decode(start, end), *style)
+            )
+            start = end
+        return tuple(pieces)

@@ -1,0 +1,68 @@
+"""Writes and reads what is trained, in the form that transformers and PEFT load."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from studio.engine.distributed import assign, whole
+from studio.errors import StudioError
+
+_ADAPTER = "adapter_model.safetensors"
+
+
+def stored_tensors(model: Any) -> dict[str, Tensor]:
+    """The live tensors, by their names on disk. Of tied weights, only the first is stored."""
+    tensors = model.state_dict(keep_vars=True)
+    if isinstance(model, PeftModel):
+        return get_peft_model_state_dict(model, tensors, save_embedding_layers=False)
+    first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+    return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
+
+
+def gather(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: whole(tensor) for name, tensor in tensors.items()}
+
+
+def write(
+    model: Any, tensors: dict[str, Tensor], folder: Path, header: Mapping[str, str], *, final: bool
+) -> None:
+    metadata = {"format": "pt", **header}
+    if isinstance(model, PeftModel):
+        settings = copy.copy(model.peft_config["default"])
+        settings.inference_mode = True
+        settings.save_pretrained(str(folder))
+        model.get_base_model().generation_config.to_json_file(folder / "generation_config.json")
+        save_file(tensors, folder / _ADAPTER, metadata)
+        return
+    # A checkpoint keeps the names that the tensors have in memory, so that `read` can put them back.
+    model.save_pretrained(folder, state_dict=tensors, save_original_format=final)
+    for path in folder.glob("model*.safetensors") if header else ():
+        rewritten = path.with_suffix(".new")
+        save_file(load_file(path), rewritten, metadata)
+        rewritten.replace(path)
+
+
+def read(targets: Mapping[str, Tensor], paths: list[Path]) -> None:
+    missing = set(targets)
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            for name in sorted(missing.intersection(file.keys())):
+                value = file.get_tensor(name)
+                if value.shape == targets[name].shape:
+                    assign(targets[name], value)
+                    missing.remove(name)
+    if missing:
+        raise StudioError(
+            f"The checkpoint doesn't match the model: {min(missing)} is missing or has another shape.",
+            "Undo any change to the run's run.toml or base model.",
+        )
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*model*.safetensors"))

@@ -1,0 +1,142 @@
+"""Downloads from the Hugging Face Hub, with progress and messages that say what to do."""
+
+import threading
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from studio import files
+from studio.config.settings import Settings
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.models.source import has_tokenizer, model_files
+
+_SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+_ADAPTER = "adapter_model.safetensors"
+
+
+def cache_dir() -> Path:
+    from huggingface_hub import constants
+
+    return Path(Settings.load().models_dir or constants.HF_HUB_CACHE).expanduser()
+
+
+def local_models() -> list[tuple[str, int]]:
+    """The name and size in bytes of each language model that is already downloaded."""
+    found = []
+    for entry in sorted(cache_dir().glob("models--*")):
+        name = entry.name.removeprefix("models--").replace("--", "/")
+        with suppress(StudioError):  # One damaged model must not hide the others.
+            folder = _cached(name, None, weights=True)
+            if folder and (folder / "config.json").is_file():
+                kinds = files.read_json(folder / "config.json").get("architectures") or []
+                if any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds):
+                    found.append((name, sum(file.stat().st_size for file in model_files(folder))))
+    return found
+
+
+def fetch(repo: str, gguf: str | None, monitor: Monitor, *, weights: bool) -> Path:
+    """The model's folder, or its file `gguf`. A whole copy on disk is used as it is, so that the base
+    under a run never changes and no network is needed."""
+    if cached := _cached(repo, gguf, weights):
+        return cached
+    done, total = [0], [0]
+    result: Future[Path] = Future()
+
+    def work() -> None:
+        try:
+            result.set_result(_download(repo, gguf, weights, monitor, done, total))
+        except BaseException as error:
+            result.set_exception(error)
+
+    # On a thread of its own, because a stalled connection must not block Cancel.
+    threading.Thread(target=work, daemon=True).start()
+    while not wait([result], 0.2).done:
+        monitor.progress(f"Downloading {repo}", min(done[0], total[0]), total[0], "bytes")
+    if (error := result.exception()) and (explained := _explain(repo, error)):
+        raise explained from None
+    return result.result()
+
+
+def _cached(repo: str, gguf: str | None, weights: bool) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in [gguf] if gguf else [_ADAPTER, "config.json"]:
+        try:
+            found = try_to_load_from_cache(repo, name, cache_dir())
+        except ValueError:  # not a valid name; the download says so
+            return None
+        if not isinstance(found, str):
+            continue
+        folder = Path(found).parent
+        if name != "config.json":
+            return Path(found) if gguf else folder
+        if has_tokenizer(folder) and (not weights or all(file.is_file() for file in model_files(folder))):
+            return folder
+    return None
+
+
+def _wanted(repo: str, sizes: dict[str, int], weights: bool) -> list[str]:
+    names = [name for name in sizes if "/" not in name]
+    large = [name for name in names if name.endswith(".safetensors")]
+    # Some repositories hold the weights twice, once under other names.
+    large = [name for name in large if name.startswith(("model", "adapter_model"))] or large
+    if not large:
+        choices = sorted(name for name in sizes if name.endswith(".gguf"))
+        remedy = (
+            f"Name one of its files, as in {repo}/{choices[0]}."
+            if choices
+            else "Choose a copy that has them."
+        )
+        raise StudioError(f"{repo} has no safetensors weights.", remedy, field="model")
+    # config.json comes after the other small files, so that finding it means that they are all there.
+    small = sorted((name for name in names if name.endswith(_SMALL)), key=lambda name: name == "config.json")
+    return small + [name for name in large if weights or name == _ADAPTER]
+
+
+def _download(
+    repo: str, gguf: str | None, weights: bool, monitor: Monitor, done: list[int], total: list[int]
+) -> Path:
+    from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
+    from tqdm import tqdm
+
+    class Counter(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            monitor.check()
+            done[0] += int(n or 0)
+
+    cache = cache_dir()
+    sizes = {
+        file.rfilename: file.size or 0
+        for file in HfApi().model_info(repo, files_metadata=True).siblings or []
+    }
+    names = [gguf] if gguf else _wanted(repo, sizes, weights)
+    missing = [name for name in names if not isinstance(try_to_load_from_cache(repo, name, cache), str)]
+    total[0] = sum(sizes.get(name, 0) for name in missing)
+    files.require_space(cache, total[0], f"Downloading {repo}")
+    for name in names:
+        monitor.check()
+        path = Path(hf_hub_download(repo, name, cache_dir=cache, tqdm_class=Counter))
+    return path if gguf else path.parent
+
+
+def _explain(repo: str, error: BaseException) -> StudioError | None:
+    from huggingface_hub import errors
+
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        cause = f"{repo} is gated: its owner asks you to accept a licence first."
+        remedy = f"Accept it at https://huggingface.co/{repo}, then sign in under Settings or with `hf auth login`."
+    elif status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        cause = f"{repo} is neither a folder here nor a model that the Hub will give you."
+        remedy = "Check the spelling (owner/name). For a private model, sign in under Settings or with `hf auth login`."
+    elif type(error).__module__.startswith(("http", "huggingface_hub")) or isinstance(error, ConnectionError):
+        cause = f"{repo} is not on this computer, and the Hub cannot be reached."
+        remedy = "Check your connection and try again, or choose a model folder."
+    else:
+        return None
+    return StudioError(cause, remedy, field="model")
