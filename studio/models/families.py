@@ -94,3 +94,12 @@ def window_period(layer_types: list[str] | tuple[()], family: Family) -> int | N
     full = [kind == "full_attention" for kind in layer_types]
     periods = (family.window_period, *range(1, len(full) + 2))
     return next((n for n in periods if full == [index % n == n - 1 for index in range(len(full))]), None)
+
+
+# The modules of a multimodal checkpoint that read pictures or sound. Tuning on text leaves them alone.
+NOT_TEXT = r".*(vision|visual|audio|multi_modal).*"
+
+
+def common_name(tensor: str) -> str:
+    """A tensor's name in any copy of a model. GPT-2's own files leave out the prefix that transformers writes."""
+    return tensor.removeprefix("transformer.")
