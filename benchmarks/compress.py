@@ -28,11 +28,10 @@ from studio.config import RunConfig
 from studio.config.compress import MergeConfig, PruneConfig
 from studio.config.export import ExportConfig
 from studio.data.examples import Conversation
-from studio.engine.model.loader import load_model
+from studio.engine.model.loader import load, load_tokenizer
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.tokenizer import load_tokenizer
 from studio.events import Monitor
-from studio.models import resolve
+from studio.models.lookup import resolve
 
 MODEL, TEACHER = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
 WINDOW = 256
@@ -60,9 +59,7 @@ class Bench:
         return str(path)
 
     def load(self, source: str) -> Any:
-        return load_model(
-            resolve(source, Monitor()), torch.device(self.args.device), torch.float32, Monitor()
-        )
+        return load(resolve(source, Monitor()), torch.device(self.args.device), torch.float32, Monitor())
 
     @torch.no_grad()
     def score(self, source: str) -> Figures:

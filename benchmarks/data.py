@@ -18,13 +18,14 @@ from typing import Any
 
 import numpy as np
 
-from studio import files, models
+from studio import files
 from studio.config import DataConfig
 from studio.data.dataset import Dataset
+from studio.engine.model.loader import load_tokenizer
 from studio.engine.text.corpus import prepare
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.tokenizer import load_tokenizer
 from studio.events import Monitor
+from studio.models.lookup import resolve
 
 
 def write_rows(path: Path, size: int, words_a_row: int, tokenizer: Any) -> None:
@@ -74,7 +75,7 @@ def main() -> None:
     parser.add_argument("--words", type=int, default=350, help="in each row")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
-    encoder = Encoder(load_tokenizer(models.resolve(args.model, Monitor(), weights=False)), 2048)
+    encoder = Encoder(load_tokenizer(resolve(args.model, Monitor(), weights=False)), 2048)
     for size in args.sizes:
         measure(size, args.words, encoder)
 

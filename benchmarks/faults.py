@@ -30,7 +30,8 @@ from studio import files
 from studio.cli.main import main as whetstone
 from studio.config import RunConfig
 from studio.events import Evaluation, Step
-from studio.runs.folder import RunFolder, checkpoint_step
+from studio.runs.checkpoint import checkpoint_step
+from studio.runs.folder import RunFolder
 from tests import tiny
 
 SMALL_DISK_BYTES = 64 * 2**20

@@ -17,7 +17,7 @@ from studio import jobs
 from studio.config.export import ExportConfig
 from studio.events import Event, Monitor, Progress
 from studio.files import format_bytes
-from studio.models import resolve
+from studio.models.lookup import resolve
 
 
 def own_pages() -> int:

@@ -22,7 +22,7 @@ from studio.config import RunConfig
 from studio.data import read_examples
 from studio.engine.train import setup
 from studio.events import Monitor
-from studio.models import resolve
+from studio.models.lookup import resolve
 from studio.planning.schedule import Order
 
 LOSS_TOLERANCE = 0.02

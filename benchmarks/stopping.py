@@ -9,7 +9,7 @@ Then it does so again with ChatML, whose end-of-turn token the base has never be
 import tempfile
 from pathlib import Path
 
-from studio import jobs, models, paths
+from studio import jobs, paths
 from studio.config import RunConfig
 from studio.config.chat import ChatConfig, SamplingConfig
 from studio.events import Monitor
@@ -57,7 +57,7 @@ def ended_after_tuning(tokenizer: str | None) -> int:
 def main() -> None:
     print(f"Untuned: {ended(BASE)} of {len(TOPICS)} answers end within {MOST_TOKENS} tokens", flush=True)
     print(f"Tuned with the plain template: {ended_after_tuning(None)}", flush=True)
-    chatml = models.resolve(f"{BASE}-Instruct", Monitor(), weights=False).tokenizer_dir
+    chatml = resolve(f"{BASE}-Instruct", Monitor(), weights=False).tokenizer_dir
     print(f"Tuned with ChatML: {ended_after_tuning(str(chatml))}")
 
 

@@ -1,6 +1,7 @@
 """Failures that a user can act on."""
 
 import errno
+import os
 
 
 class StudioError(Exception):
@@ -11,6 +12,13 @@ class StudioError(Exception):
         self.cause = cause
         self.remedy = remedy
         self.field = field
+
+
+class Damaged(StudioError):
+    """A stored file is missing, cut short or altered. It is not merely unreadable just now."""
+
+    def __init__(self, path: os.PathLike[str], remedy: str = "Restore it from a copy.") -> None:
+        super().__init__(f"{path} is damaged.", remedy)
 
 
 class Cancelled(Exception):
@@ -30,4 +38,6 @@ def explain(error: BaseException) -> StudioError | None:
         return StudioError(
             f"Cannot use {error.filename}: {error.strerror}.", "Check the path and its permissions."
         )
+    if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
+        return StudioError("The name of a file or folder is not valid UTF-8.", "Rename it.")
     return None

@@ -1,22 +1,22 @@
 """Writes that appear whole or not at all, and stored JSON with a format version."""
 
+import functools
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from studio.errors import StudioError
+from pydantic import TypeAdapter, ValidationError
 
-PARTIAL = ".partial"
+from studio import staging
+from studio.errors import Damaged, StudioError
 
-
-def _beside(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+T = TypeVar("T")
+_adapter: Any = functools.cache(TypeAdapter)
 
 
 def sync(path: Path) -> None:
@@ -32,41 +32,74 @@ def sync(path: Path) -> None:
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which replaces `path` if the block succeeds."""
-    staged = _beside(path)
-    try:
+    with staging.claimed(path) as staged:
+        staged.touch()
+        mode = staged.stat().st_mode
         yield staged
+        _set_mode(staged, mode)
         sync(staged)
         staged.replace(path)
-    finally:
-        staged.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty temporary folder, which replaces `path` if the block succeeds."""
-    staged = _beside(path)
-    staged.mkdir()
-    try:
+    """Yields an empty temporary folder, which becomes `path` if the block succeeds.
+
+    Nothing is ever deleted: if files have arrived in `path` meanwhile, the new ones join them.
+    """
+    with staging.claimed(path) as staged:
+        staged.mkdir()
         yield staged
-        for entry in [*staged.rglob("*"), staged]:
+        mode = staged.stat().st_mode & 0o666
+        for entry in staged.rglob("*"):
+            if entry.is_file():
+                _set_mode(entry, mode)
             sync(entry)
-        old = path.rename(_beside(path)) if path.exists() else None
-        staged.rename(path)
+        sync(staged)
+        if path.is_dir() and any(path.iterdir()):
+            _join(staged, path)
+        else:
+            if path.is_dir():
+                path.rmdir()
+            staged.rename(path)
         sync(path.parent)
-        if old:
-            shutil.rmtree(old)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
+
+
+def _set_mode(path: Path, mode: int) -> None:
+    """safetensors writes files that only their owner can read, whatever the user's umask."""
+    status = path.stat()
+    if status.st_nlink == 1 and (status.st_mode ^ mode) & 0o777:
+        path.chmod(mode & 0o777)
+
+
+def _join(staged: Path, path: Path) -> None:
+    entries = sorted(staged.iterdir())
+    for entry in entries:
+        if os.path.lexists(path / entry.name):
+            raise StudioError(
+                f"{path / entry.name} has appeared meanwhile, and would be written over.",
+                "Choose another folder.",
+                field="out",
+            )
+    for entry in entries:
+        entry.rename(path / entry.name)
 
 
 def remove_folder(path: Path) -> None:
     """Renames first, so that a kill cannot leave half a folder under the old name."""
-    shutil.rmtree(path.rename(_beside(path)))
+    with staging.claimed(path) as staged:
+        path.rename(staged)
 
 
 def write_text(path: Path, text: str) -> None:
-    with new_file(path) as staged:
-        staged.write_text(text, encoding="utf-8")
+    staged = staging.name_beside(path)  # over in an instant, so not worth a claim
+    try:
+        # In JSON, the escape of a file name's undecodable byte reads back as the same name.
+        staged.write_text(text, encoding="utf-8", errors="backslashreplace")
+        sync(staged)
+        staged.replace(path)
+    finally:
+        staged.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -80,10 +113,22 @@ def read_json(path: Path, newest_version: int | None = None) -> dict[str, Any]:
     except (ValueError, RecursionError):
         value = None
     if not isinstance(value, dict):
-        raise StudioError(f"{path} is damaged.", "Restore it from a copy.")
+        raise Damaged(path)
     if newest_version is not None:
         check_version(path, value.get("format_version", 1), newest_version)
     return value
+
+
+def read_record(path: Path, kind: type[T], newest_version: int) -> T:
+    """A stored object as the dataclass `kind`. A missing or mistyped field is damage."""
+    try:
+        return _adapter(kind).validate_python(read_json(path, newest_version))
+    except ValidationError:
+        raise Damaged(path) from None
+
+
+def write_record(path: Path, record: Any, version: int) -> None:
+    write_json(path, {"format_version": version, **asdict(record)})
 
 
 def check_version(path: Path, found: object, newest: int) -> None:

@@ -1,7 +1,9 @@
 """User folders and bundled resources. WHETSTONE_HOME moves all the user folders under one."""
 
 import os
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import platformdirs
@@ -9,6 +11,8 @@ import platformdirs
 from studio import __version__
 
 _DIRS = platformdirs.PlatformDirs("whetstone", appauthor=False)
+_NAME_BYTES = 150  # File systems allow 255, and a name may be given a prefix and a suffix.
+_PROJECT_DEPTH = 4  # how far above a run folder its project may begin
 
 
 def _user_dir(name: str, default: Path) -> Path:
@@ -44,3 +48,26 @@ def samples_dir() -> Path:
         if not copy.exists():
             shutil.copyfile(sample, copy)
     return folder
+
+
+def expand(name: str | os.PathLike[str]) -> Path:
+    """Expands ~ and ~user. `Path.expanduser` raises on a file named ~draft.csv."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def clipped(name: str) -> str:
+    """The start of `name` that fits in a file name, whose limit is in bytes."""
+    return name.encode(errors="replace")[:_NAME_BYTES].decode(errors="ignore")
+
+
+def relocations(stored: str, folder: Path) -> Iterator[Path]:
+    """Where the file at the absolute path `stored` is, if it has moved together with `folder`.
+
+    The end of the path is looked for under the folders above `folder`, the longest end first.
+    """
+    parts = [part for part in re.split(r"[/\\]", stored) if part]  # It may come from another system.
+    for start in range(len(parts)):
+        for above in folder.parents[:_PROJECT_DEPTH]:
+            candidate = above.joinpath(*parts[start:])
+            if os.path.exists(candidate):  # noqa: PTH110 (Path.exists raises on a folder that is not ours)
+                yield candidate

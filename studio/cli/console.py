@@ -2,11 +2,14 @@
 
 import os
 import sys
+from contextlib import suppress
 from typing import Any, Self
 
 from tqdm import tqdm
 
+from studio.cli import INTERRUPTED
 from studio.cli.answers import print_verdict
+from studio.errors import Damaged
 from studio.events import CheckpointSaved, Evaluation, Event, Log, Progress, RunStarted, Step, Text
 from studio.results.evaluation import Verdict
 from studio.results.training import RunResult
@@ -77,16 +80,20 @@ class Console:
                 self._say(f"Saved {event.path}")
 
 
-def print_run(result: RunResult) -> None:
-    if os.environ.get("RANK", "0") != "0":  # Under torchrun, the leader speaks for all.
-        return
-    if verdict := Verdict.load(result.run_dir):
-        print_verdict(verdict)
-    figures = [
-        (label, result.metrics.get(key))
-        for label, key in (("loss", "loss"), ("validation loss", "eval_loss"))
-    ]
-    summary = "".join(f", {label} {value:.4f}" for label, value in figures if value is not None)
+def report_run(result: RunResult) -> int:
+    """Prints how the run ended, and returns the exit code for that."""
+    if os.environ.get("RANK", "0") == "0":  # Under torchrun, the leader speaks for all.
+        _print_run(result)
+    return 0 if result.state == "finished" else INTERRUPTED
+
+
+def _print_run(result: RunResult) -> None:
+    with suppress(Damaged):  # `whetstone eval` writes it afresh.
+        verdict = Verdict.load(result.run_dir)
+        if verdict:
+            print_verdict(verdict)
+    figures = {"loss": result.metrics.get("loss"), "validation loss": result.metrics.get("eval_loss")}
+    summary = "".join(f", {label} {value:.4f}" for label, value in figures.items() if value is not None)
     print(f"{result.state.capitalize()} at step {result.step}{summary}.")
     print(f"Run folder: {result.run_dir}")
     if result.state == "stopped":

@@ -1,21 +1,18 @@
 """The `whetstone` command."""
 
 import argparse
-import os
 import pkgutil
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 from studio import __version__
-from studio.cli import commands
+from studio.cli import BAD_INPUT, INTERRUPTED, commands, streams
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Monitor
-
-BAD_INPUT, INTERRUPTED = 2, 130
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -37,15 +34,22 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextmanager
 def _interruptible(monitor: Monitor) -> Iterator[None]:
-    """The first Ctrl-C, or a request to terminate, stops the job cleanly; a second one stops it at once."""
+    """Ctrl-C, a request to terminate or a closed terminal stops the job cleanly. Asking again stops it at once."""
+
+    def hang_up(*_: object) -> None:  # It comes twice: from the terminal, and from the shell.
+        monitor.cancel()
 
     def interrupt(*_: object) -> None:
         if monitor.cancelled:
             raise KeyboardInterrupt
         monitor.cancel()
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, interrupt) for number in numbers}
+    handlers = {signal.SIGINT: interrupt, signal.SIGTERM: interrupt}
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        handlers[signal.SIGHUP] = hang_up
+    if threading.current_thread() is not threading.main_thread():
+        handlers = {}
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     try:
         yield
     finally:
@@ -63,24 +67,27 @@ def _open_window() -> int:
     return run()
 
 
+def _run_command(arguments: list[str]) -> int:
+    from studio.cli.console import Console  # here, so that the window opens sooner
+
+    args = _parser().parse_args(arguments)
+    with Console() as console:
+        monitor = Monitor(console.show)
+        with _interruptible(monitor):
+            return args.run(args, monitor) or 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if argv is None else list(argv)
-    try:
-        if not arguments:
-            return _open_window()
-        from studio.cli.console import Console  # after that branch, so that the window opens sooner
-
-        args = _parser().parse_args(arguments)
-        with Console() as console, _interruptible(monitor := Monitor(console.show)):
-            return args.run(args, monitor) or 0
-    except (Cancelled, KeyboardInterrupt):
-        print("Stopped.", file=sys.stderr)
-        return INTERRUPTED
-    except BrokenPipeError:  # The reader, such as `head`, has had enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except Exception as error:
-        if not (explained := explain(error)):
-            raise
-        print(f"whetstone: {explained}", file=sys.stderr)
-        return BAD_INPUT
+    with streams.lasting() if arguments else nullcontext():
+        try:
+            return _run_command(arguments) if arguments else _open_window()
+        except (Cancelled, KeyboardInterrupt):
+            print("Stopped.", file=sys.stderr)
+            return INTERRUPTED
+        except Exception as error:
+            explained = explain(error)
+            if not explained:
+                raise
+            print(f"whetstone: {explained}", file=sys.stderr)
+            return BAD_INPUT

@@ -5,7 +5,7 @@ from studio.config.compress import MergeConfig, PruneConfig, PruningConfig, Quan
 from studio.config.data import DataConfig
 from studio.config.evaluation import EvaluateConfig, EvaluationConfig
 from studio.config.export import ExportConfig
-from studio.config.run import RunConfig
+from studio.config.run import ResumeConfig, RunConfig
 from studio.config.training import ObjectiveConfig, TrainingConfig, TuningConfig
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "PruneConfig",
     "PruningConfig",
     "QuantizationConfig",
+    "ResumeConfig",
     "RunConfig",
     "SamplingConfig",
     "TrainingConfig",

@@ -1,7 +1,8 @@
 """What all settings share: strict frozen models, form hints, and errors that name the field."""
 
 import difflib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from types import UnionType
 from typing import Any, Literal, Self, Union, get_args, get_origin
 
@@ -9,13 +10,32 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from studio.errors import StudioError
 
+_UNDECODED = re.compile("[\ud800-\udfff]")  # how Python holds the bytes of a name that is not UTF-8
+
 
 def setting(
-    default: Any, title: str, help: str, *, advanced: bool = False, only: tuple[str, ...] = (), **bounds: Any
+    default: Any,
+    title: str,
+    help: str,
+    *,
+    advanced: bool = False,
+    only: tuple[str, ...] = (),
+    binds: bool = False,
+    path: Literal["file", "source", None] = None,
+    **bounds: Any,
 ) -> Any:
-    """A field with its label and help. `only` lists the values of the section's `kind` that use it."""
-    hints: dict[str, Any] = {"advanced": advanced, "only": list(only)}
+    """A field with all the facts about it.
+
+    `only` lists the values of the section's `kind` that use it. One that `binds` cannot change when a run is
+    resumed. A `path` is a "file" or folder, or a "source", which may also be a Hub name.
+    """
+    hints: dict[str, Any] = {"advanced": advanced, "only": list(only), "binds": binds, "path": path}
     return Field(default, title=title, description=help, json_schema_extra=hints, **bounds)
+
+
+def trust_setting(*, advanced: bool = False) -> Any:
+    help = "Some models bring Python code. Allow it only if you trust them."
+    return setting(False, "Run the model's own code", help, advanced=advanced)
 
 
 class Section(BaseModel):
@@ -36,6 +56,7 @@ class Section(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validates `values`, and raises a `StudioError` that names the first bad field."""
+        _require_text(values)
         try:
             return cls.model_validate(values)
         except ValidationError as error:
@@ -51,6 +72,29 @@ class Section(BaseModel):
                 table = table.setdefault(section, {})
             table[name] = value
         return self.parse(values)
+
+    def with_hint(self, hint: str) -> Iterator[tuple[str, Any, Any]]:
+        """The dotted key, the value and the hint's value of each setting that has `hint`."""
+        for name, value in self:
+            hints: Any = type(self).model_fields[name].json_schema_extra or {}
+            if isinstance(value, Section):
+                for key, inner, fact in value.with_hint(hint):
+                    yield f"{name}.{key}", inner, fact
+            elif hints.get(hint):
+                yield name, value, hints[hint]
+
+
+def _require_text(value: Any, key: str = "") -> None:
+    if isinstance(value, str) and _UNDECODED.search(value):
+        shown = _UNDECODED.sub("?", value)
+        raise StudioError(f"{shown:.300} is not valid UTF-8.", "Rename it, or type it again.", field=key)
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            _require_text(inner, f"{key}.{name}".removeprefix("."))
+    elif isinstance(value, list):
+        for inner in value:
+            if isinstance(inner, str):
+                _require_text(inner, key)
 
 
 def _choices(annotation: Any) -> dict[str, str]:

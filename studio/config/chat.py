@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from studio.config.base import Section, setting
+from studio.config.base import Section, setting, trust_setting
 from studio.config.training import Auto, Bits
 
 
@@ -39,6 +39,4 @@ class ChatConfig(Section):
     base_bits: Auto | Bits = setting(
         "auto", "Base model bits", "8 or 4 bits take less memory. Auto follows the run that made the model."
     )
-    trust_remote_code: bool = setting(
-        False, "Run the model's own code", "Some models bring Python code. Allow it only if you trust them."
-    )
+    trust_remote_code: bool = trust_setting()

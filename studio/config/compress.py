@@ -6,13 +6,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, field_validator, model_validator
 
-from studio.config.base import Section, setting
+from studio.config.base import Section, setting, trust_setting
 from studio.config.data import DataConfig
 
 MAX_PATTERN_GROUP = 64
 HELD_OUT_SHARE = 0.1
 _PATTERN_HELP = "N:M keeps N of every M neighbouring weights, as in 2:4, and so sets the sparsity."
-_TRUST_HELP = "Some models bring Python code. Allow it only if you trust them."
 
 
 def parse_pattern(pattern: str | None) -> tuple[int, int] | None:
@@ -43,16 +42,24 @@ class QuantizationConfig(Section):
         "none",
         "Quantization-aware training",
         "Train with rounded weights. With Q4_0 or Q8_0, that GGUF export holds exactly the weights trained.",
+        binds=True,
     )
-    bits: int = setting(8, "Bits", "Fewer bits round more coarsely.", only=("custom",), ge=2, le=8)
+    bits: int = setting(
+        8, "Bits", "Fewer bits round more coarsely.", only=("custom",), ge=2, le=8, binds=True
+    )
     symmetric: bool = setting(
-        True, "Symmetric", "Levels are centred on zero, rather than fitted to the range.", only=("custom",)
+        True,
+        "Symmetric",
+        "Levels are centred on zero, rather than fitted to the range.",
+        only=("custom",),
+        binds=True,
     )
     granularity: Literal["tensor", "channel", "group"] = setting(
         "channel",
         "Granularity",
         "One scale for each matrix, each row, or each group in a row.",
         only=("custom",),
+        binds=True,
     )
     group_size: int = setting(
         32,
@@ -61,22 +68,35 @@ class QuantizationConfig(Section):
         only=("custom",),
         ge=2,
         le=4096,
+        binds=True,
     )
 
 
 class PruningConfig(Section):
     kind: Literal["none", "gradual"] = setting(
-        "none", "Pruning while training", "Gradual removes the smallest weights a few at a time."
+        "none", "Pruning while training", "Gradual removes the smallest weights a few at a time.", binds=True
     )
     sparsity: float = setting(
-        0.5, "Final sparsity", "The share of each layer's weights to remove.", only=("gradual",), gt=0, lt=1
+        0.5,
+        "Final sparsity",
+        "The share of each layer's weights to remove.",
+        only=("gradual",),
+        gt=0,
+        lt=1,
+        binds=True,
     )
-    pattern: Pattern = setting(None, "Pattern", _PATTERN_HELP, only=("gradual",))
+    pattern: Pattern = setting(None, "Pattern", _PATTERN_HELP, only=("gradual",), binds=True)
     schedule: Literal["cubic", "linear"] = setting(
-        "cubic", "Pruning schedule", "Cubic prunes fast at first, then gently.", only=("gradual",)
+        "cubic", "Pruning schedule", "Cubic prunes fast at first, then gently.", only=("gradual",), binds=True
     )
     start: float = setting(
-        0.1, "Start", "The share of the run after which pruning begins.", only=("gradual",), ge=0, lt=1
+        0.1,
+        "Start",
+        "The share of the run after which pruning begins.",
+        only=("gradual",),
+        ge=0,
+        lt=1,
+        binds=True,
     )
     end: float = setting(
         0.7,
@@ -85,9 +105,14 @@ class PruningConfig(Section):
         only=("gradual",),
         gt=0,
         le=1,
+        binds=True,
     )
     keep_zeros: bool = setting(
-        True, "Keep zeros", "When the model is a pruned one, its removed weights stay removed.", advanced=True
+        True,
+        "Keep zeros",
+        "When the model is a pruned one, its removed weights stay removed.",
+        advanced=True,
+        binds=True,
     )
 
     @property
@@ -140,18 +165,17 @@ class PruneConfig(Section):
     max_length: int = setting(512, "Length limit", "Tokens in one piece of text.", advanced=True, ge=2)
     device: str = setting("auto", "Device", "auto, cpu, mps or cuda:0.", advanced=True)
     seed: int = setting(42, "Seed", "The same seed picks the same text.", advanced=True, ge=0, lt=2**31)
-    trust_remote_code: bool = setting(False, "Run the model's own code", _TRUST_HELP, advanced=True)
+    trust_remote_code: bool = trust_setting(advanced=True)
 
     @property
     def target(self) -> float:
         return _share(self.sparsity, self.pattern)
 
-    def data_config(self, of_run: DataConfig | None = None) -> DataConfig | None:
-        """The text to use. `of_run` is the data that the source was trained on, whose split is kept."""
-        if self.data:
-            values = {"path": self.data, "columns": self.columns, "validation_split": HELD_OUT_SHARE}
-            return DataConfig.parse({**values, "max_length": self.max_length})
-        return of_run
+    def data_config(self) -> DataConfig | None:
+        if not self.data:
+            return None
+        values = {"path": self.data, "columns": self.columns, "validation_split": HELD_OUT_SHARE}
+        return DataConfig.parse({**values, "max_length": self.max_length})
 
     @model_validator(mode="after")
     def _pattern_fits(self) -> Self:
@@ -205,7 +229,7 @@ class MergeConfig(Section):
         "Auto rounds nothing away: fp32 with adapters, else as the models are.",
         advanced=True,
     )
-    trust_remote_code: bool = setting(False, "Run the models' own code", _TRUST_HELP, advanced=True)
+    trust_remote_code: bool = trust_setting(advanced=True)
 
     @field_validator("sources")
     @classmethod

@@ -1,9 +1,9 @@
 """The [data] section of a run file."""
 
 import io
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from studio.config.base import Section, setting
 
@@ -26,7 +26,11 @@ Filter = Literal["duplicates", "overlap", "truncated", "special_tokens"]
 
 class DataConfig(Section):
     path: str | list[str] = setting(
-        ..., "Data", f"A file, a folder, a list of them, or {HUB_DATASET}OWNER/NAME.", min_length=1
+        ...,
+        "Data",
+        f"A file, a folder, a list of them, or {HUB_DATASET}OWNER/NAME.",
+        min_length=1,
+        path="file",
     )
     columns: dict[str, str] = setting(
         {}, "Columns", "The column, or a template such as 'Classify: {text}', for each part. Empty: detected."
@@ -39,11 +43,20 @@ class DataConfig(Section):
         lt=1,
     )
     validation_path: str | None = setting(
-        None, "Validation file", "Examples to measure progress on, instead of a share.", advanced=True
+        None,
+        "Validation file",
+        "Examples to measure progress on, instead of a share.",
+        advanced=True,
+        path="file",
     )
-    max_length: int = setting(2048, "Length limit", "Tokens past this many in an example are cut off.", ge=2)
+    split_seed: Annotated[int, Field(ge=0, lt=2**31)] | None = setting(
+        None, "Split seed", "Decides which examples are kept back. Empty: the run's seed.", advanced=True
+    )
+    max_length: int = setting(
+        2048, "Length limit", "Tokens past this many in an example are cut off.", ge=2, binds=True
+    )
     train_on: Literal["answers", "all"] = setting(
-        "answers", "Train on", "Learn only the answers, or the prompts too.", advanced=True
+        "answers", "Train on", "Learn only the answers, or the prompts too.", advanced=True, binds=True
     )
     leave_out: list[Filter] = setting(
         [],

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from studio.config.base import Section, setting
+from studio.config.base import Section, setting, trust_setting
 from studio.config.data import DataConfig
 from studio.config.training import Auto, Bits, Count
 
@@ -38,6 +38,13 @@ class EvaluationConfig(Section):
     )
 
 
+class VerdictConfig(Section):
+    """Compares a run with the model that it started from, on the examples that it held out."""
+
+    run_dir: str = setting(..., "Run", "The run's folder.", min_length=1)
+    trust_remote_code: bool = trust_setting()
+
+
 class EvaluateConfig(Section):
     source: str = setting(..., "Model", "A run, a checkpoint, a Hub name, a folder or a file.", min_length=1)
     data: DataConfig  # All of `path` is measured; the validation settings are not used.
@@ -52,6 +59,4 @@ class EvaluateConfig(Section):
     base_bits: Auto | Bits = setting(
         "auto", "Base model bits", "8 or 4 bits take less memory. Auto follows the run that made the model."
     )
-    trust_remote_code: bool = setting(
-        False, "Run the model's own code", "Some models bring Python code. Allow it only if you trust them."
-    )
+    trust_remote_code: bool = trust_setting()

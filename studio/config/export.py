@@ -4,7 +4,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import field_validator
 
-from studio.config.base import Section, setting
+from studio.config.base import Section, setting, trust_setting
 
 Format = Literal["adapter", "safetensors", "gguf", "gguf-adapter"]
 Quant = Literal["Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"]
@@ -36,8 +36,15 @@ class ExportConfig(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",
         "Precision",
-        "Auto is fp32 for a run that trained in it, and otherwise the model's own.",
+        "Auto is the model's own, or fp32 if the run trained in it or 16 bits would round its training away.",
         only=("safetensors",),
+    )
+    base_bits: Literal["auto", 16] = setting(
+        "auto",
+        "Base model bits",
+        "After QLoRA, auto merges into the rounded base that was trained on, and 16 into the original.",
+        only=("gguf", "safetensors"),
+        advanced=True,
     )
     data: str | None = setting(
         None, "Data", "Examples to fit and check with. Empty: the run's own.", advanced=True
@@ -52,12 +59,7 @@ class ExportConfig(Section):
         le=2**20,
     )
     device: str = setting("auto", "Device", "auto, cpu, mps or cuda:0.", advanced=True)
-    trust_remote_code: bool = setting(
-        False,
-        "Run the model's own code",
-        "Some models bring Python code. Allow it only if you trust them.",
-        advanced=True,
-    )
+    trust_remote_code: bool = trust_setting(advanced=True)
     overwrite: bool = setting(False, "Overwrite", "Replace an earlier export in the folder.", advanced=True)
 
     @field_validator("quants", mode="before")

@@ -3,26 +3,45 @@
 import os
 import re
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import tomli_w
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from studio import files
-from studio.config.base import Section, setting
-from studio.config.compress import PruningConfig, QuantizationConfig
+from studio import files, paths
+from studio.config.base import Section, setting, trust_setting
+from studio.config.compress import PRESETS, Preset, PruningConfig, QuantizationConfig
 from studio.config.data import HUB_DATASET, DataConfig
 from studio.config.evaluation import EvaluationConfig
-from studio.config.training import ObjectiveConfig, TrainingConfig, TuningConfig
+from studio.config.training import Count, ObjectiveConfig, TrainingConfig, TuningConfig
 from studio.errors import StudioError
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 2**20
 NEW_MODEL = "new:"  # model = "new:tiny" starts from random weights
+_SHARED_FOLDER_MARKS = (
+    "status.json",
+    "metrics.jsonl",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "adapter_config.json",
+)
 
 # (objective, full tuning) -> the rate that "auto" stands for
 _LEARNING_RATES = {("dpo", False): 2e-5, ("dpo", True): 1e-6, ("orpo", False): 5e-5, ("orpo", True): 8e-6}
+
+
+def preset_of(model: str) -> Preset | None:
+    """The size preset that a name such as "new:tiny" stands for; None for any other model."""
+    if not model.startswith(NEW_MODEL):
+        return None
+    preset = PRESETS.get(model.removeprefix(NEW_MODEL).strip().lower())
+    if preset is None:
+        choices = ", ".join(NEW_MODEL + name for name in PRESETS)
+        raise StudioError(f"There is no size preset {model}.", f"Choose from: {choices}.", field="model")
+    return preset
 
 
 def device_name(value: str) -> str:
@@ -34,23 +53,20 @@ def device_name(value: str) -> str:
 
 
 class RunConfig(Section):
-    model: str = setting(..., "Model", "A Hub name, a folder, a file or an earlier run.", min_length=1)
+    model: str = setting(
+        ..., "Model", "A Hub name, a folder, a file or an earlier run.", min_length=1, path="source"
+    )
     data: DataConfig
     tokenizer: str | None = setting(
-        None, "Tokenizer", "A tokenizer.json to use instead of the model's own.", advanced=True
+        None, "Tokenizer", "A tokenizer.json to use instead of the model's own.", advanced=True, path="source"
     )
     output_dir: str | None = setting(
-        None, "Run folder", "Empty: a new one in your runs folder.", advanced=True
+        None, "Run folder", "Empty: a new one in your runs folder.", advanced=True, path="file"
     )
     device: Annotated[str, AfterValidator(device_name)] = setting(
         "auto", "Device", "auto, cpu, mps, cuda:0, or several GPUs as cuda:0,cuda:1."
     )
-    trust_remote_code: bool = setting(
-        False,
-        "Run the model's own code",
-        "Some models bring Python code. Allow it only if you trust them.",
-        advanced=True,
-    )
+    trust_remote_code: bool = trust_setting(advanced=True)
     objective: ObjectiveConfig = ObjectiveConfig()
     tuning: TuningConfig = TuningConfig()
     training: TrainingConfig = TrainingConfig()
@@ -69,6 +85,14 @@ class RunConfig(Section):
         return values
 
     @property
+    def split_seed(self) -> int:
+        return self.training.seed if self.data.split_seed is None else self.data.split_seed
+
+    @property
+    def teacher(self) -> str | None:
+        return self.objective.teacher if self.objective.kind == "distill" else None
+
+    @property
     def learning_rate(self) -> float:
         """The peak learning rate, with "auto" resolved."""
         if self.training.learning_rate != "auto":
@@ -80,8 +104,18 @@ class RunConfig(Section):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads a run file. Its relative paths start at the file."""
-        path = Path(path)
+        """Reads a run file. Its relative paths start at the file.
+
+        Run folders and model folders are passed around, so a file in one cannot turn on `trust_remote_code`.
+        """
+        config = cls.as_stored(Path(path))
+        passed_around = any(Path(path).with_name(name).exists() for name in _SHARED_FOLDER_MARKS)
+        if config.trust_remote_code and passed_around:
+            return config.changed({"trust_remote_code": False})
+        return config
+
+    @classmethod
+    def as_stored(cls, path: Path) -> Self:
         if not path.is_file():
             raise StudioError(f"There is no run file at {path}.", "Give the path of a .toml file.")
         if path.stat().st_size > MAX_FILE_BYTES:
@@ -105,21 +139,36 @@ class RunConfig(Section):
     def anchored(self, folder: Path) -> Self:
         """A copy whose relative paths are made absolute, starting at `folder`."""
 
-        def path(value: str) -> str:
-            if value.startswith(HUB_DATASET):
-                return value
-            return os.path.normpath(folder / Path(value).expanduser())
+        def absolute(value: str, kind: str) -> str:
+            path = os.path.normpath(folder / paths.expand(value))
+            is_path = kind == "file" or value.startswith((".", "~")) or os.path.exists(path)  # noqa: PTH110
+            return path if is_path and not value.startswith(HUB_DATASET) else value
 
-        def source(value: str) -> str:  # may be a Hub name
-            return path(value) if value.startswith((".", "~")) or Path(path(value)).exists() else value
+        return self.with_paths(absolute)
 
-        data = self.data.path
-        changes = {
-            "model": source(self.model),
-            "tokenizer": self.tokenizer and source(self.tokenizer),
-            "output_dir": self.output_dir and path(self.output_dir),
-            "data.path": path(data) if isinstance(data, str) else [path(one) for one in data],
-            "data.validation_path": self.data.validation_path and path(self.data.validation_path),
-            "objective.teacher": self.objective.teacher and source(self.objective.teacher),
-        }
-        return self.changed({key: value for key, value in changes.items() if value})
+    def with_paths(self, change: Callable[[str, str], str]) -> Self:
+        """A copy with `change(value, kind)` in place of each file and source."""
+        changes: dict[str, Any] = {}
+        for key, value, kind in self.with_hint("path"):
+            if isinstance(value, list):
+                changes[key] = [change(one, kind) for one in value]
+            elif value:
+                changes[key] = change(value, kind)
+        return self.changed(changes)
+
+
+class ResumeConfig(Section):
+    """Continues a stopped run, or trains a finished one further."""
+
+    run_dir: str = setting(..., "Run", "The run's folder.", min_length=1)
+    epochs: Annotated[float, Field(gt=0, le=10_000)] | None = setting(
+        None, "Epochs", "A new total, counted from the run's start."
+    )
+    max_steps: Count | None = setting(None, "Steps", "A new total, counted from the run's start.")
+    trust_remote_code: bool = trust_setting()
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.max_steps:
+            raise ValueError("Give either the epochs or the steps.")
+        return self

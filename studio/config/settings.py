@@ -20,7 +20,7 @@ class Settings(Section):
 
     @property
     def runs_path(self) -> Path:
-        return Path(self.runs_dir).expanduser() if self.runs_dir else paths.data_dir() / "runs"
+        return paths.expand(self.runs_dir) if self.runs_dir else paths.data_dir() / "runs"
 
     @classmethod
     def load(cls) -> Self:

@@ -18,9 +18,16 @@ class ObjectiveConfig(Section):
         "sft",
         "Objective",
         "SFT imitates examples, DPO and ORPO learn from pairs, distill imitates a teacher.",
+        binds=True,
     )
     beta: float = setting(
-        0.1, "Beta", "Higher keeps the model closer to where it started.", only=("dpo",), gt=0, le=10
+        0.1,
+        "Beta",
+        "Higher keeps the model closer to where it started.",
+        only=("dpo",),
+        gt=0,
+        le=10,
+        binds=True,
     )
     label_smoothing: float = setting(
         0.0,
@@ -30,15 +37,31 @@ class ObjectiveConfig(Section):
         advanced=True,
         ge=0,
         lt=0.5,
+        binds=True,
     )
     weight: float = setting(
-        0.1, "Preference weight", "How hard to push away from rejected answers.", only=("orpo",), ge=0, le=100
+        0.1,
+        "Preference weight",
+        "How hard to push away from rejected answers.",
+        only=("orpo",),
+        ge=0,
+        le=100,
+        binds=True,
     )
     teacher: str | None = setting(
-        None, "Teacher", "The model to imitate. It must have the student's tokens.", only=("distill",)
+        None,
+        "Teacher",
+        "The model to imitate. It must have the student's tokens.",
+        only=("distill",),
+        path="source",
     )
     teacher_bits: Bits = setting(
-        16, "Teacher bits", "8 or 4 bits make the teacher take less memory.", only=("distill",), advanced=True
+        16,
+        "Teacher bits",
+        "8 or 4 bits make the teacher take less memory.",
+        only=("distill",),
+        advanced=True,
+        binds=True,
     )
     temperature: float = setting(
         4.0,
@@ -47,6 +70,7 @@ class ObjectiveConfig(Section):
         only=("distill",),
         gt=0,
         le=100,
+        binds=True,
     )
     alpha: float = setting(
         0.7,
@@ -55,6 +79,7 @@ class ObjectiveConfig(Section):
         only=("distill",),
         ge=0,
         le=1,
+        binds=True,
     )
 
     @property
@@ -73,12 +98,19 @@ class TuningConfig(Section):
         "lora",
         "Tuning",
         "LoRA and DoRA train a small adapter; full trains every weight and needs far more memory.",
+        binds=True,
     )
     rank: int = setting(
-        16, "Rank", "The adapter's size: higher can learn more.", only=_ADAPTERS, ge=1, le=1024
+        16, "Rank", "The adapter's size: higher can learn more.", only=_ADAPTERS, ge=1, le=1024, binds=True
     )
     alpha: float = setting(
-        32, "Alpha", "The adapter's strength; twice the rank is usual.", only=_ADAPTERS, gt=0, le=4096
+        32,
+        "Alpha",
+        "The adapter's strength; twice the rank is usual.",
+        only=_ADAPTERS,
+        gt=0,
+        le=4096,
+        binds=True,
     )
     dropout: float = setting(
         0.0,
@@ -88,6 +120,7 @@ class TuningConfig(Section):
         advanced=True,
         ge=0,
         lt=1,
+        binds=True,
     )
     targets: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = setting(
         "all-linear",
@@ -95,9 +128,14 @@ class TuningConfig(Section):
         "all-linear, or the names of the layers to adapt.",
         only=_ADAPTERS,
         advanced=True,
+        binds=True,
     )
     base_bits: Bits = setting(
-        16, "Base model bits", "8 or 4 bits (QLoRA) fit a larger model in the same memory.", only=_ADAPTERS
+        16,
+        "Base model bits",
+        "8 or 4 bits (QLoRA) fit a larger model in the same memory.",
+        only=_ADAPTERS,
+        binds=True,
     )
 
     @field_validator("targets", mode="before")
@@ -119,9 +157,14 @@ class TrainingConfig(Section):
     max_steps: Count | None = setting(
         None, "Steps", "Train for exactly this many steps, instead of by epochs.", advanced=True
     )
-    batch_size: int = setting(16, "Batch size", "Examples in one optimizer step.", ge=1, le=65_536)
+    batch_size: int = setting(
+        16, "Batch size", "Examples in one optimizer step.", ge=1, le=65_536, binds=True
+    )
     learning_rate: Auto | Annotated[float, Field(ge=0, le=1)] = setting(
-        "auto", "Learning rate", "How far each step moves. Auto suits the objective and the tuning."
+        "auto",
+        "Learning rate",
+        "How far each step moves. Auto suits the objective and the tuning.",
+        binds=True,
     )
     micro_batch_tokens: Auto | Count = setting(
         "auto",
@@ -130,14 +173,27 @@ class TrainingConfig(Section):
         advanced=True,
     )
     schedule: Literal["cosine", "constant", "linear", "cosine_restarts"] = setting(
-        "cosine", "Schedule", "How the learning rate falls after the warm-up.", advanced=True
+        "cosine", "Schedule", "How the learning rate falls after the warm-up.", advanced=True, binds=True
     )
-    cycles: int = setting(3, "Cycles", "How many cosines cosine_restarts runs.", advanced=True, ge=1, le=1000)
+    cycles: int = setting(
+        3, "Cycles", "How many cosines cosine_restarts runs.", advanced=True, ge=1, le=1000, binds=True
+    )
     warmup: float = setting(
-        0.05, "Warm-up", "Below 1, a share of the steps; otherwise a number of steps.", advanced=True, ge=0
+        0.05,
+        "Warm-up",
+        "Below 1, a share of the steps; otherwise a number of steps.",
+        advanced=True,
+        ge=0,
+        binds=True,
     )
     weight_decay: float = setting(
-        0.01, "Weight decay", "Pulls the trained matrices towards zero.", advanced=True, ge=0, le=1
+        0.01,
+        "Weight decay",
+        "Pulls the trained matrices towards zero.",
+        advanced=True,
+        ge=0,
+        le=1,
+        binds=True,
     )
     max_grad_norm: float = setting(
         1.0,
@@ -145,8 +201,11 @@ class TrainingConfig(Section):
         "Longer gradients are scaled down to this; 0 turns it off.",
         advanced=True,
         ge=0,
+        binds=True,
     )
-    seed: int = setting(42, "Seed", "The same seed gives the same run.", advanced=True, ge=0, lt=2**31)
+    seed: int = setting(
+        42, "Seed", "The same seed gives the same run.", advanced=True, ge=0, lt=2**31, binds=True
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "Precision", "Auto picks the fastest that the device does well.", advanced=True
     )

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,20 +10,21 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock, Timeout
 
-from studio import __version__, files, paths
+from studio import __version__, checksums, files, paths
+from studio.errors import StudioError
 from studio.events import Monitor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 20 * 2**30
 _IN_USE_S = 24 * 3600
 
 
 def cached(identity: object, build: Callable[[Path], None], monitor: Monitor) -> Path:
-    """The folder for `identity`, which `build` fills if it is new. A cancelled build leaves nothing."""
+    """The folder for `identity`, which `build` fills if it is new or damaged. A cancelled build leaves nothing."""
     key = hashlib.sha256(repr((__version__, FORMAT_VERSION, identity)).encode()).hexdigest()[:32]
     root = paths.cache_dir() / "data"
     folder = root / key
-    if not folder.is_dir():
+    if not _is_whole(folder):
         root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(root / f"{key}.lock")
         while not lock.is_locked:
@@ -33,14 +33,30 @@ def cached(identity: object, build: Callable[[Path], None], monitor: Monitor) ->
             except Timeout:
                 monitor.progress("Waiting for another job to prepare the same data")
         try:
-            if not folder.is_dir():
-                _evict(root, key)
-                with files.new_folder(folder) as staged:
-                    build(staged)
+            if not _is_whole(folder):
+                _rebuild(folder, build, monitor)
         finally:
             lock.release()
     os.utime(folder)
     return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        checksums.verify(folder)
+    except (StudioError, FileNotFoundError):
+        return False
+    return True
+
+
+def _rebuild(folder: Path, build: Callable[[Path], None], monitor: Monitor) -> None:
+    if folder.exists():
+        monitor.log("The cached copy of the data was damaged, so it is prepared again.")
+        files.remove_folder(folder)
+    _evict(folder.parent)
+    with files.new_folder(folder) as staged:
+        build(staged)
+        checksums.seal(staged)
 
 
 def mapped(path: Path, dtype: np.dtype | type) -> np.ndarray:
@@ -48,17 +64,13 @@ def mapped(path: Path, dtype: np.dtype | type) -> np.ndarray:
     return np.memmap(path, dtype, "r").view(np.ndarray) if path.stat().st_size else np.empty(0, dtype)
 
 
-def _evict(root: Path, key: str) -> None:
-    """Removes what a killed build left, and the least recently used folders past the size limit."""
+def _evict(root: Path) -> None:
+    """Removes the least recently used folders past the size limit."""
     with suppress(OSError):  # Another process may be doing the same, or hold a file open on Windows.
         total = 0
         entries = [(entry.stat().st_mtime, entry) for entry in root.iterdir() if entry.is_dir()]
         for used, entry in sorted(entries, reverse=True):
-            idle = time.time() - used > _IN_USE_S
             total += files.folder_size(entry)
-            if entry.name.endswith(files.PARTIAL):
-                if idle or key in entry.name:
-                    shutil.rmtree(entry)
-            elif idle and total > MAX_BYTES:
+            if total > MAX_BYTES and time.time() - used > _IN_USE_S:
                 files.remove_folder(entry)
                 entry.with_suffix(".lock").unlink(missing_ok=True)

@@ -1,17 +1,21 @@
 """From what the user named (files, folders, a Hub dataset) to the files to read."""
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from studio import paths
 from studio.config.data import HUB_DATASET
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.runs.folder import RunFolder
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".xlsm", ".parquet")
 PROSE_SUFFIXES = (".txt", ".md", ".markdown")
+_MODEL_MARKS = {"export_metadata.json", "adapter_config.json", "tokenizer_config.json"}
 _ABOUT = re.compile(r"(readme|licen[sc]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
@@ -20,7 +24,7 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])
 def locate(named: str | list[str], monitor: Monitor, note: Callable[[str], None]) -> list[Path]:
     found: list[Path] = []
     for name in [named] if isinstance(named, str) else named:
-        path = Path(name).expanduser()
+        path = paths.expand(name)
         if name.startswith(HUB_DATASET):
             found += _download(name, monitor, note)
         elif path.is_dir():
@@ -123,7 +127,16 @@ def _list_files(repo: str, revision: str | None, note: Callable[[str], None]) ->
 
 
 def _files_in(folder: Path) -> list[str]:
-    return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    """Without runs and models, whose logs and tokenizers look like data."""
+    found = []
+    for place, folders, names in os.walk(folder):
+        here = Path(place)
+        own = set(RunFolder(here).own_names())
+        if here != folder and _MODEL_MARKS.intersection(names):
+            own = {*folders, *names}
+        folders[:] = [name for name in folders if name not in own]
+        found += [here / name for name in names if name not in own]
+    return [file.relative_to(folder).as_posix() for file in found if file.is_file()]
 
 
 def _one_subset(listed: list[str], inner: str, name: str, note: Callable[[str], None]) -> list[str]:

@@ -1,7 +1,7 @@
 """The processes that train one model together. Alone, every method is trivial."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -24,8 +24,8 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """The full tensor on the CPU. Every process has to ask for a sharded one."""
-    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().cpu().contiguous()
+    """The full tensor, on its device. Every process has to ask for a sharded one."""
+    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
 
 
 @torch.no_grad()
@@ -51,8 +51,9 @@ class ProcessGroup:
     def device_name(self, configured: str) -> str:
         if self.size == 1 or configured == "cpu" or not torch.cuda.is_available():
             return configured
-        number, listed = int(os.environ.get("LOCAL_RANK", self.rank)), configured.split(",")
-        return listed[number] if number < len(listed) > 1 else f"cuda:{number}"
+        number = int(os.environ.get("LOCAL_RANK", self.rank))
+        listed = configured.split(",")
+        return listed[number] if len(listed) > max(1, number) else f"cuda:{number}"
 
     def broadcast(self, value: T) -> T:
         """The leader's value."""
@@ -80,6 +81,15 @@ class ProcessGroup:
             dist.all_reduce(tensor)
         return tensor
 
+    def gather_on_leader(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The full tensors in the leader's host memory. The others lend their shards, and keep nothing."""
+        gathered = {}
+        for name, tensor in tensors.items():
+            full = whole(tensor)
+            if self.is_leader:
+                gathered[name] = full.cpu().contiguous()
+        return gathered
+
     def sum_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Once a step, however many micro-batches each process ran."""
         if self.size == 1:
@@ -98,8 +108,8 @@ class ProcessGroup:
                     grad.copy_(part.view_as(grad))
                 bucket = []
 
-    def shard(self, model: Any, blocks: torch.nn.ModuleList, device: torch.device) -> None:
-        """Moves a model from the CPU to the device, with each block spread over the team by FSDP2."""
+    def shard(self, model: torch.nn.Module, blocks: torch.nn.ModuleList, device: torch.device) -> None:
+        """Moves a model from the CPU to the device, with each block spread over the processes by FSDP2."""
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 

@@ -1,6 +1,7 @@
 """Choosing the torch device and number format, and measuring memory."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, cast
 
 import psutil
@@ -8,9 +9,13 @@ import torch
 
 from studio import devices, garbage
 from studio.config.run import device_name
+from studio.engine import compat
 from studio.errors import StudioError
+from studio.models.trained import Precision
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_IDLE_BYTES = 600 * 2**20  # a process that has imported the engine and holds no model
+CPU = torch.device("cpu")
 devices.number_gpus_as_listed()
 
 
@@ -58,12 +63,16 @@ def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
             "This GPU has no bf16.", "Set precision to auto or fp16.", field="training.precision"
         )
     if precision != "auto":
-        return DTYPES[precision]
+        return DTYPES[cast(Precision, precision)]
     if device.type == "cuda":
         return torch.bfloat16 if is_modern_gpu(device) else torch.float16
     # On a CPU, bf16 pays only with AMX matrix units; emulated, it is four times slower than fp32.
-    amx = device.type == "cpu" and torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()
+    amx = device.type == "cpu" and compat.cpu_has_amx()
     return torch.bfloat16 if amx else torch.float32
+
+
+def precision_of(dtype: torch.dtype) -> Precision:
+    return next(name for name, one in DTYPES.items() if one == dtype)
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[None]:
@@ -102,6 +111,24 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or (
         isinstance(error, RuntimeError) and any(mark in str(error) for mark in marks)
     )
+
+
+@contextmanager
+def needing_memory(purpose: str, remedy: str, field: str | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise StudioError(f"There is not enough memory to {purpose}.", remedy, field=field) from None
+
+
+def memory_held(device: devices.Device) -> int:
+    """What this process holds for its models now, and will have given back by the time a new run starts."""
+    if device.kind != "cuda":
+        on_gpu = torch.mps.driver_allocated_memory() if device.kind == "mps" else 0
+        return on_gpu + max(0, psutil.Process().memory_info().rss - _IDLE_BYTES)
+    return torch.cuda.memory_reserved(device.id) if torch.cuda.is_initialized() else 0
 
 
 def release_memory() -> None:

@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QApplication, QSystemTrayIcon, QWidget
 from studio.events import Monitor
 from studio.gui import theme
 from studio.gui.widgets import Banner, column
-from studio.runs import queue
+from studio.jobs import queue
 from studio.runs.catalog import RunSummary, list_runs
 from studio.runs.folder import RunFolder
 from studio.runs.history import RunHistory

@@ -12,8 +12,8 @@ from studio.config import RunConfig
 from studio.errors import StudioError
 from studio.events import Event, Monitor, Paused, Progress, RunStarted, Step
 from studio.gui.worker import Task, Worker
+from studio.jobs import queue
 from studio.results.training import RunResult
-from studio.runs import queue
 from studio.runs.catalog import summarize
 from studio.runs.folder import default_name
 from studio.runs.history import RunHistory

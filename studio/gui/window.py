@@ -22,7 +22,7 @@ from studio.gui.trainer import Trainer
 from studio.gui.views.actions import RunActions
 from studio.gui.widgets import ProgressPanel, ask, column, row
 from studio.gui.worker import Worker
-from studio.runs import queue
+from studio.jobs import queue
 
 
 def _load_engine(monitor: Monitor) -> None:

@@ -1,14 +1,16 @@
 """Everything that Whetstone does: settings in, events out, a plain result back.
 
-A job's module is imported on first use, so that torch loads on the thread that runs the job.
+Each is a function here, and a name in `job.KINDS`.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from studio.jobs.job import KINDS, function
+
 if TYPE_CHECKING:
     from studio.jobs.chatting import Chat
-    from studio.jobs.evaluation import evaluate
+    from studio.jobs.evaluation import evaluate, judge
     from studio.jobs.exporting import export
     from studio.jobs.inspection import inspect_data
     from studio.jobs.merging import merge
@@ -16,21 +18,12 @@ if TYPE_CHECKING:
     from studio.jobs.pruning import prune
     from studio.jobs.training import resume, train
 
-_MODULES = {
-    "Chat": "chatting",
-    "evaluate": "evaluation",
-    "export": "exporting",
-    "inspect_data": "inspection",
-    "merge": "merging",
-    "plan": "planning",
-    "prune": "pruning",
-    "resume": "training",
-    "train": "training",
-}
-__all__ = ["Chat", "evaluate", "export", "inspect_data", "merge", "plan", "prune", "resume", "train"]
+__all__ = ["Chat", "evaluate", "export", "inspect_data", "judge", "merge", "plan", "prune", "resume", "train"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name == "Chat":
+        return import_module(f"{__name__}.chatting").Chat
+    if name not in KINDS:
         raise AttributeError(name)
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return function(name)

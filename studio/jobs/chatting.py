@@ -9,12 +9,13 @@ from typing import Any, Self
 from studio.config.chat import ChatConfig, SamplingConfig
 from studio.engine import hardware
 from studio.engine.generate.answers import generate
-from studio.engine.model.pool import Lineup, needing_memory, trained_bits
+from studio.engine.model.loader import load_tokenizer
+from studio.engine.model.pool import ModelPool
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.tokenizer import load_tokenizer
 from studio.errors import StudioError
 from studio.events import Monitor, Text
-from studio.models import resolve
+from studio.models.lookup import resolve
+from studio.models.trained import with_bits
 from studio.results.evaluation import Answer
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens: more than a local model holds
@@ -28,11 +29,9 @@ class Chat:
         monitor = monitor or Monitor()
         self.config = config
         device = hardware.pick_device(config.device)
-        sources = [resolve(name, monitor) for name in config.sources]
-        trust = config.trust_remote_code
-        self._encoders = [Encoder(load_tokenizer(s, trust_remote_code=trust), sys.maxsize) for s in sources]
-        bits = min(map(trained_bits, sources)) if config.base_bits == "auto" else config.base_bits
-        self._lineup: Lineup | None = Lineup(sources, device, monitor, bits=bits, trust_remote_code=trust)
+        found = [resolve(name, monitor, trust=config.trust_remote_code) for name in config.sources]
+        self._encoders = [Encoder(load_tokenizer(model), sys.maxsize) for model in found]
+        self._pool: ModelPool | None = ModelPool(with_bits(found, config.base_bits), device, monitor)
 
     def reply(
         self,
@@ -42,7 +41,7 @@ class Chat:
     ) -> tuple[Answer, ...]:
         """An answer from each source in turn, streamed as `Text`. Cancelling returns what has been said."""
         monitor = monitor or Monitor()
-        if not self._lineup:
+        if not self._pool:
             raise StudioError("This chat is closed.", "Open a new one.")
         if not messages:
             raise StudioError("There is no message to answer.", "Give at least one.")
@@ -58,14 +57,14 @@ class Chat:
                 continue
             prompts, send = [encoder.prompt_ids(conversation)], partial(_send, monitor, side)
             with (
-                self._lineup.using(side) as model,
-                needing_memory("answer", "Start a new chat, or use 4 bits."),
+                self._pool.using(side) as model,
+                hardware.needing_memory("answer", "Start a new chat, or use 4 bits."),
             ):
                 answers += generate(model, encoder, prompts, sampling, monitor, on_text=send)
         return tuple(answers)
 
     def close(self) -> None:
-        self._lineup = None
+        self._pool = None
         hardware.release_memory()
 
     def __enter__(self) -> Self:

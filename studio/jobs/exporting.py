@@ -4,18 +4,18 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from studio import files, paths
+from studio import files, paths, staging
 from studio.config.export import ExportConfig
 from studio.engine import hardware
-from studio.engine.export import examples as export_examples
+from studio.engine.export import text as export_text
 from studio.engine.export.card import model_card
 from studio.engine.export.check import SKIPPED, Reference
+from studio.engine.export.context import ExportContext, computing
 from studio.engine.export.formats import FORMATS, Format
-from studio.engine.export.subject import Subject, computing
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs.outputs import resolve_for
-from studio.models import Source
+from studio.models.trained import TrainedModel
 from studio.results.export import METADATA, Check, Exported, ExportOptions, ExportResult
 
 FORMAT_VERSION = 1
@@ -24,39 +24,49 @@ FORMAT_VERSION = 1
 def export(config: ExportConfig, monitor: Monitor | None = None) -> ExportResult:
     """The folder appears whole or not at all. A failed check is not an error: look at the result's verdict."""
     monitor = monitor or Monitor()
-    out = Path(config.out).expanduser().resolve()
-    source = resolve_for("source", config.source, monitor)
-    _require_free(out, source, config.overwrite)
+    out = paths.expand(config.out).resolve()
+    model = resolve_for("source", config.source, monitor, trust=config.trust_remote_code)
+    _replaceable(out, model, config.overwrite)
+    _warn_if_unfinished(model, monitor)
     with computing():
-        return _export(Subject(source, config, monitor), out)
+        return _export(ExportContext(model, config, monitor), out)
 
 
 def export_options(config: ExportConfig, monitor: Monitor) -> ExportOptions:
     """What each format would write for `config.source`, without loading its weights."""
-    subject = Subject(resolve_for("source", config.source, monitor, weights=False), config, monitor)
+    model = resolve_for("source", config.source, monitor, weights=False, trust=config.trust_remote_code)
+    context = ExportContext(model, config, monitor)
     sizes: dict[str, int] = {}
     obstacles = {}
     for name, kind in FORMATS.items():
         try:
-            sizes |= kind(subject).sizes()
+            sizes |= kind(context).sizes()
         except StudioError as error:
             if error.field != "format":
                 raise
             obstacles[name] = error.cause
-    home = (subject.source.run_dir or paths.data_dir()) / "exports"
-    return ExportOptions(subject.name, home, sizes, obstacles, FORMATS["gguf"](subject).chosen()[0])
+    home = model.run.exports if model.run else paths.data_dir() / "exports"
+    return ExportOptions(context.name, home, sizes, obstacles, FORMATS["gguf"](context).chosen()[0])
 
 
-def _export(subject: Subject, out: Path) -> ExportResult:
-    config = subject.config
-    writer = FORMATS[config.format](subject)
+def _warn_if_unfinished(model: TrainedModel, monitor: Monitor) -> None:
+    status = model.run.status() if model.run else None
+    if status and status.state != "finished":
+        monitor.warn(
+            f"This run has not finished: these are its weights at step {model.step:,} of {status.total_steps:,}."
+        )
+
+
+def _export(context: ExportContext, out: Path) -> ExportResult:
+    config = context.config
+    writer = FORMATS[config.format](context)
     sizes = writer.sizes()
     files.require_space(out, sum(sizes[kind] for kind in writer.chosen()), "The export")
-    examples = export_examples.gather(subject) if config.check or writer.wants_examples else None
-    reference = Reference(subject, examples) if examples and config.check else None
+    text = export_text.gather(context) if config.check or writer.needs_text else None
+    reference = Reference(context, text) if text and config.check else None
     with files.new_folder(out) as folder:
-        written = writer.write(folder, examples)
-        vars(subject).pop("model", None)  # The check needs the room.
+        written = writer.write(folder, text)
+        context.release()  # The check needs the room.
         models = [
             Exported(
                 kind,
@@ -67,47 +77,52 @@ def _export(subject: Subject, out: Path) -> ExportResult:
             for kind, path in written.items()
         ]
         result = ExportResult(out, config.format, tuple(models))
-        _describe(subject, result, folder)
+        _describe(context, result, folder)
         hardware.release_memory()  # Windows cannot rename a folder whose files are still mapped.
-        subject.monitor.check()
-        _require_free(out, subject.source, config.overwrite)  # Much may have happened since the start.
+        context.monitor.check()
+        for earlier in _replaceable(
+            out, context.model, config.overwrite
+        ):  # Much may have happened meanwhile.
+            staging.delete(earlier)
     return result
 
 
 def _check(writer: Format, reference: Reference, kind: str, path: Path) -> Check:
     label = f"Checking {kind}"
     hardware.release_memory()
-    if shortfall := writer.cannot_reload():
+    shortfall = writer.cannot_reload()
+    if shortfall:
         return replace(SKIPPED, summary=f"Not checked: {shortfall}.")
-    writer.subject.monitor.progress(label)
+    writer.monitor.progress(label)
     try:
-        return reference.compare(*writer.reload(path), label, rounded=writer.is_rounded(kind))
+        return reference.compare(
+            *writer.reload(path), label, rounded=writer.is_rounded(kind), advice=writer.advice(kind)
+        )
     except StudioError as error:
         return Check("failed", f"Do not use it: it cannot be loaded again. {error.cause}")
 
 
-def _describe(subject: Subject, result: ExportResult, folder: Path) -> None:
+def _describe(context: ExportContext, result: ExportResult, folder: Path) -> None:
+    worst = next(model.check for model in result.models if model.check.verdict == result.verdict)
     metadata = {
         "format_version": FORMAT_VERSION,
         "format": result.format,
-        **subject.training(),
+        **context.training(),
         "exported_at": datetime.now(UTC).isoformat(timespec="seconds"),
-        "check": asdict(
-            next(model.check for model in result.models if model.check.verdict == result.verdict)
-        ),
+        "check": asdict(worst),
         "models": [
             {**asdict(model), "path": model.path.relative_to(result.folder).as_posix()}
             for model in result.models
         ],
     }
-    files.write_text(folder / "README.md", model_card(subject.name, metadata, subject.run, result.models))
+    files.write_text(folder / "README.md", model_card(context.name, metadata, context.run, result.models))
     names = sorted([METADATA, *(entry.name for entry in folder.iterdir())])
     files.write_json(folder / METADATA, metadata | {"files": names})
 
 
-def _require_free(out: Path, source: Source, overwrite: bool) -> None:
-    """Only an earlier export is ever replaced, and only when asked."""
-    used = [source.folder, *source.weight_files(), *filter(None, [source.run_dir])]
+def _replaceable(out: Path, model: TrainedModel, overwrite: bool) -> list[Path]:
+    """The files of an earlier export in `out`, its list of them last. Anything else there is refused."""
+    used = [model.folder, *model.source.weight_files(), *([model.run.path] if model.run else [])]
     if any(out in (place, *place.parents) for path in used for place in (path.absolute(), path.resolve())):
         cause = f"{out} holds the model that is being exported."
         raise StudioError(cause, "Choose another folder.", field="out")
@@ -117,9 +132,11 @@ def _require_free(out: Path, source: Source, overwrite: bool) -> None:
         raise StudioError(f"{out} is a file.", "Choose a new or empty folder.", field="out")
     present = {entry.name for entry in out.iterdir()} - {".DS_Store"} if out.is_dir() else set()
     own = files.read_json(out / METADATA, FORMAT_VERSION).get("files", []) if METADATA in present else []
-    if foreign := sorted(present.difference(own)):
+    foreign = sorted(present.difference(own))
+    if foreign:
         cause = f"{out} holds {foreign[0]}, which no export put there."
         raise StudioError(cause, "Choose a new or empty folder.", field="out")
     if present and not overwrite:
         remedy = "Choose another folder, or replace it with --overwrite."
         raise StudioError(f"{out} already holds an export.", remedy, field="overwrite")
+    return [out / name for name in sorted(present, key=lambda name: name == METADATA)]

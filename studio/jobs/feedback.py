@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from studio import files, paths
 from studio.config import RunConfig
 from studio.errors import StudioError
@@ -30,10 +32,10 @@ class Collection:
 
     def add(self, row: Row, replacing: Row | None = None) -> None:
         """`replacing` is a row added earlier, about which the user has changed their mind."""
-        lines = self._lines()
-        if replacing and _line(replacing) in lines:
-            lines.remove(_line(replacing))
-        with files.new_file(self.path) as staged:
+        with FileLock(self.path.with_suffix(".lock")), files.new_file(self.path) as staged:
+            lines = self._lines()
+            if replacing and _line(replacing) in lines:
+                lines.remove(_line(replacing))
             staged.write_bytes(b"".join(line + b"\n" for line in [*lines, _line(row)]))
 
     def run_config(self, model: str) -> RunConfig:

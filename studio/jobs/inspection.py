@@ -11,10 +11,12 @@ from studio.data.dataset import Dataset
 from studio.data.inspection import Inspection
 from studio.data.selection import Selection
 from studio.events import Monitor
+from studio.jobs.job import import_engine
+from studio.models.lookup import resolve
 from studio.results.data import DataReport
 
 if TYPE_CHECKING:
-    from studio.engine.text.token_view import ModelView
+    from studio.engine.text.token_view import TokenView
 
 
 def inspect_data(
@@ -43,7 +45,7 @@ def full_report(inspection: Inspection) -> DataReport:
 
 def open_inspection(
     config: DataConfig | RunConfig, monitor: Monitor, model: str | None, first: int | None
-) -> tuple[Inspection, "ModelView | None"]:
+) -> tuple[Inspection, "TokenView | None"]:
     data, objective, tokenizer, trusted = config, None, None, False
     if isinstance(config, RunConfig):
         data, objective = config.data, config.objective.kind
@@ -58,16 +60,18 @@ def open_inspection(
 
 def load_view(
     model: str, monitor: Monitor, tokenizer: str | None = None, trust_remote_code: bool = False
-) -> "ModelView":
+) -> "TokenView":
     monitor.progress("Loading the tokenizer")
-    from studio import models
-    from studio.engine.text.token_view import ModelView
+    found = resolve(model, monitor, weights=False, trust=trust_remote_code)
+    import_engine()
+    from studio.engine.model.loader import load_tokenizer
+    from studio.engine.text.token_view import TokenView
 
-    return ModelView(models.resolve(model, monitor, weights=False), tokenizer, trust_remote_code)
+    return TokenView(load_tokenizer(found, tokenizer), found.source.config())
 
 
 def inspect(
-    data: DataConfig, monitor: Monitor, view: "ModelView | None", objective: str | None, first: int | None
+    data: DataConfig, monitor: Monitor, view: "TokenView | None", objective: str | None, first: int | None
 ) -> Inspection:
     dataset = Dataset.open(data, monitor, limit=first)
     held = Dataset.open(data, monitor, validation=True, limit=first) if data.validation_path else None

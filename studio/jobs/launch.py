@@ -4,6 +4,7 @@ The leader sends its events as JSON lines and is sent "pause", "resume" and "can
 """
 
 import json
+import math
 import os
 import queue
 import socket
@@ -11,33 +12,45 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
 import studio
-from studio import events
-from studio.config import RunConfig
-from studio.errors import Cancelled, StudioError, explain
+from studio import events, files, paths
+from studio.errors import Cancelled, StudioError
 from studio.events import Monitor, RunStarted
+from studio.jobs.job import Job
 from studio.results.training import RunResult
 
+_ENDINGS = ("RunResult", "Done", "StudioError", "Cancelled")
+_CLEAN_UP_SECONDS = 5  # for a leader that is cancelled before it trains
+_SHOWN_LINES = 8
 
-def run_team(devices: Sequence[str], run: RunConfig | Path, monitor: Monitor) -> RunResult:
-    """Trains a new run from its settings, or resumes the one in a folder."""
+
+@dataclass(frozen=True)
+class _Worker:
+    device: str
+    process: subprocess.Popen[str]
+    log: IO[str]
+
+
+def launch(devices: Sequence[str], job: Job, monitor: Monitor) -> RunResult:
+    """`job` is "train" or "resume"."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    request = {"resume": str(run)} if isinstance(run, Path) else {"train": run.model_dump(mode="json")}
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(len(devices))}
     inbox: queue.Queue[dict[str, Any]] = queue.Queue()
     with ExitStack() as held:
-        log = held.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))
-        members = []
-        for rank in range(len(devices)):
-            member = subprocess.Popen(
-                [sys.executable, "-m", __name__, json.dumps(request)],
+        workers = []
+        for rank, device in enumerate(devices):
+            log = held.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))
+            process = subprocess.Popen(
+                [sys.executable, "-m", "studio.jobs.rank", job.to_json()],
                 env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
                 cwd=Path(studio.__file__).parents[1],
                 stdin=subprocess.PIPE,
@@ -46,17 +59,14 @@ def run_team(devices: Sequence[str], run: RunConfig | Path, monitor: Monitor) ->
                 text=True,
                 start_new_session=True,  # Ctrl-C comes through this process.
             )
-            members.append(held.enter_context(member))
-            held.callback(member.kill)
-            threading.Thread(target=_listen, args=(member.stdout, inbox), daemon=True).start()
-        result = _follow(members, inbox, monitor)
-        if result:
-            return result
-        log.seek(0)
-        reason = (log.read().strip().splitlines() or ["it was killed"])[-1]
-        raise StudioError(
-            f"One of the training processes failed: {reason}", "Resume the run, or use one GPU."
-        )
+            held.enter_context(process)
+            held.callback(process.kill)
+            workers.append(_Worker(device, process, log))
+            threading.Thread(target=_listen, args=(process.stdout, inbox), daemon=True).start()
+        result = _follow(workers[0].process, inbox, monitor)
+        if result is None:
+            raise _crash(workers)
+        return result
 
 
 def _listen(lines: IO[str], inbox: queue.Queue[dict[str, Any]]) -> None:
@@ -64,23 +74,29 @@ def _listen(lines: IO[str], inbox: queue.Queue[dict[str, Any]]) -> None:
     with suppress(ValueError):  # The pipe is closed under this thread when the job ends.
         for line in lines:
             message = json.loads(line)
-            ended = ended or message["kind"] in ("RunResult", "Done", "StudioError")
+            ended = ended or message["kind"] in _ENDINGS
             inbox.put(message)
     if not ended:
         inbox.put({"kind": "Died"})
 
 
 def _follow(
-    members: list[subprocess.Popen[str]], inbox: queue.Queue[dict[str, Any]], monitor: Monitor
+    leader: subprocess.Popen[str], inbox: queue.Queue[dict[str, Any]], monitor: Monitor
 ) -> RunResult | None:
-    sent, started = "resume", False
+    """Passes events up and wishes down until the job ends. None means that a process died."""
+    sent = "resume"
+    started = False
+    deadline = math.inf
     while True:
-        wish = "cancel" if monitor.cancelled else "pause" if monitor.paused else "resume"
-        if wish == "cancel" and not started:
-            raise Cancelled
+        wish = _wish(monitor)
         if wish != sent:
+            sent = wish
             with suppress(OSError):
-                print(sent := wish, file=members[0].stdin, flush=True)
+                print(wish, file=leader.stdin, flush=True)
+            if wish == "cancel":
+                deadline = time.monotonic() + _CLEAN_UP_SECONDS
+        if not started and time.monotonic() > deadline:
+            raise Cancelled
         try:
             values = inbox.get(timeout=0.1)
         except queue.Empty:
@@ -93,47 +109,38 @@ def _follow(
                 return RunResult(**values)
             case "StudioError":
                 raise StudioError(**values)
-            case "Died":
+            case "Cancelled":
+                raise Cancelled
+            case "Died" if started or not monitor.cancelled:
                 return None
-            case "Done":
+            case "Died" | "Done":  # The others fail when a cancelled leader leaves them.
                 continue
         event = getattr(events, kind)(**values)
         started = started or isinstance(event, RunStarted)
         monitor.emit(event)
 
 
-def _member(request: dict[str, Any]) -> None:
-    out = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Whatever a library prints must stay out of the pipe.
-
-    def send(kind: str, values: dict[str, Any]) -> None:
-        with suppress(OSError):
-            print(json.dumps({"kind": kind, **values}, default=str), file=out, flush=True)
-
-    monitor = Monitor(lambda event: send(type(event).__name__, asdict(event)))
-
-    def obey() -> None:
-        # Unbuffered, since a thread that is blocked in a buffered read aborts Python's exit.
-        for line in open(0, "rb", buffering=0, closefd=False):  # noqa: SIM115
-            {b"pause": monitor.pause, b"resume": monitor.resume, b"cancel": monitor.cancel}[line.strip()]()
-        monitor.cancel()  # The parent is gone: save and stop.
-
-    from studio.jobs.training import resume, train
-
-    threading.Thread(target=obey, daemon=True).start()
-    try:
-        result = (
-            resume(request["resume"], monitor)
-            if "resume" in request
-            else train(RunConfig.parse(request["train"]), monitor)
-        )
-    except Exception as error:
-        if not (known := explain(error)):
-            raise
-        send("StudioError", {"cause": known.cause, "remedy": known.remedy, "field": known.field})
-    else:
-        send("RunResult" if os.environ["RANK"] == "0" else "Done", asdict(result))
+def _wish(monitor: Monitor) -> str:
+    if monitor.cancelled:
+        return "cancel"
+    return "pause" if monitor.paused else "resume"
 
 
-if __name__ == "__main__":
-    _member(json.loads(sys.argv[1]))
+def _crash(workers: Sequence[_Worker]) -> StudioError:
+    """One failure brings the others down, and only their logs show which came first."""
+    logs, reports = [], []
+    for rank, worker in enumerate(workers):
+        with suppress(subprocess.TimeoutExpired):
+            worker.process.wait(2)
+        worker.log.seek(0)
+        text = worker.log.read().strip()
+        code = worker.process.returncode
+        title = f"Process {rank}, on {worker.device}"
+        logs.append(f"{title}:\n{text}\n")
+        if code:
+            ending = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+            reports.append("\n".join([f"{title}, {ending}.", *text.splitlines()[-_SHOWN_LINES:]]))
+    path = paths.data_dir() / "logs" / f"processes-{datetime.now():%Y-%m-%d-%H%M%S}.log"
+    files.write_text(path, "\n".join(logs))
+    cause = "\n".join(["A training process failed.", *reports[:4], f"All their output is in {path}."])
+    return StudioError(cause, "Resume the run, or use one GPU.")

@@ -1,59 +1,76 @@
-"""Starts and resumes runs."""
+"""Starts runs, resumes them, and trains finished ones further."""
 
-import math
+import hashlib
 import os
-import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from studio.config import RunConfig
+from studio.config import ResumeConfig, RunConfig
 from studio.data.rows import counted
 from studio.engine import hardware
 from studio.engine.distributed import ProcessGroup, is_distributed, process_group
-from studio.engine.train import checkpoints, setup
-from studio.engine.train import compression as compression
-from studio.engine.train.checkpoints import TrainerState
+from studio.engine.train import compression, resuming, setup
 from studio.engine.train.loop import Loop
+from studio.engine.train.resuming import Checkpoint
 from studio.engine.train.samples import SampleHook
 from studio.engine.train.session import Session
-from studio.errors import Cancelled, StudioError, explain
-from studio.events import Evaluation, Event, Monitor, RunStarted, Step
-from studio.jobs import launch
+from studio.errors import Cancelled, Damaged, StudioError, explain
+from studio.events import Event, Monitor, Progress, RunStarted
+from studio.jobs.evaluation import give_verdict
+from studio.jobs.job import Job
+from studio.jobs.launch import launch
+from studio.models.lineage import provide_for_heirs
+from studio.models.trust import Trust
 from studio.results.training import RunResult
-from studio.runs.folder import RunFolder, checkpoint_step, remember
-from studio.runs.metrics import Recorder
-
-_STATUS_SECONDS = 2
+from studio.runs import checkpoint as stored
+from studio.runs.bookkeeping import recording
+from studio.runs.checkpoint import TrainerState
+from studio.runs.folder import RunFolder
 
 
 def train(config: RunConfig, monitor: Monitor | None = None) -> RunResult:
     """Trains in a new run folder. Cancelling saves a checkpoint and returns a stopped run."""
-    monitor, config = monitor or Monitor(), config.anchored(Path.cwd())
+    monitor = monitor or Monitor()
+    config = config.anchored(Path.cwd())
     if config.output_dir == config.model:
-        raise StudioError(
-            "The run cannot be saved in its model's folder.", "Choose another output_dir.", field="output_dir"
-        )
+        cause = "The run cannot be saved in its model's folder."
+        raise StudioError(cause, "Choose another output_dir.", field="output_dir")
     if "," in config.device and not is_distributed():
-        return launch.run_team(config.device.split(","), config, monitor)
+        return launch(config.device.split(","), Job("train", config), monitor)
     with process_group() as processes, ExitStack() as held:
         folder = processes.broadcast(RunFolder.for_config(config) if processes.is_leader else None)
         assert folder
         if processes.is_leader:
             held.enter_context(_new_run(folder, config))
-        return _run(config.changed({"output_dir": str(folder.path)}), folder, processes, monitor)
+        config = config.changed({"output_dir": str(folder.path)})
+        return _run(config, folder, Trust(config.trust_remote_code), processes, monitor)
 
 
-def resume(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> RunResult:
-    """Continues a run from its newest checkpoint, exactly as if it had not been stopped."""
-    monitor, folder = monitor or Monitor(), RunFolder.around(run_dir)
+def resume(run_dir: str | os.PathLike[str] | ResumeConfig, monitor: Monitor | None = None) -> RunResult:
+    """Continues a run from its newest checkpoint, exactly as if it had not been stopped.
+
+    With more epochs or steps, here or in its run.toml, a run is made longer, also if it has finished.
+    """
+    monitor = monitor or Monitor()
+    request = (
+        run_dir if isinstance(run_dir, ResumeConfig) else ResumeConfig.parse({"run_dir": os.fspath(run_dir)})
+    )
+    folder = RunFolder.around(request.run_dir)
     if not folder:
-        raise StudioError(f"{run_dir} is not a run folder.", "Give the folder that holds the run's run.toml.")
-    folder.mend_status()
-    config, status = folder.config(), folder.status()
-    if status.state == "finished":
-        monitor.log("This run has already finished.")
+        cause = f"{request.run_dir} is not a run folder."
+        raise StudioError(cause, "Give the folder that holds the run's run.toml.")
+    config = folder.config()
+    if request.epochs:
+        config = config.changed({"training.epochs": request.epochs, "training.max_steps": None})
+    elif request.max_steps:
+        config = config.changed({"training.max_steps": request.max_steps})
+    status = folder.status()
+    if status.state == "finished" and not _has_more_to_do(folder, config, request):
+        monitor.log(
+            "This run has already finished. To train it further, give it more --epochs or --max-steps."
+        )
         return RunResult(folder.path, "finished", status.step, status.metrics)
     if not is_distributed() and not all(map(hardware.has_device, config.device.split(","))):
         monitor.warn(
@@ -61,59 +78,101 @@ def resume(run_dir: str | os.PathLike[str], monitor: Monitor | None = None) -> R
         )
         config = config.changed({"device": "auto", "training.precision": "auto"})
     if "," in config.device and not is_distributed():
-        return launch.run_team(config.device.split(","), folder.path, monitor)
+        return launch(
+            config.device.split(","), Job("resume", request.changed({"run_dir": str(folder.path)})), monitor
+        )
+    trust = Trust.for_run(chosen=request.trust_remote_code, asked=folder.asks_for_trust())
     with process_group() as processes, ExitStack() as held:
         if processes.is_leader:
             held.enter_context(folder.locked())
-        return _run(config, folder, processes, monitor)
+            provide_for_heirs(folder, monitor)
+        return _run(config, folder, trust, processes, monitor)
+
+
+def _has_more_to_do(folder: RunFolder, config: RunConfig, request: ResumeConfig) -> bool:
+    """Whether a finished run has been made longer, or has a damaged result to rebuild."""
+    if request.epochs or request.max_steps:
+        return True
+    try:
+        stored.verify(folder.final)
+    except Damaged:
+        return True
+    try:
+        return any(
+            resuming.has_new_length(TrainerState.read(last), config) for last in folder.checkpoints()[-1:]
+        )
+    except Damaged:
+        return False
 
 
 @contextmanager
 def _new_run(folder: RunFolder, config: RunConfig) -> Iterator[None]:
+    is_users = bool(config.output_dir) and folder.path.exists()
     try:
         with folder.locked():
             folder.create(config)
             try:
                 yield
             except BaseException:
-                if not folder.status().total_steps:  # It never began.
+                if folder.never_began():
                     folder.discard()
                 raise
     except BaseException:
-        if folder.path.is_dir() and not folder.in_use():
-            folder.remove_if_empty()
+        if not folder.in_use():
+            folder.tidy(remove=not is_users)
         raise
 
 
-def _run(config: RunConfig, folder: RunFolder, processes: ProcessGroup, control: Monitor) -> RunResult:
-    checkpoint = processes.broadcast(
-        checkpoints.newest_intact(folder, control) if processes.is_leader else None
-    )
+def _run(
+    config: RunConfig, folder: RunFolder, trust: Trust, processes: ProcessGroup, control: Monitor
+) -> RunResult:
+    checkpoint = processes.broadcast(_starting_checkpoint(folder, control) if processes.is_leader else None)
     try:
         with ExitStack() as held:
-            listener = (
-                held.enter_context(_bookkeeping(config, folder, checkpoint, control))
-                if processes.is_leader
-                else None
-            )
-            # In a team, one process alone must not raise `Cancelled`: the loop stops them together.
-            monitor = control.relay(listener) if listener and processes.size == 1 else Monitor(listener)
-            result = _train(config, folder, checkpoint, processes, monitor, control)
+            monitor = Monitor()
+            if processes.is_leader:
+                step = checkpoint.state.step if checkpoint else 0
+                record = held.enter_context(recording(folder, step, tensorboard=config.training.tensorboard))
+                monitor = _leaders_monitor(record, processes, control)
+            result = _train(config, folder, trust, checkpoint, processes, monitor, control)
     except BaseException as error:
         _let_go(error)
         raise
     finally:
         hardware.release_memory()
     if processes.is_leader and result.state == "finished" and config.evaluation.verdict:
-        from studio.jobs.evaluation import judge
-
         try:
-            judge(folder.path, control)
+            give_verdict(folder, trust, control, thorough=False)
         except Cancelled:
             control.log("The verdict was skipped.")
         except (StudioError, OSError) as error:
             control.warn(f"The model is saved, but there is no verdict: {explain(error) or error}")
     return result
+
+
+def _starting_checkpoint(folder: RunFolder, monitor: Monitor) -> Checkpoint | None:
+    checkpoint = resuming.newest_intact(folder, monitor)
+    if not checkpoint and folder.has_finished():
+        raise StudioError(
+            f"The run in {folder.path} has finished, and has no whole checkpoint to go on from.",
+            "Start a new run, with this one as its model if its result is whole.",
+        )
+    return checkpoint
+
+
+def _leaders_monitor(record: Callable[[Event], None], processes: ProcessGroup, control: Monitor) -> Monitor:
+    started = False
+
+    def listen(event: Event) -> None:
+        nonlocal started
+        started = started or isinstance(event, RunStarted)
+        record(event)
+        control.emit(event)
+        if isinstance(event, Progress) and not started:
+            control.check()
+
+    # Once several processes train, one alone must not raise `Cancelled`: the loop stops them together.
+    return control.relay(listen) if processes.size == 1 else Monitor(listen)
 
 
 def _let_go(error: BaseException | None) -> None:
@@ -123,110 +182,96 @@ def _let_go(error: BaseException | None) -> None:
         error = error.__context__
 
 
-@contextmanager
-def _bookkeeping(
-    config: RunConfig, folder: RunFolder, checkpoint: Path | None, control: Monitor
-) -> Iterator[Callable[[Event], None]]:
-    """Yields a listener that records events in the run folder and passes them on."""
-    start = checkpoint_step(checkpoint) if checkpoint else 0
-    remember(folder.path)
-    folder.update(state="running", error="")
-    recorder = Recorder(folder.path, start, tensorboard=config.training.tensorboard)
-    latest, written = dict(folder.status().metrics), 0.0
-
-    def listen(event: Event) -> None:
-        nonlocal written
-        recorder.record(event)
-        if isinstance(event, RunStarted):
-            folder.update(step=event.step, total_steps=event.total_steps)
-        elif isinstance(event, Evaluation) and math.isfinite(event.eval_loss):
-            latest["eval_loss"] = event.eval_loss
-        elif (
-            isinstance(event, Step)
-            and math.isfinite(event.loss)
-            and time.monotonic() > written + _STATUS_SECONDS
-        ):
-            latest["loss"], written = event.loss, time.monotonic()
-            folder.update(step=event.step, metrics=latest)
-        control.emit(event)
-
-    try:
-        yield listen
-    except BaseException as error:
-        stopped = isinstance(error, (Cancelled, KeyboardInterrupt))
-        with suppress(OSError, StudioError):  # The disk may be what failed.
-            folder.update(
-                state="stopped" if stopped else "failed",
-                error="" if stopped else str(explain(error) or error),
-            )
-        raise
-    finally:
-        recorder.close()
-
-
 def _train(
     config: RunConfig,
     folder: RunFolder,
-    checkpoint: Path | None,
+    trust: Trust,
+    checkpoint: Checkpoint | None,
     processes: ProcessGroup,
     monitor: Monitor,
     control: Monitor,
 ) -> RunResult:
-    saved = checkpoints.read_state(checkpoint) if checkpoint else None
-    session = setup.open_session(config, folder, processes, monitor, saved)
+    session = setup.open_session(config, folder, trust, checkpoint, processes, monitor)
     hooks = compression.hooks(session)
     if processes.is_leader and not session.sharded:
         hooks.append(SampleHook(session))
-    if processes.is_leader and not checkpoint:
-        folder.save_config(session.config)
     loop = Loop(session, hooks, control)
     monitor.log(_summary(session))
-    loop.prepare(checkpoint)
-    finished, state = loop.run(), loop.state
-    figures = {"loss": state.loss, "eval_loss": state.eval_loss, "best_eval_loss": state.best_eval_loss}
-    figures |= {
+    loop.prepare(checkpoint.path if checkpoint else None)
+    if processes.is_leader:
+        _save_settings(session, trust, resumed=checkpoint is not None)
+    final = loop.run()
+    state = session.state
+    figures = {
+        "loss": (final or state).loss,
+        "eval_loss": (final or state).eval_loss,
+        "best_eval_loss": state.best_eval_loss,
         "steps": state.step,
         "epochs": state.epoch,
         "tokens": state.tokens,
         "elapsed_s": state.elapsed_s,
     }
     metrics = {name: value for name, value in figures.items() if value is not None}
-    result = RunResult(folder.path, "finished" if finished else "stopped", state.step, metrics)
+    result = RunResult(folder.path, "finished" if final else "stopped", state.step, metrics)
     if processes.is_leader:
-        if finished:
-            _save_artifact(session, state, metrics)
+        if final:
+            _save_artifact(session, final, metrics)
         folder.update(state=result.state, step=state.step, metrics=metrics)
     return result
+
+
+def _save_settings(session: Session, trust: Trust, *, resumed: bool) -> None:
+    folder, config = session.folder, session.config
+    if resumed:  # Only the length is stored. Another device, say, may be just for this once.
+        length = {"training.epochs": config.training.epochs, "training.max_steps": config.training.max_steps}
+        config = folder.config().changed(length)
+    folder.save_config(config.changed({"trust_remote_code": trust is not Trust.NO}))
+    folder.update(eval_fingerprint=_eval_fingerprint(session))
+
+
+def _eval_fingerprint(session: Session) -> str:
+    """Covers all that the validation loss depends on, besides the weights."""
+    state = session.state
+    settings = {
+        key: value for key, value in state.settings.items() if key.startswith(("data.", "objective."))
+    }
+    parent = session.provenance.parent
+    reference = parent.fingerprint if parent and session.config.objective.kind == "dpo" else None
+    parts = (
+        state.data_fingerprint,
+        state.tokenizer_fingerprint,
+        state.teacher_fingerprint,
+        settings,
+        reference,
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def _summary(session: Session) -> str:
     settings, network = session.config.training, session.network
     trained = sum(parameter.numel() for parameter in network.model.parameters() if parameter.requires_grad)
-    processes = (
-        f" and {session.processes.size - 1} more ({'FSDP' if session.sharded else 'DDP'})"
-        if session.processes.size > 1
-        else ""
-    )
+    work = f"{counted(len(session.data.train), 'example')} for {counted(session.state.total_steps, 'step')}"
+    devices = str(network.device)
+    if session.processes.size > 1:
+        devices += f" and {session.processes.size - 1} more ({'FSDP' if session.sharded else 'DDP'})"
     return (
-        f"Training {trained:,} parameters on {counted(len(session.data.train), 'example')} for {counted(session.total_steps, 'step')}, "
-        f"on {network.device}{processes} in {settings.precision}: {network.describe()}, pieces of up to "
-        f"{settings.micro_batch_tokens:,} tokens, gradient checkpointing {'on' if settings.gradient_checkpointing else 'off'}."
+        f"Training {trained:,} parameters on {work}, on {devices} in {settings.precision}: {network.describe()}, "
+        f"micro-batches of up to {settings.micro_batch_tokens:,} tokens, "
+        f"gradient checkpointing {'on' if settings.gradient_checkpointing else 'off'}."
     )
 
 
-def _save_artifact(session: Session, state: TrainerState, metrics: dict[str, float]) -> None:
+def _save_artifact(session: Session, final: TrainerState, metrics: dict[str, float]) -> None:
     tuning = session.config.tuning
     adapter = tuning.kind != "full"
     session.folder.save_artifact(
         {
             "model_path": session.folder.final.name,  # relative, so that the folder can be moved
             "format": "adapter" if adapter else "safetensors",
-            "base_model": session.source.base,
+            "base_model": session.parent.source.name,
             "metrics": metrics,
             "lora_config": tuning.model_dump() if adapter else None,
-            "step": state.best_step
-            if session.config.training.early_stopping and state.best_step
-            else state.step,
-            "data_fingerprint": state.data_fingerprint,
+            "step": final.step,
+            "data_fingerprint": final.data_fingerprint,
         }
     )

@@ -1,7 +1,1 @@
-"""Finds the files of a SOURCE: a run, a checkpoint, a folder, a weights file or a Hub name."""
-
-from studio.models.hub import local_models
-from studio.models.lookup import resolve
-from studio.models.source import Source
-
-__all__ = ["Source", "local_models", "resolve"]
+"""What a model is, without torch: where its files are, how it was trained, and which family it belongs to."""

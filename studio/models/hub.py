@@ -6,20 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from studio import files
+from studio import files, paths
 from studio.config.settings import Settings
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models.source import has_tokenizer, model_files
+from studio.models.source import ADAPTER_WEIGHTS, has_tokenizer, model_files
 
 _SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
-_ADAPTER = "adapter_model.safetensors"
 
 
 def cache_dir() -> Path:
     from huggingface_hub import constants
 
-    return Path(Settings.load().models_dir or constants.HF_HUB_CACHE).expanduser()
+    return paths.expand(Settings.load().models_dir or constants.HF_HUB_CACHE)
 
 
 def local_models() -> list[tuple[str, int]]:
@@ -28,7 +27,7 @@ def local_models() -> list[tuple[str, int]]:
     for entry in sorted(cache_dir().glob("models--*")):
         name = entry.name.removeprefix("models--").replace("--", "/")
         with suppress(StudioError):  # One damaged model must not hide the others.
-            folder = _cached(name, None, weights=True)
+            folder = _cached(name, None, None, weights=True)
             if folder and (folder / "config.json").is_file():
                 kinds = files.read_json(folder / "config.json").get("architectures") or []
                 if any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds):
@@ -36,17 +35,26 @@ def local_models() -> list[tuple[str, int]]:
     return found
 
 
-def fetch(repo: str, gguf: str | None, monitor: Monitor, *, weights: bool) -> Path:
-    """The model's folder, or its file `gguf`. A whole copy on disk is used as it is, so that the base
-    under a run never changes and no network is needed."""
-    if cached := _cached(repo, gguf, weights):
+def cached_revisions(repo: str) -> list[str]:
+    snapshots = cache_dir() / f"models--{repo.replace('/', '--')}" / "snapshots"
+    return sorted(path.name for path in snapshots.glob("*/"))
+
+
+def revision_of(path: Path) -> str | None:
+    """The commit of a file or folder in the cache."""
+    return next((place.name for place in (path, *path.parents) if place.parent.name == "snapshots"), None)
+
+
+def fetch(repo: str, gguf: str | None, revision: str | None, monitor: Monitor, *, weights: bool) -> Path:
+    """The model's folder, or its file `gguf`. A whole copy on disk is used as it is, without the network."""
+    if cached := _cached(repo, gguf, revision, weights):
         return cached
     done, total = [0], [0]
     result: Future[Path] = Future()
 
     def work() -> None:
         try:
-            result.set_result(_download(repo, gguf, weights, monitor, done, total))
+            result.set_result(_download(repo, gguf, revision, weights, monitor, done, total))
         except BaseException as error:
             result.set_exception(error)
 
@@ -59,12 +67,12 @@ def fetch(repo: str, gguf: str | None, monitor: Monitor, *, weights: bool) -> Pa
     return result.result()
 
 
-def _cached(repo: str, gguf: str | None, weights: bool) -> Path | None:
+def _cached(repo: str, gguf: str | None, revision: str | None, weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    for name in [gguf] if gguf else [_ADAPTER, "config.json"]:
+    for name in [gguf] if gguf else [ADAPTER_WEIGHTS, "config.json"]:
         try:
-            found = try_to_load_from_cache(repo, name, cache_dir())
+            found = try_to_load_from_cache(repo, name, cache_dir(), revision)
         except ValueError:  # not a valid name; the download says so
             return None
         if not isinstance(found, str):
@@ -92,11 +100,17 @@ def _wanted(repo: str, sizes: dict[str, int], weights: bool) -> list[str]:
         raise StudioError(f"{repo} has no safetensors weights.", remedy, field="model")
     # config.json comes after the other small files, so that finding it means that they are all there.
     small = sorted((name for name in names if name.endswith(_SMALL)), key=lambda name: name == "config.json")
-    return small + [name for name in large if weights or name == _ADAPTER]
+    return small + [name for name in large if weights or name == ADAPTER_WEIGHTS]
 
 
 def _download(
-    repo: str, gguf: str | None, weights: bool, monitor: Monitor, done: list[int], total: list[int]
+    repo: str,
+    gguf: str | None,
+    revision: str | None,
+    weights: bool,
+    monitor: Monitor,
+    done: list[int],
+    total: list[int],
 ) -> Path:
     from huggingface_hub import HfApi, hf_hub_download, try_to_load_from_cache
     from tqdm import tqdm
@@ -112,15 +126,17 @@ def _download(
     cache = cache_dir()
     sizes = {
         file.rfilename: file.size or 0
-        for file in HfApi().model_info(repo, files_metadata=True).siblings or []
+        for file in HfApi().model_info(repo, revision=revision, files_metadata=True).siblings or []
     }
     names = [gguf] if gguf else _wanted(repo, sizes, weights)
-    missing = [name for name in names if not isinstance(try_to_load_from_cache(repo, name, cache), str)]
+    missing = [
+        name for name in names if not isinstance(try_to_load_from_cache(repo, name, cache, revision), str)
+    ]
     total[0] = sum(sizes.get(name, 0) for name in missing)
     files.require_space(cache, total[0], f"Downloading {repo}")
     for name in names:
         monitor.check()
-        path = Path(hf_hub_download(repo, name, cache_dir=cache, tqdm_class=Counter))
+        path = Path(hf_hub_download(repo, name, cache_dir=cache, revision=revision, tqdm_class=Counter))
     return path if gguf else path.parent
 
 

@@ -1,98 +1,215 @@
-"""Works out what kind of SOURCE a name is."""
+"""From a SOURCE to its `TrainedModel`, with the base that it was trained on and no other."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from studio import files
-from studio.errors import StudioError
+from studio import paths
+from studio.config.run import NEW_MODEL
+from studio.errors import Damaged, StudioError
 from studio.events import Monitor
-from studio.models import hub
-from studio.models.source import Source, model_files
-from studio.runs.folder import RunFolder
+from studio.models import fingerprint, hub, version1
+from studio.models.source import ADAPTER_WEIGHTS, Adapter, Source, refusal
+from studio.models.trained import Constraints, Pin, Provenance, TrainedModel
+from studio.models.trust import Trust
+from studio.runs import checkpoint
+from studio.runs.folder import CONFIG, RunFolder
 
-_KINDS = "Give a Hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, a model folder, a run or a .gguf file."
 _HUB_NAME = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(\S+\.gguf)|/)?")
 
 
-def resolve(name: str, monitor: Monitor, *, weights: bool = True) -> Source:
-    """Downloads what is missing; with `weights` false, only the config and the tokenizer."""
-    path = _locate(name.strip(), monitor, weights)
-    run = RunFolder.around(path)
-    run_dir = run.path if run else None
-    if run and path in (run.path, run.path / "run.toml"):
-        path = run.weights()
-    if path.name == "adapter_model.safetensors":
-        path = path.parent
-    if (path / "adapter_config.json").is_file():
-        base = resolve(_base_of(path, run_dir), monitor, weights=weights)
-        return replace(base, name=name, adapter_dir=path, run_dir=run_dir)
-    base_name = str(path) if Path(name.strip()).expanduser().exists() else _hub_name(name.strip())
-    return replace(_model(name, base_name, path, weights), run_dir=run_dir)
+def resolve(
+    name: str, monitor: Monitor, *, weights: bool = True, trust: Trust | bool = False
+) -> TrainedModel:
+    """Downloads what is missing. With `weights` false, only the config and the tokenizer, and checks no weights."""
+    model = _Lookup(monitor, weights).open(_Place(name.strip()))
+    return replace(model, name=name, trust=Trust(trust))
 
 
-def _hub_name(name: str) -> str:
-    return name.removeprefix("https://huggingface.co/").rstrip("/")
+def parent_of(model: TrainedModel, monitor: Monitor) -> TrainedModel | None:
+    """The model as `model`'s run started, in that run's bits and precision. None if it was not trained here."""
+    if not model.parent:
+        return None
+    if model.run:
+        parent = start_of(model.run, model.parent, monitor, trust=model.trust)
+    else:
+        role = f"The model that {model.name} started from"
+        parent = _Lookup(monitor, weights=True).pinned(model.parent, model.folder, [], [], role)
+    return replace(parent, bits=model.bits, precision=model.precision, trust=model.trust)
 
 
-def _locate(name: str, monitor: Monitor, weights: bool) -> Path:
-    path = Path(name).expanduser().absolute()
-    if name and path.exists():
-        return path
-    match = _HUB_NAME.fullmatch(name)
-    # "runs/typo" beside a folder named runs is a mistyped path, not a Hub name.
-    mistyped = "/" in name and path.parent.is_dir()
-    if not match or mistyped or match[1].endswith((".gguf", ".safetensors")):
-        raise StudioError(f"There is no model at {name}.", _KINDS, field="model")
-    return hub.fetch(match[1], match[2], monitor, weights=weights)
+def start_of(run: RunFolder, pin: Pin, monitor: Monitor, *, trust: Trust) -> TrainedModel:
+    """The model that `run` started from."""
+    kept = [run.initial_adapter, run.initial]
+    role = "The model that this run started from"
+    found = _Lookup(monitor, weights=True).pinned(pin, run.path, kept, [run.config().model], role)
+    return replace(found, name=pin.name, trust=trust)
 
 
-def _base_of(adapter: Path, run_dir: Path | None) -> str:
-    base = files.read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
-    if not (adapter / "adapter_model.safetensors").is_file():
-        raise StudioError(
-            f"The adapter in {adapter} has no adapter_model.safetensors.", _NO_PICKLES, field="model"
-        )
-    remedy = "Set base_model_name_or_path in its adapter_config.json to where the base model is now."
-    if not base:
-        raise StudioError(f"The adapter in {adapter} doesn't name its base model.", remedy, field="model")
-    path = Path(base)
-    if not path.is_absolute():
-        return str(base)
-    # A base that lay in this run, or in a run beside it, has moved together with it.
-    nearby = (
-        [run_dir / path.name, *(run_dir.parent.joinpath(*path.parts[-n:]) for n in (2, 3))] if run_dir else []
+def teacher_of(run: RunFolder, pin: Pin, monitor: Monitor, *, trust: Trust) -> TrainedModel:
+    found = _Lookup(monitor, weights=True).pinned(
+        pin, run.path, [], [], "This run's teacher", "objective.teacher"
     )
-    for candidate in (path, *nearby):
-        if candidate.exists() and not (candidate / "adapter_config.json").exists():
-            return str(candidate)
-    raise StudioError(f"The base model of the adapter in {adapter} is not at {base}.", remedy, field="model")
+    return replace(found, trust=trust)
 
 
-_NO_PICKLES = (
-    "Whetstone loads only safetensors and GGUF, since .bin and .pt files can run code. Convert it first."
-)
+def provenance_of(folder: Path) -> Provenance:
+    """What is known of the weights in `folder`, without looking for their base."""
+    run = _run_that_wrote(folder)
+    return Provenance.read(folder) or (version1.provenance(run, folder) if run else Provenance())
 
 
-def _model(name: str, base: str, path: Path, weights: bool) -> Source:
-    if (
-        path.is_dir()
-        and not (path / "config.json").is_file()
-        and len(found := list(path.glob("*.gguf"))) == 1
-    ):
-        path = found[0]
-    if path.is_file() and path.suffix.lower() == ".gguf":
-        return Source(name, base, path.parent, gguf_file=path)
-    if path.is_file() and path.suffix != ".safetensors" and path.name != "config.json":
-        raise StudioError(f"{path} is not a model.", _KINDS, field="model")
-    folder = path.parent if path.is_file() else path
-    if not (folder / "config.json").is_file():
-        remedy = "Put the model's config.json and tokenizer beside it." if path.is_file() else _KINDS
-        raise StudioError(f"There is no config.json in {folder}.", remedy, field="model")
-    expected = model_files(folder)
-    if path.suffix == ".safetensors" and path not in expected:
-        return Source(name, base, folder, weights_file=path)
-    if weights and (missing := [file.name for file in expected if not file.is_file()]):
-        remedy = _NO_PICKLES if any(folder.glob("*.bin")) else "Copy or download the model again."
-        raise StudioError(f"The model in {folder} lacks {missing[0]}.", remedy, field="model")
-    return Source(name, str(folder) if path.is_file() else base, folder)
+def _run_that_wrote(folder: Path) -> RunFolder | None:
+    run = RunFolder.around(folder)
+    return run if run and folder in (run.final, *run.checkpoints()) else None
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A path, or a Hub name at a revision."""
+
+    name: str
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    monitor: Monitor
+    weights: bool
+
+    def open(self, place: _Place, *, whole: bool = False) -> TrainedModel:
+        """With `whole`, an adapter is refused: it cannot be another's base."""
+        path = paths.expand(place.name).absolute()
+        on_hub = not (place.name and path.exists())
+        path = self._fetch(place, path) if on_hub else self._intact(path)
+        folder = path.parent if path.name == ADAPTER_WEIGHTS else path
+        adapter = Adapter.at(folder) if folder.is_dir() else None
+        if adapter and whole:
+            raise refusal(f"{place.name} is an adapter, where a whole model is needed.")
+        source = None if adapter else Source.at(path, weights=self.weights)
+        if source and on_hub:
+            name = place.name.removeprefix("https://huggingface.co/").rstrip("/")
+            source = replace(source, name=name, revision=hub.revision_of(path))
+        folder = source.folder if source else folder
+        known = provenance_of(folder)
+        if adapter:
+            known = replace(known, base=known.base or Pin(adapter.base_name, adapter.config.get("revision")))
+            source = self._base(adapter, known)
+        assert source
+        return TrainedModel(
+            **vars(known),
+            name=place.name,
+            source=source,
+            adapter=adapter,
+            constraints=Constraints.read(folder),
+            run=_run_that_wrote(folder),
+        )
+
+    def pinned(
+        self,
+        pin: Pin,
+        folder: Path,
+        kept: Sequence[Path],
+        names: Sequence[str],
+        role: str,
+        key: str = "model",
+        *,
+        whole: bool = False,
+    ) -> TrainedModel:
+        """The first model with the pin's fingerprint: among the run's own copies, then under the pin's name
+        and the other `names`, then where those would be if they had moved together with `folder`.
+
+        `role` says in a message what the model is, and `key` which setting of a run names it.
+        """
+        changed: str | None = None
+        failure: StudioError | None = None
+        for place in self._places(pin, folder, kept, names):
+            try:
+                model = self.open(place, whole=whole)
+            except StudioError as error:
+                failure = failure or error
+                continue
+            unchecked = not (self.weights and pin.fingerprint)
+            if unchecked or fingerprint.matches(
+                str(pin.fingerprint), model.source, model.adapter, self.monitor
+            ):
+                return model
+            changed = changed or place.name
+        if changed:
+            raise refusal(
+                f"{role} is no longer the same: the weights of {changed}, or its config, have changed.",
+                f"Put the original back, or {_how_to_point(folder, key)}.",
+            )
+        if failure:
+            raise refusal(f"{role} cannot be used. {failure.cause}", failure.remedy)
+        raise refusal(f"{role} is not at {pin.name}.", f"Put it back, or {_how_to_point(folder, key)}.")
+
+    def _base(self, adapter: Adapter, known: Provenance) -> Source:
+        assert known.base
+        if not known.base.name:
+            cause = f"The adapter in {adapter.folder} doesn't name its base model."
+            raise refusal(cause, "Set base_model_name_or_path in its adapter_config.json.")
+        run = RunFolder.around(adapter.folder)
+        kept = [run.initial] if run else []
+        names = [adapter.base_name]
+        if run and known.base.fingerprint:
+            names.append(run.config().model)
+        role = f"The base model of the adapter in {adapter.folder}"
+        return self.pinned(known.base, adapter.folder, kept, names, role, whole=True).source
+
+    def _places(self, pin: Pin, folder: Path, kept: Sequence[Path], names: Sequence[str]) -> Iterator[_Place]:
+        yield from (_Place(str(path)) for path in kept if path.is_dir())
+        run = RunFolder.around(folder)
+        for name in filter(None, dict.fromkeys([pin.name, *names])):
+            if name.startswith(NEW_MODEL):
+                continue
+            match = _HUB_NAME.fullmatch(name)
+            if match and not Path(name).exists():
+                # Without a revision, any that is downloaded may be the one: the Hub cache's "main" moves.
+                cached = hub.cached_revisions(match[1]) if pin.fingerprint else []
+                yield from (_Place(name, revision) for revision in dict.fromkeys([pin.revision, *cached]))
+                continue
+            if paths.expand(name).exists():
+                yield _Place(name)
+            for moved in paths.relocations(name, run.path if run else folder):
+                if moved != folder:
+                    yield _Place(str(moved))
+
+    def _fetch(self, place: _Place, path: Path) -> Path:
+        match = _HUB_NAME.fullmatch(place.name)
+        # "runs/typo" beside a folder named runs is a mistyped path, not a Hub name.
+        mistyped = "/" in place.name and path.parent.is_dir() and not place.revision
+        if not match or mistyped or match[1].endswith((".gguf", ".safetensors")):
+            raise refusal(f"There is no model at {place.name}.")
+        return hub.fetch(match[1], match[2], place.revision, self.monitor, weights=self.weights)
+
+    def _intact(self, path: Path) -> Path:
+        """For a run, its newest weights that are whole. A result or checkpoint that is named must be whole."""
+        run = RunFolder.around(path)
+        if not run:
+            return path
+        if path not in (run.path, run.path / CONFIG):
+            folder = path if path.is_dir() else path.parent
+            if self.weights and _run_that_wrote(folder):
+                checkpoint.verify(folder)
+            return path
+        verify = checkpoint.verify if self.weights else checkpoint.verify_headers
+        problem: Damaged | None = None
+        for folder in run.weight_folders():
+            try:
+                verify(folder)
+            except Damaged as error:
+                problem = problem or error
+                continue
+            if problem:
+                self.monitor.warn(f"{problem.cause} The checkpoint {folder.name} is used instead.")
+            return folder
+        raise problem or refusal(f"The run in {run.path} has saved no weights yet.", "Resume it first.")
+
+
+def _how_to_point(folder: Path, key: str) -> str:
+    run = RunFolder.around(folder)
+    if run:
+        return f"set {key} in {run.path / CONFIG} to where it is now"
+    return f"set base_model_name_or_path in {folder / 'adapter_config.json'} to where it is now"

@@ -1,13 +1,10 @@
 """A model's answers and scores, and the verdict that compares it with its base."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter, ValidationError
-
 from studio import files
-from studio.errors import StudioError
 
 FORMAT_VERSION = 1
 VERDICT_FILE = "verdict.json"
@@ -110,18 +107,13 @@ class Verdict:
         return lines
 
     def save(self, run_dir: Path) -> None:
-        files.write_json(run_dir / VERDICT_FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
+        files.write_record(run_dir / VERDICT_FILE, self, FORMAT_VERSION)
 
     @staticmethod
     def load(run_dir: Path) -> "Verdict | None":
         """The verdict kept in a run folder, if there is one."""
         path = run_dir / VERDICT_FILE
-        if not path.exists():
-            return None
-        try:
-            return TypeAdapter(Verdict).validate_python(files.read_json(path, FORMAT_VERSION))
-        except ValidationError:
-            raise StudioError(f"{path} is damaged.", "Measure the run again.") from None
+        return files.read_record(path, Verdict, FORMAT_VERSION) if path.exists() else None
 
 
 def _format(value: float | None, share: bool) -> str:

@@ -23,6 +23,23 @@ class Check:
     trained_perplexity: float | None = None
     tokens: int = 0
     measured_on: str = ""
+    effect_kept: float | None = (
+        None  # the share of what training changed; 0 for a file with no training in it
+    )
+    base_kl_divergence: float | None = None  # what `kl_divergence` would be for such a file
+    base_perplexity: float | None = None
+
+    @property
+    def basis(self) -> str:
+        """What was measured, in a sentence or two."""
+        if not self.tokens:
+            return ""
+        perplexities = {"as trained": self.trained_perplexity, "for the base": self.base_perplexity}
+        known = " and ".join(f"{value:.3f} {whose}" for whose, value in perplexities.items() if value)
+        return (
+            f"Compared on {self.tokens:,} tokens of {self.measured_on}."
+            + f" Perplexity is {known}." * bool(known)
+        )
 
 
 @dataclass(frozen=True)

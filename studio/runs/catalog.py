@@ -7,11 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
-from studio import files
 from studio.errors import StudioError, explain
-from studio.runs.folder import RunFolder, known_runs
+from studio.runs.folder import RunFolder
+from studio.runs.known import known_runs
 
 RESUMABLE = ("stopped", "interrupted", "failed")
 # Plain settings that the list does not show. Parsing them would take most of its time.
@@ -36,6 +35,7 @@ class RunSummary:
     loss: float | None = None
     eval_loss: float | None = None
     error: str = ""
+    eval_fingerprint: str = ""
 
     def matches(self, search: str) -> bool:
         text = f"{self.name} {self.state} {self.model} {self.data} {self.method} {self.path.name}".casefold()
@@ -68,6 +68,7 @@ def summarize(path: Path) -> RunSummary:
             None if loss is None else float(loss),
             None if eval_loss is None else float(eval_loss),
             str(status.error),
+            status.eval_fingerprint,
         )
     except (
         StudioError,
@@ -95,25 +96,14 @@ def recent_models(count: int) -> dict[str, str]:
     return {str(e.path): f"{e.name} ({e.created:%d %b, %H:%M})" for e in entries if e.state != "damaged"}
 
 
-def builds_on(entry: RunSummary, base: RunSummary) -> bool:
-    return Path(entry.model).is_relative_to(base.path)
-
-
-def fixed_tuning(model: str) -> dict[str, Any]:
-    """The settings that an adapter on this computer keeps when it is trained further."""
-    try:
-        run = RunFolder(model)
-        folder = run.weights() if run.exists() else run.path.parent if run.path.is_file() else run.path
-        adapter = files.read_json(folder / "adapter_config.json")
-        targets = adapter["target_modules"]
-        return {
-            "tuning.kind": "dora" if adapter.get("use_dora") else "lora",
-            "tuning.rank": adapter["r"],
-            "tuning.alpha": adapter["lora_alpha"],
-            "tuning.targets": sorted(targets) if isinstance(targets, list) else [targets],
-        }
-    except (StudioError, OSError, KeyError, RuntimeError):  # If it is at fault, the run will say so.
-        return {}
+def heirs(run: Path) -> list[Path]:
+    """The other runs that started from `run`'s weights."""
+    found = []
+    for path in known_runs():
+        with suppress(StudioError, OSError):
+            if path != run and Path(RunFolder(path).config().model).is_relative_to(run):
+                found.append(path)
+    return found
 
 
 def _size(path: str | Path, depth: int = 3) -> int:

@@ -1,37 +1,42 @@
-"""One run's folder, and the list of where runs are."""
+"""One run's folder: its settings, its status, its weights, and which of its entries are the run's own."""
 
-import hashlib
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from studio import files, paths
+from studio import files, paths, staging
 from studio.config import RunConfig
 from studio.config.settings import Settings
-from studio.errors import StudioError
+from studio.errors import Damaged, StudioError
 from studio.events import Event
-from studio.runs import metrics
+from studio.results.evaluation import VERDICT_FILE
+from studio.results.export import METADATA
+from studio.runs import checkpoint, metrics
+from studio.runs.checkpoint import TrainerState, checkpoint_step
 
 FORMAT_VERSION = 1
 RunState = Literal["running", "finished", "stopped", "failed", "interrupted"]
-_CONFIG, _STATUS, _LOCK = "run.toml", "status.json", ".lock"
+CONFIG, STATUS = "run.toml", "status.json"
+_ARTIFACT, _LOCK, _EXPORTS = "artifact.json", ".lock", "exports"
 _OWN = (
-    _CONFIG,
-    _STATUS,
+    CONFIG,
+    STATUS,
     metrics.METRICS,
     metrics.EVENTS,
-    "artifact.json",
+    _ARTIFACT,
+    VERDICT_FILE,
     "checkpoints",
     "final",
     "initial",
+    "initial-adapter",
+    "kept-examples",
     "reference.safetensors",
     "tensorboard",
 )
@@ -45,20 +50,27 @@ class Status:
     step: int = 0
     total_steps: int = 0
     error: str = ""
-    metrics: Mapping[str, float] = field(default_factory=dict)
+    metrics: Mapping[str, int | float] = field(default_factory=dict)
+    eval_fingerprint: str = ""  # Runs that share it have validation losses that can be compared.
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = paths.expand(path).absolute()
         self.final = self.path / "final"
+        # The run's own copies of the whole model and of the adapter that it started from, where it needs them
+        self.initial = self.path / "initial"
+        self.initial_adapter = self.path / "initial-adapter"
+        self.examples = self.path / "kept-examples"
+        self.exports = self.path / _EXPORTS
 
     @classmethod
     def for_config(cls, config: RunConfig) -> "RunFolder":
         """The folder that a new run will use. Without `output_dir`, it is created, so that no other takes it."""
         if config.output_dir:
             return cls(config.output_dir)
-        stem = re.sub(r"[^\w.-]+", "-", f"{datetime.now():%Y-%m-%d-%H%M}-{default_name(config)}")[:100]
+        name = f"{datetime.now():%Y-%m-%d-%H%M}-{default_name(config)}"
+        stem = paths.clipped(re.sub(r"[^\w.-]+", "-", name)[:100])
         path, copy = Settings.load().runs_path / stem, 1
         while True:
             try:
@@ -74,24 +86,37 @@ class RunFolder:
         start = cls(path)
         if start.exists():
             return start
-        inside = [
-            p
-            for p in start.path.parents[:2]
-            if start.path.exists() and start.path.relative_to(p).parts[0] in _OWN
-        ]
-        return next((folder for folder in map(cls, inside) if folder.exists()), None)
+        for parent in start.path.parents[:3] if start.path.exists() else ():
+            if start.path.relative_to(parent).parts[0] in _OWN and cls(parent).exists():
+                return cls(parent)
+        return None
 
     def exists(self) -> bool:
-        return (self.path / _CONFIG).is_file() and any(
-            (self.path / name).is_file() for name in (_STATUS, metrics.METRICS)
-        )
+        has_history = (self.path / STATUS).is_file() or (self.path / metrics.METRICS).is_file()
+        return has_history and (self.path / CONFIG).is_file()
+
+    # Settings
 
     def config(self) -> RunConfig:
-        """The run's settings, with `output_dir` where the folder is now."""
-        return RunConfig.load(self.path / _CONFIG).changed({"output_dir": str(self.path)})
+        """The run's settings, with their paths where the files are now. They never allow a model's code."""
+
+        def relocated(stored: str, kind: str) -> str:
+            is_absolute = re.match(r"/|\\\\|[A-Za-z]:\\", stored)
+            if not is_absolute or os.path.exists(stored):  # noqa: PTH110
+                return stored
+            return str(next(paths.relocations(stored, self.path), stored))
+
+        config = RunConfig.as_stored(self.path / CONFIG).with_paths(relocated)
+        return config.changed({"output_dir": str(self.path), "trust_remote_code": False})
+
+    def asks_for_trust(self) -> bool:
+        """Whether whoever started the run allowed a model's code. That may not have been this user."""
+        return RunConfig.as_stored(self.path / CONFIG).trust_remote_code
 
     def save_config(self, config: RunConfig) -> None:
-        config.changed({"output_dir": "."}).save(self.path / _CONFIG)
+        config.changed({"output_dir": "."}).save(self.path / CONFIG)
+
+    # Status
 
     def status(self) -> Status:
         status = self._stored_status()
@@ -100,16 +125,6 @@ class RunFolder:
             return replace(status, state="interrupted") if status.state == "running" else status
         return status
 
-    def _stored_status(self) -> Status:
-        values = files.read_json(self.path / _STATUS, FORMAT_VERSION)
-        try:
-            return Status(**{f.name: values[f.name] for f in fields(Status)})
-        except KeyError:
-            raise StudioError(f"{self.path / _STATUS} is damaged.", "Restore it from a copy.") from None
-
-    def _write_status(self, status: Status) -> None:
-        files.write_json(self.path / _STATUS, {"format_version": FORMAT_VERSION, **asdict(status)})
-
     def update(self, **changes: Any) -> None:
         self._write_status(replace(self._stored_status(), **changes))
 
@@ -117,32 +132,98 @@ class RunFolder:
         """Changes the name shown. The folder keeps its own, since other runs may build on it."""
         self.update(name=name)
 
+    def _stored_status(self) -> Status:
+        return self._read_status() or self._rebuilt_status()
+
+    def _read_status(self) -> Status | None:
+        try:
+            return files.read_record(self.path / STATUS, Status, FORMAT_VERSION)
+        except (Damaged, FileNotFoundError):
+            return None
+
+    def _rebuilt_status(self) -> Status:
+        """The checkpoints are what matters, so a lost status keeps nothing from working."""
+        try:
+            created = _timestamp(datetime.fromtimestamp((self.path / CONFIG).stat().st_mtime))
+        except FileNotFoundError:
+            raise StudioError(f"There is no run in {self.path}.", "It has been moved or deleted.") from None
+        status = Status("finished" if self.has_finished() else "running", self.path.name, created)
+        for path in self.checkpoints()[-1:]:
+            with suppress(Damaged):
+                state = TrainerState.read(path)
+                losses = {"loss": state.loss, "eval_loss": state.eval_loss}
+                known = {name: value for name, value in losses.items() if value is not None}
+                return replace(status, step=state.step, total_steps=state.total_steps, metrics=known)
+        return status
+
+    def _write_status(self, status: Status) -> None:
+        files.write_record(self.path / STATUS, status, FORMAT_VERSION)
+
+    def history(self) -> list[Event]:
+        return metrics.replay(self.path)
+
+    # Weights
+
     def checkpoints(self) -> list[Path]:
-        """The finished checkpoints, oldest first."""
+        """Oldest first."""
         found = [p for p in (self.path / "checkpoints").glob("step-*") if p.name[5:].isdecimal()]
         return sorted(found, key=checkpoint_step)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step}"
 
-    def weights(self) -> Path:
-        """The result, or the newest checkpoint of a run that has not finished."""
-        if found := [self.final] if self.final.is_dir() else self.checkpoints():
-            return found[-1]
-        raise StudioError(
-            f"The run in {self.path} has saved no weights yet.", "Resume it first.", field="model"
-        )
+    def has_finished(self) -> bool:
+        return (self.path / _ARTIFACT).exists()
+
+    def result_step(self) -> int | None:
+        """The step whose weights `final` holds. Early stopping makes it an earlier one than the last."""
+        with suppress(Damaged, FileNotFoundError):
+            step = self.artifact().get("step")
+            if isinstance(step, int):
+                return step
+        for path in self.checkpoints()[-1:]:
+            with suppress(Damaged):
+                return TrainerState.read(path).result_step(self.config().training.early_stopping)
+        return None
+
+    def weight_folders(self) -> list[Path]:
+        """Where the run's model is, and after that each folder that can stand in if those before are damaged."""
+        if not (self.final.is_dir() or self.has_finished()):
+            return self.checkpoints()[::-1]
+        step = self.result_step()
+        return [self.final, *(path for path in self.checkpoints() if checkpoint_step(path) == step)]
 
     def artifact(self) -> dict[str, Any]:
-        return files.read_json(self.path / "artifact.json", FORMAT_VERSION)
+        return files.read_json(self.path / _ARTIFACT, FORMAT_VERSION)
 
     def save_artifact(self, values: Mapping[str, Any]) -> None:
-        files.write_json(self.path / "artifact.json", {"format_version": FORMAT_VERSION, **values})
+        files.write_json(self.path / _ARTIFACT, {"format_version": FORMAT_VERSION, **values})
 
-    def history(self) -> list[Event]:
-        return metrics.replay(self.path)
+    def drop_result(self) -> None:
+        """Training goes on, so what describes the weights as they were is no longer true.
+
+        The result is deleted only if it is as it was written, and a checkpoint holds the same weights.
+        """
+        has_twin = len(self.weight_folders()) > 1
+        (self.path / VERDICT_FILE).unlink(missing_ok=True)
+        (self.path / _ARTIFACT).unlink(missing_ok=True)
+        if not self.final.exists():
+            return
+        try:
+            checkpoint.verify(self.final)
+        except Damaged:
+            checkpoint.set_aside(self.final, "damaged")
+            return
+        if has_twin and not checkpoint.holds_other_files(self.final):
+            files.remove_folder(self.final)
+        else:
+            checkpoint.set_aside(self.final, "earlier")
+
+    # Ownership
 
     def in_use(self) -> bool:
+        if not self.path.is_dir():  # The lock would create it.
+            return False
         try:
             with FileLock(self.path / _LOCK, timeout=0):
                 return False
@@ -165,62 +246,87 @@ class RunFolder:
                 field="output_dir",
             ) from None
         try:
-            for left in [
-                *self.path.glob(f".*{files.PARTIAL}"),
-                *self.path.glob(f"checkpoints/.*{files.PARTIAL}"),
-            ]:
-                _delete(left)
+            for name in _OWN:
+                staging.sweep(self.path / name)
+            for left in filter(staging.is_staged, self.path.glob("checkpoints/.step-*")):
+                staging.delete(left)
             yield
         finally:
             lock.release()
 
     def create(self, config: RunConfig) -> None:
-        """Starts a new run here. Nothing that is already in the folder is written over."""
+        """Starts a new run here. Only what is left of a run that never began is written over."""
+        if self.never_began():
+            self.discard()
         if self.exists():
             raise StudioError(
                 f"{self.path} already holds a run.",
-                "Continue it with `whetstone resume`, or choose another output_dir.",
+                "Choose another output_dir, or use `whetstone resume`, which with --epochs also trains a "
+                "finished run further.",
                 field="output_dir",
             )
-        if clash := [name for name in _OWN if name != _STATUS and (self.path / name).exists()]:
-            raise StudioError(
-                f"{self.path} holds a {clash[0]} that the run would replace.",
-                "Choose an empty folder for output_dir.",
-                field="output_dir",
-            )
-        # The status first: alone, after a kill, it is not a run, and the next start replaces it.
-        self._start_status(self.path.name if config.output_dir else default_name(config))
+        for name in _OWN:
+            if os.path.lexists(self.path / name):
+                raise StudioError(
+                    f"{self.path} holds a {name} that the run would replace.",
+                    "Choose an empty folder for output_dir.",
+                    field="output_dir",
+                )
+        name = self.path.name if config.output_dir else default_name(config)
+        self._write_status(Status("running", name, _timestamp(datetime.now())))
         self.save_config(config)
 
-    def mend_status(self) -> None:
-        """The checkpoints are what matters, so a lost status must not keep a run from resuming."""
-        try:
-            files.read_json(self.path / _STATUS)
-        except (StudioError, FileNotFoundError):
-            self._start_status(self.path.name)
-
-    def _start_status(self, name: str) -> None:
-        self._write_status(Status("running", name, datetime.now().astimezone().isoformat(timespec="seconds")))
+    def never_began(self) -> bool:
+        """Whether a run was created here and ended before its first step."""
+        status = self._read_status()
+        return bool(status and not status.total_steps and not self.checkpoints() and not self.final.exists())
 
     def discard(self) -> None:
-        """Undoes `create` for a run that never began, so that the corrected settings can use the folder."""
-        for name in _OWN:
-            _delete(self.path / name)
+        """Undoes `create`, so that the corrected settings can use the folder."""
+        for name in sorted(_OWN, key=lambda name: name == STATUS):  # last, as it shows whose the rest is
+            staging.delete(self.path / name)
 
-    def remove_if_empty(self) -> None:
-        if {entry.name for entry in self.path.iterdir()} <= {_LOCK}:
-            shutil.rmtree(self.path, ignore_errors=True)
+    def tidy(self, *, remove: bool) -> None:
+        """After a start that came to nothing: takes away the lock's file, and with `remove` the empty folder."""
+        if self.exists():
+            return
+        with suppress(OSError):
+            (self.path / _LOCK).unlink(missing_ok=True)
+            if remove:
+                self.path.rmdir()
+
+    def own_names(self) -> list[str]:
+        """The entries that the run wrote. `output_dir` may be a folder with much else in it."""
+        if not (self.exists() or self._read_status_quietly()):
+            return []
+        names = [entry.name for entry in self.path.iterdir() if _is_own(entry.name)]
+        if self.exports.is_dir() and all((export / METADATA).exists() for export in self.exports.iterdir()):
+            names.append(_EXPORTS)
+        return names
+
+    def _read_status_quietly(self) -> Status | None:
+        with suppress(StudioError, OSError):  # Another program's status.json may hold anything.
+            return self._read_status()
+        return None
+
+    def set_apart(self) -> Path:
+        """A folder that holds this run and nothing else: its own, or a new one inside that."""
+        own = self.own_names()
+        if {entry.name for entry in self.path.iterdir()} <= {*own, CONFIG, STATUS, _LOCK}:
+            return self.path
+        apart = self.path / f"run-{datetime.now():%Y-%m-%d-%H%M%S}"
+        apart.mkdir()
+        for name in own:
+            (self.path / name).rename(apart / name)
+        return apart
 
 
-def checkpoint_step(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))
+def _is_own(name: str) -> bool:
+    return name in (*_OWN, _LOCK) or bool(re.fullmatch(r"(damaged|earlier)-final(-\d+)?", name))
 
 
-def _delete(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def _timestamp(moment: datetime) -> str:
+    return moment.astimezone().isoformat(timespec="seconds")
 
 
 def default_name(config: RunConfig) -> str:
@@ -228,22 +334,3 @@ def default_name(config: RunConfig) -> str:
     earlier = RunFolder.around(config.model)
     model = re.sub(r"^\d{4}-\d\d-\d\d-\d{4}-", "", earlier.path.name if earlier else Path(config.model).name)
     return f"{Path(data).stem} on {model}"
-
-
-def remember(path: Path) -> None:
-    """Notes a run folder. One small file for each, so that processes never write the same one."""
-    key = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
-    files.write_json(
-        paths.data_dir() / "known-runs" / f"{key}.json", {"format_version": 1, "path": str(path)}
-    )
-
-
-def known_runs() -> list[Path]:
-    """The folders in the runs folder, and those elsewhere that a run was trained in and that still exist."""
-    found = set(Settings.load().runs_path.absolute().glob("*/"))
-    for note in (paths.data_dir() / "known-runs").glob("*.json"):
-        try:
-            found.add(Path(files.read_json(note)["path"]))
-        except (StudioError, KeyError):
-            continue
-    return sorted(path for path in found if (path / _STATUS).exists() or (path / _CONFIG).exists())

@@ -1,19 +1,15 @@
 import pytest
-import torch
 
 from studio import jobs
 from studio.config.compress import PruneConfig
-from studio.engine.model.loader import load_model
 from studio.events import Monitor
-from studio.models import resolve
+from tests.loading import loaded
 
 
 @pytest.fixture
 def load():
     """Loads a source as chat and export do."""
-    return lambda source, **options: load_model(
-        resolve(str(source), Monitor()), torch.device("cpu"), torch.float32, Monitor(), **options
-    )
+    return loaded
 
 
 @pytest.fixture

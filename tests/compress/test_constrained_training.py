@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from studio import jobs
 from studio.cli.main import main
 from studio.config import PruningConfig, QuantizationConfig
-from studio.engine.model.constraints import Constraints
+from studio.engine.model.constraints import ConstrainedLayers
 from studio.engine.train.compression import schedule
 from studio.errors import StudioError
 from studio.events import Evaluation
@@ -42,7 +42,7 @@ def test_with_nothing_removed_the_layers_and_gradients_equal_pefts(family, dora,
         torch.manual_seed(0)
         return torch.autograd.grad(model(IDS, labels=IDS).loss, trained)
 
-    expected, constraints = gradients(), Constraints(model, QuantizationConfig())
+    expected, constraints = gradients(), ConstrainedLayers(model, QuantizationConfig())
     for one in constraints.layers.values():
         one.removed = torch.zeros(one.shape, dtype=torch.bool)
     constraints.attach()

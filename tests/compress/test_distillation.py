@@ -16,9 +16,10 @@ from studio.data import read_examples
 from studio.engine.forward import logprobs
 from studio.engine.model import sidecars
 from studio.engine.text.encoder import Encoder
-from studio.engine.train.new_model import create_model
+from studio.engine.train.new_model import create
 from studio.errors import StudioError
 from studio.events import Monitor, Step
+from studio.models.trust import Trust
 from tests import tiny
 
 ONE_STEP = {"data.validation_split": 0, "training.batch_size": 24, "training.max_steps": 1}
@@ -133,7 +134,7 @@ def test_the_presets_count_their_parameters_rightly(name):
 def test_a_new_model_trains_its_own_tokenizer_and_is_repeatable(run_config, tmp_path):
     config = run_config({"model": "new:tiny"})
     for name in "ab":
-        create_model(config, tmp_path / name, Monitor())
+        create(config, Trust.NO, tmp_path / name, Monitor())
     torch.testing.assert_close(
         *(load_file(tmp_path / name / "model.safetensors") for name in "ab"), rtol=0, atol=0
     )

@@ -8,12 +8,13 @@ import pytest
 from tokenizers import SentencePieceBPETokenizer, Tokenizer, decoders, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from studio import models
 from studio.data.examples import Conversation, Document, Pair
+from studio.engine.model.loader import load_tokenizer
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.tokenizer import complete, load_tokenizer
+from studio.engine.text.tokenizer import complete
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.models.lookup import resolve
 from tests import tiny
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
@@ -235,7 +236,7 @@ def test_text_is_cut_into_full_windows_with_one_bos_and_one_eos():
 def test_a_model_without_a_template_gets_one_that_is_saved(tmp_path):
     tiny.model().save_pretrained(tmp_path / "base")
     tiny.tokenizer(chat_template=None).save_pretrained(tmp_path / "base")
-    load_tokenizer(models.resolve(str(tmp_path / "base"), Monitor())).save_pretrained(tmp_path / "saved")
+    load_tokenizer(resolve(str(tmp_path / "base"), Monitor())).save_pretrained(tmp_path / "saved")
     encoder = Encoder(AutoTokenizer.from_pretrained(tmp_path / "saved"), 512)
     ((tokens,),) = encoder.encode(Conversation(chat("Q", "A", "R", "B")))
     assert (
@@ -249,7 +250,7 @@ def test_a_bare_tokenizer_file_takes_the_models_template_and_drops_its_truncatio
     backend.add_tokens(["whetstone"])
     backend.enable_truncation(4)
     backend.save(str(tmp_path / "mine.json"))
-    source = models.resolve(str(tiny_model), Monitor())
+    source = resolve(str(tiny_model), Monitor())
     encoder = Encoder(load_tokenizer(source, str(tmp_path / "mine.json")), 512)
     ((tokens,),) = encoder.encode(Conversation(chat("A longer prompt", "whetstone")))
     assert encoder.tokenizer.convert_ids_to_tokens(tokens.ids[tokens.trained].tolist()) == [

@@ -14,7 +14,7 @@ from studio.data import read_examples
 from studio.errors import StudioError
 from studio.events import Monitor, Text
 from studio.jobs import feedback
-from studio.jobs.lineage import base_of
+from studio.models.lineage import base_of
 from tests import tiny
 
 GREEDY = SamplingConfig(temperature=0, max_tokens=12)
@@ -50,7 +50,7 @@ def test_two_sources_share_their_base_and_answer_as_each_does_alone(sides, tiny_
     expected = [stock_answer(tiny_model, adapter, messages) for adapter in chosen]
     assert len(set(expected)) == len(set(sides))
     with jobs.Chat(ChatConfig(sources=[str(one or tiny_model) for one in chosen], device="cpu")) as chat:
-        assert chat._lineup.models[0] is chat._lineup.models[1]
+        assert chat._pool.loaded[0] is chat._pool.loaded[1]
         chat.reply(messages[:1], GREEDY)  # Switching back and forth must leave nothing behind.
         assert [answer.text for answer in chat.reply(messages, GREEDY, Monitor(events.append))] == expected
     for side in (0, 1):

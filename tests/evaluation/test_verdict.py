@@ -12,8 +12,9 @@ from studio.config import RunConfig
 from studio.engine.evaluate import measure
 from studio.errors import StudioError
 from studio.events import Evaluation, Monitor, Progress, Samples, Step
-from studio.jobs.evaluation import judge
-from studio.jobs.lineage import base_of, short_name
+from studio.jobs.evaluation import give_verdict
+from studio.models.lineage import base_of, short_name
+from studio.models.trust import Trust
 from studio.results.evaluation import Verdict
 from studio.runs.folder import RunFolder
 from tests import tiny
@@ -114,6 +115,10 @@ def test_without_held_out_examples_nothing_is_claimed(leaky, run_config, tmp_pat
     assert len(verdict.samples) == 4
 
 
+def judge(run_dir):
+    return give_verdict(RunFolder(run_dir), Trust.NO, Monitor(), thorough=False)
+
+
 def test_out_of_time_both_models_are_scored_on_the_same_few_examples(run_config, tmp_path, monkeypatch):
     data = {"data.path": labelled(tmp_path / "many.jsonl", ["red"] * 400), "data.validation_split": 0.5}
     result = jobs.train(run_config(data | {"training.max_steps": 1, "evaluation.verdict_seconds": 1}))
@@ -138,9 +143,7 @@ def test_skipping_the_verdict_leaves_a_finished_run_that_can_be_judged_later(run
     assert (verdict.headline, Verdict.load(result.run_dir)) == ("Too little data to tell", verdict)
 
     tiny.write_jsonl(tmp_path / "questions.jsonl", tiny.questions(30))
-    with pytest.raises(StudioError, match="data has changed"):
-        judge(result.run_dir)
-    assert Verdict.load(result.run_dir) == verdict
+    assert judge(result.run_dir) == verdict
 
 
 def test_samples_come_at_each_evaluation_and_change_no_loss(run_config, tmp_path):

@@ -12,27 +12,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from studio import jobs
 from studio.cli.main import main
 from studio.config.export import ExportConfig
-from studio.engine.export.check import judge
+from studio.engine.export.grading import Findings, grade
 from studio.engine.gguf import vocabulary, writer
 from studio.engine.gguf.tensor_map import TensorMap
-from studio.engine.model.loader import load_model
 from studio.errors import Cancelled, StudioError
 from studio.events import Log, Monitor, Progress
 from studio.jobs.exporting import export_options
-from studio.models import resolve
 from studio.models.families import gguf_obstacle
 from tests import tiny
 from tests.export.support import divergence, export, llama_logits, logits, save_adapter, save_model, tensors
-
-CPU = torch.device("cpu")
+from tests.loading import loaded
 
 
 def metadata(folder):
     return json.loads((folder / "export_metadata.json").read_text())
-
-
-def loaded(source, **options):
-    return load_model(resolve(str(source), Monitor()), CPU, torch.float32, Monitor(), **options)
 
 
 @pytest.fixture
@@ -60,7 +53,10 @@ def test_stock_libraries_load_a_runs_exports_and_give_its_logits(run, tiny_model
             "training_epochs": 1,
         }
         assert found.items() >= facts.items() and found["final_loss"] == pytest.approx(steps[-1]["loss"])
-        assert found["check"]["measured_on"] == "held-out examples" and found["check"]["kl_divergence"] < 1e-6
+        assert (
+            found["check"]["measured_on"].startswith("held-out examples")
+            and found["check"]["kl_divergence"] < 1e-6
+        )
         assert str(tmp_path.parent) not in (out / "README.md").read_text()
 
 
@@ -97,14 +93,13 @@ def test_adapter_tensors_that_would_be_dropped_are_refused(tiny_model, tmp_path)
         export(tmp_path / "adapter", tmp_path / "out", "safetensors")
 
 
-def test_a_qlora_run_is_merged_in_floating_point(run_config, tiny_model, tmp_path):
+@pytest.mark.parametrize(("base_bits", "bits"), [("auto", 4), (16, 16)])
+def test_a_qlora_run_is_merged_in_floating_point(base_bits, bits, run_config, tiny_model, tmp_path):
     run = jobs.train(run_config({"tuning.base_bits": 4, "training.learning_rate": 1e-5})).run_dir
-    export(run, tmp_path / "out", "safetensors", check=False)
-    merged, live = (
-        logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out")),
-        logits(loaded(run, merge=False)),
-    )
-    assert (merged - live).abs().max() < 0.05 * (logits(loaded(tiny_model)) - live).abs().max()
+    export(run, tmp_path / "out", "safetensors", check=False, base_bits=base_bits)
+    merged = logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
+    live = logits(loaded(run, bits=bits, merge=False))
+    assert (merged - live).abs().max() < 0.05 * (logits(loaded(tiny_model, bits=bits)) - live).abs().max()
 
 
 def test_a_model_stored_in_4_bits_is_expanded(tiny_model, tmp_path):
@@ -222,7 +217,9 @@ def test_a_faulty_file_fails_its_check_everywhere(fault, words, tiny_model, tmp_
 
 def test_verdicts_follow_the_divergence():
     def verdicts(rounded):
-        return [judge(True, True, kl, 0.9, rounded=rounded)[0] for kl in (0, 0.05, 0.3, 2, float("nan"))]
+        same = {"same_tokens": True, "same_prompt": True, "agreement": 0.9, "effect": None, "tokens": 300}
+        found = [Findings(kl=kl, **same) for kl in (0, 0.05, 0.3, 2, float("nan"))]
+        return [grade(one, rounded=rounded, advice="")[0] for one in found]
 
     assert verdicts(True) == ["passed", "passed", "degraded", "failed", "failed"]
     assert verdicts(False) == ["passed", "failed", "failed", "failed", "failed"]

@@ -26,13 +26,12 @@ from transformers import (
 )
 
 from studio.engine.gguf import reader
-from studio.engine.model.loader import load_model
 from studio.errors import StudioError
 from studio.events import Log, Monitor
-from studio.models import resolve
 from tests import tiny
 from tests.export import support
 from tests.export.support import TEXT, divergence, export, llama_ids, llama_logits, logits, save_model
+from tests.loading import loaded
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -86,9 +85,7 @@ def test_llama_cpp_and_the_reloaded_file_agree_with_torch(name, tmp_path):
     assert ids == AutoTokenizer.from_pretrained(tmp_path / "model").encode(TEXT * 3)
     wanted = logits(model, ids)
     assert (found - wanted).abs().max() < 0.01 * wanted.abs().max()
-    reloaded = load_model(
-        resolve(str(written.path), Monitor()), torch.device("cpu"), torch.float32, Monitor()
-    )
+    reloaded = loaded(written.path)
     assert (logits(reloaded, ids) - wanted).abs().max() < 0.01 * wanted.abs().max()
 
 

@@ -9,7 +9,7 @@ from PySide6.QtCore import Qt
 from studio.cli.main import main
 from studio.errors import StudioError
 from studio.gui.wizard.draft import Draft
-from studio.runs import queue
+from studio.jobs import queue
 from studio.runs.folder import RunFolder
 from tests.stored_runs import store_run
 

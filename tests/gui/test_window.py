@@ -7,7 +7,7 @@ import pytest
 
 from studio import paths
 from studio.config import RunConfig
-from studio.runs import queue
+from studio.jobs import queue
 from studio.runs.catalog import list_runs
 from studio.runs.folder import RunFolder
 from tests import tiny

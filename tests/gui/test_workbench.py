@@ -15,7 +15,7 @@ from studio import __version__, paths
 from studio.config.settings import Settings
 from studio.gui import theme
 from studio.gui.window import Window
-from studio.runs import queue
+from studio.jobs import queue
 from studio.runs.catalog import list_runs
 from studio.runs.folder import RunFolder
 from studio.runs.metrics import Recorder

@@ -3,7 +3,7 @@ import pytest
 from studio.cli.main import main
 from studio.errors import Cancelled, StudioError
 from studio.events import Monitor
-from studio.runs import queue
+from studio.jobs import queue
 from studio.runs.catalog import summarize
 from studio.runs.folder import RunFolder
 

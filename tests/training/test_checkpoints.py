@@ -10,7 +10,8 @@ from studio import files, jobs
 from studio.engine.train.objectives.sft import Sft
 from studio.errors import StudioError
 from studio.events import Log, Monitor, Paused, Step
-from studio.runs.folder import RunFolder, known_runs
+from studio.runs.folder import RunFolder
+from studio.runs.known import known_runs
 from tests import tiny
 from tests.training.runs import column, poison, rows, stopping_at, train, weights
 

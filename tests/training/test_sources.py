@@ -12,20 +12,19 @@ from huggingface_hub import constants
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from studio.engine.model.loader import load_model
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models import local_models, resolve
+from studio.models.hub import local_models
+from studio.models.lookup import resolve
 from tests import tiny
+from tests.loading import loaded
 from tests.training.runs import column, train
 
 IDS = torch.tensor([[5, 9, 40, 7, 100]])
 
 
 def logits(name):
-    return load_model(resolve(str(name), Monitor()), torch.device("cpu"), torch.float32, Monitor())(
-        IDS
-    ).logits
+    return loaded(name)(IDS).logits
 
 
 def test_sharded_and_single_files_load(tmp_path):
@@ -61,7 +60,7 @@ def test_an_end_of_turn_that_the_base_never_used_is_trained(tied, run_config, tm
     base = tiny.save(tmp_path / "base", eos_token_id=0, tie_word_embeddings=tied)
     run = train(run_config, tmp_path / "run", {"model": str(base), "training.checkpoint_every": 2})
     before = AutoModelForCausalLM.from_pretrained(base).lm_head.weight
-    merged = load_model(resolve(str(run), Monitor()), torch.device("cpu"), torch.float32, Monitor())
+    merged = loaded(run)
     assert (merged.lm_head.weight != before).any(1).nonzero().flatten().tolist() == [2]
     assert 2 in merged.generation_config.eos_token_id
 
@@ -145,12 +144,12 @@ def hub(tiny_model, tmp_path, monkeypatch):
 
 
 def test_a_hub_model_is_fetched_once_and_weights_only_when_wanted(hub, tiny_model):
-    assert resolve("acme/tiny", Monitor(), weights=False).config()["model_type"] == "llama"
+    assert resolve("acme/tiny", Monitor(), weights=False).source.config()["model_type"] == "llama"
     assert "tokenizer.json" in hub and "model.safetensors" not in hub
     assert local_models() == []
     torch.testing.assert_close(logits("acme/tiny"), logits(tiny_model))
     hub.clear()
-    assert resolve("https://huggingface.co/acme/tiny", Monitor()).base == "acme/tiny"
+    assert resolve("https://huggingface.co/acme/tiny", Monitor()).source.name == "acme/tiny"
     assert hub == []
     assert local_models() == [("acme/tiny", (tiny_model / "model.safetensors").stat().st_size)]
 

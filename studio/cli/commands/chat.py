@@ -18,7 +18,7 @@ from studio.config.chat import ChatConfig, SamplingConfig
 from studio.errors import StudioError
 from studio.events import Event, Monitor, Text
 from studio.jobs import feedback
-from studio.jobs.lineage import short_name
+from studio.models.lineage import short_name
 
 if TYPE_CHECKING:
     from studio.jobs.chatting import Chat

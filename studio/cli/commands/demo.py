@@ -10,7 +10,7 @@ import sys
 
 from studio import jobs, paths
 from studio.cli.answers import print_answers
-from studio.cli.console import print_run
+from studio.cli.console import report_run
 from studio.config import RunConfig
 from studio.events import Event, Monitor, Samples, Text
 
@@ -50,8 +50,8 @@ def run(args: argparse.Namespace, monitor: Monitor) -> int:
         ):
             print_answers(prompt, [("Before", before), ("After", after)])
         print()
-    print_run(result)
+    code = report_run(result)
     if result.state == "finished":
         folder = f'"{result.run_dir}"' if sys.platform == "win32" else shlex.quote(str(result.run_dir))
         print(f"Talk to it: whetstone chat {folder}")
-    return 0
+    return code

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from studio import jobs
 from studio.cli.answers import print_verdict
-from studio.config.evaluation import EvaluateConfig
+from studio.config.evaluation import EvaluateConfig, VerdictConfig
 from studio.errors import StudioError
 from studio.events import Monitor, Text
 from studio.results.evaluation import Verdict
@@ -47,13 +47,11 @@ def run(args: argparse.Namespace, monitor: Monitor) -> None:
         if "max_length" in given:
             data["max_length"] = given.pop("max_length")
         verdict = jobs.evaluate(EvaluateConfig.parse({"source": args.source, "data": data, **given}), monitor)
-    elif given:
-        flag = next(iter(given)).replace("_", "-")
+    elif given.keys() - {"trust_remote_code"}:
+        flag = next(name for name in given if name != "trust_remote_code").replace("_", "-")
         raise StudioError(f"--{flag} needs --data.", "A run's own verdict uses the run's settings.")
     else:
-        from studio.jobs.evaluation import judge
-
-        verdict = judge(args.source, monitor, thorough=True)
+        verdict = jobs.judge(VerdictConfig.parse({"run_dir": args.source, **given}), monitor)
     monitor.emit(Text(""))  # clears the progress line
     if args.json:
         print(_as_json(verdict))

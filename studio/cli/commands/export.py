@@ -29,6 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--quant", dest="quants", action="append", metavar="TYPE", help=f"{', '.join(QUANTS)}; one or several"
     )
     add("--precision", type=str.lower, metavar="auto|fp32|bf16|fp16", help=explained("precision"))
+    add("--base-bits", type=int, choices=(16,), help=explained("base_bits"))
     add("--data", metavar="FILE", help=explained("data"))
     add("--calibration-tokens", metavar="N", help=explained("calibration_tokens"))
     add("--device", help=explained("device"))
@@ -56,6 +57,10 @@ def run(args: Namespace, monitor: Monitor) -> int:
             raise StudioError(
                 f"{flag} applies only to --format {needed}.", "Leave it out, or change the format."
             )
+    if args.base_bits and config.format.endswith("adapter"):
+        raise StudioError(
+            "--base-bits applies only to a merged model.", "Leave it out, or change the format."
+        )
     if args.ollama:
         publishing.prepare_ollama(args.ollama, args.overwrite, monitor)
     if args.upload:
@@ -87,8 +92,7 @@ def _print(result: ExportResult) -> None:
             if check.verdict == "skipped"
             else f"  {check.verdict.capitalize()}. {check.summary}"
         )
-        if None not in (check.kl_divergence, check.perplexity, check.trained_perplexity):
+        if check.kl_divergence is not None and check.perplexity is not None:
             print(
-                f"  KL divergence {check.kl_divergence:.5f}, perplexity {check.perplexity:.3f} against "
-                f"{check.trained_perplexity:.3f}, on {check.tokens:,} tokens of {check.measured_on}."
+                f"  KL divergence {check.kl_divergence:.5f}, perplexity {check.perplexity:.3f}. {check.basis}"
             )

@@ -6,19 +6,19 @@ from dataclasses import asdict
 from datetime import timedelta
 
 from studio import jobs
-from studio.config import RunConfig
+from studio.cli import run_file
 from studio.data.rows import counted
 from studio.events import Monitor
 from studio.files import format_bytes
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run_file", metavar="RUN.toml")
+    run_file.add_arguments(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(args: Namespace, monitor: Monitor) -> None:
-    config = RunConfig.load(args.run_file)
+    config = run_file.load(args)
     plan = jobs.plan(config, monitor)
     if args.json:
         print(json.dumps(asdict(plan), indent=2))

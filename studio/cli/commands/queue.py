@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from studio import jobs
+from studio.cli import BAD_INPUT, INTERRUPTED, run_file
 from studio.errors import StudioError
 from studio.events import Event, Monitor
 
@@ -10,7 +11,7 @@ from studio.events import Event, Monitor
 def add_arguments(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
     add = actions.add_parser("add", help="queue a run file")
-    add.add_argument("run_file", metavar="RUN.toml")
+    run_file.add_arguments(add)
     add.add_argument(
         "--sweep",
         action="append",
@@ -24,8 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, monitor: Monitor) -> int:
-    from studio.config import RunConfig
-    from studio.runs import queue
+    from studio.jobs import queue
 
     known = [item.id for item in queue.items()]
     if unknown := [name for name in getattr(args, "ids", []) if name not in known]:
@@ -34,9 +34,7 @@ def run(args: Namespace, monitor: Monitor) -> int:
     match args.action:
         case "add":
             given = (text.partition("=") for text in args.sweep)
-            queue.add(
-                RunConfig.load(args.run_file), {key.strip(): queue.split(text) for key, _, text in given}
-            )
+            queue.add(run_file.load(args), {key.strip(): queue.split(text) for key, _, text in given})
         case "remove":
             queue.remove(*args.ids)
         case "first":
@@ -50,14 +48,18 @@ def run(args: Namespace, monitor: Monitor) -> int:
         print(
             f"{standing.item.id}  {standing.state:12}{standing.item.name}{loss}{rank}  {standing.error}".rstrip()
         )
+    if queue.has_unranked_sweep(standings):
+        print("A sweep is not ranked when its runs' validation losses measure different things.")
     if not standings:
         print("The queue is empty.")
-    return 2 if failures else 0
+    if monitor.cancelled:
+        return INTERRUPTED
+    return BAD_INPUT if failures else 0
 
 
 def _work(monitor: Monitor) -> int:
     """Goes on past a run that fails, and counts those that do."""
-    from studio.runs import queue
+    from studio.jobs import queue
 
     failures = 0
     taken: list[queue.QueuedRun] = []

@@ -1,17 +1,16 @@
-"""Train as a run file describes. Ctrl-C saves a checkpoint and stops."""
+"""Train as a run file describes. Ctrl-C saves a checkpoint and stops, with exit code 130."""
 
 from argparse import ArgumentParser, Namespace
 
 from studio import jobs
-from studio.cli.console import print_run
-from studio.config import RunConfig
+from studio.cli import run_file
+from studio.cli.console import report_run
 from studio.events import Monitor
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("run_file", metavar="RUN.toml")
+    run_file.add_arguments(parser)
 
 
-def run(args: Namespace, monitor: Monitor) -> None:
-    config = RunConfig.load(args.run_file)
-    print_run(jobs.train(config, monitor))
+def run(args: Namespace, monitor: Monitor) -> int:
+    return report_run(jobs.train(run_file.load(args), monitor))

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from studio.engine.model.loader import blocks
+from studio.engine.model.layers import blocks
 from studio.events import Monitor
 
 
 class Calibration:
     """`hidden` holds each sequence's input to the next block."""
 
-    def __init__(self, model: Any, sequences: Sequence[Tensor], monitor: Monitor) -> None:
+    def __init__(self, model: PreTrainedModel, sequences: Sequence[Tensor], monitor: Monitor) -> None:
         self._blocks, self._monitor = blocks(model), monitor
         self.hidden: list[Tensor] = []
         # Masks and rotary tables can differ from block to block, so each block's arguments are recorded.

@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,36 +16,42 @@ from studio.engine import hardware
 from studio.engine.compress import merging
 from studio.engine.compress.weights import Weights, write_shards
 from studio.engine.model import sidecars
+from studio.engine.model.loader import load_tokenizer
 from studio.engine.text.same_tokens import require_same_tokens
-from studio.engine.text.tokenizer import load_tokenizer
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models import Source
+from studio.models.trained import TrainedModel
 from studio.results.compress import MergeResult
 
 _SAME_BASE = "Only models that were tuned from the same base can be merged."
 
 
-def merge_sources(
-    config: MergeConfig, sources: Sequence[Source], base: Source | None, folder: Path, monitor: Monitor
+def merge_models(
+    config: MergeConfig,
+    sources: Sequence[TrainedModel],
+    base: TrainedModel | None,
+    folder: Path,
+    monitor: Monitor,
 ) -> MergeResult:
     """Writes the merged model into `folder`."""
-    trust = config.trust_remote_code
     with TemporaryDirectory(dir=folder) as scratch:
         everyone = []
         for number, source in enumerate([*sources, base] if base else sources):
             monitor.progress(f"Reading {source.name}")
-            everyone.append(Weights(source, Path(scratch, str(number)), monitor, trust_remote_code=trust))
-        first, models = everyone[0], everyone[: len(sources)]
-        tokenizer = load_tokenizer(first.source, trust_remote_code=trust)
+            everyone.append(Weights(source, Path(scratch, str(number)), monitor))
+        first = everyone[0]
+        models = everyone[: len(sources)]
+        tokenizer = load_tokenizer(first.model)
         for other in everyone[1:]:
             _require_same_shapes(first, other)
         for source in sources[1:]:
-            theirs = load_tokenizer(source, trust_remote_code=trust)
-            require_same_tokens((first.source.name, tokenizer), (source.name, theirs), _SAME_BASE, "sources")
+            theirs = load_tokenizer(source)
+            require_same_tokens((first.model.name, tokenizer), (source.name, theirs), _SAME_BASE, "sources")
 
         dtypes = set().union(*(model.dtypes for model in models))
-        dtype = hardware.DTYPES.get(config.precision) or (dtypes.pop() if len(dtypes) == 1 else torch.float32)
+        dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        if config.precision != "auto":
+            dtype = hardware.DTYPES[config.precision]
         keys = {name: key for key, name in sorted(first.names.items())}
         sizes = {name: math.prod(first.shapes[key]) * dtype.itemsize for name, key in keys.items()}
         files.require_space(folder, sum(sizes.values()), "The merged model")
@@ -61,11 +68,12 @@ def merge_sources(
     first.config.dtype = dtype
     first.config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    for place in (first.source.model_dir, first.source.folder):  # An adapter's own has its stop tokens.
+    for place in (first.model.source.folder, first.model.folder):  # An adapter's own has its stop tokens.
         if (generation := place / "generation_config.json").is_file():
             shutil.copyfile(generation, folder / generation.name)
     if all(sidecars.is_pruned(source.folder) for source in sources):
         sidecars.write_sparsity(folder)
+    replace(first.model, system_prompt=None).merged_into(hardware.precision_of(dtype)).write(folder)
     parameters = sum(sizes.values()) // dtype.itemsize
     weights = [1 - config.t, config.t] if config.method == "slerp" else config.weights or [1.0] * len(sources)
     shares = tuple(
@@ -85,18 +93,18 @@ def _require_same_shapes(first: Weights, other: Weights) -> None:
     for key in sorted(first.shapes.keys() | other.shapes.keys()):
         has, lacks = (first, other) if key in first.shapes else (other, first)
         if key not in lacks.shapes:
-            cause = f"{has.source.name} has {has.names[key]} of shape {has.shapes[key]}, and {lacks.source.name} lacks it."
+            cause = f"{has.model.name} has {has.names[key]} of shape {has.shapes[key]}, and {lacks.model.name} lacks it."
         elif first.shapes[key] != other.shapes[key]:
             cause = (
-                f"{first.names[key]} has the shape {first.shapes[key]} in {first.source.name}, "
-                f"and {other.shapes[key]} in {other.source.name}."
+                f"{first.names[key]} has the shape {first.shapes[key]} in {first.model.name}, "
+                f"and {other.shapes[key]} in {other.model.name}."
             )
         else:
             continue
         raise StudioError(cause, _SAME_BASE, field="sources")
     if first.config.model_type != other.config.model_type:
         raise StudioError(
-            f"{first.source.name} is a {first.config.model_type} model, and {other.source.name} a "
+            f"{first.model.name} is a {first.config.model_type} model, and {other.model.name} a "
             f"{other.config.model_type} one.",
             _SAME_BASE,
             field="sources",

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from studio import files, paths
 from studio.config import DataConfig
@@ -15,38 +16,29 @@ from studio.data.examples import Document
 from studio.engine import hardware
 from studio.engine.compress import pruning
 from studio.engine.forward.network import Network
-from studio.engine.model import sidecars
-from studio.engine.model.loader import is_quantized, load_config, load_model
-from studio.engine.text.corpus import Corpus, prepare
+from studio.engine.model import loader, sidecars
+from studio.engine.model.layers import require_finite
+from studio.engine.text import kept
+from studio.engine.text.corpus import Examples, prepare
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.tokenizer import load_tokenizer
+from studio.engine.text.run_examples import run_examples
 from studio.engine.text.tokens import EncodedExample
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models import Source
+from studio.models.trained import TrainedModel
 from studio.results.compress import PruneResult
 
+_FEW_TOKENS = 2048
 
-def prune(
-    config: PruneConfig, data: DataConfig | None, source: Source, folder: Path, monitor: Monitor
-) -> PruneResult:
+
+def prune(config: PruneConfig, source: TrainedModel, folder: Path, monitor: Monitor) -> PruneResult:
     """Writes the pruned model into `folder`."""
-    trust = config.trust_remote_code
-    tokenizer = load_tokenizer(source, trust_remote_code=trust)
-    stored = load_config(source, trust_remote_code=trust)
-    context = getattr(stored.get_text_config(), "max_position_embeddings", None) or config.max_length
-    calibration, held_out = _text(config, data, Encoder(tokenizer, min(config.max_length, context)), monitor)
-
-    device = hardware.pick_device(config.device)
-    dtype = hardware.pick_dtype("auto", device)
-    model = load_model(source, device, dtype, monitor, trust_remote_code=trust)
-    if is_quantized(model):
-        raise StudioError(
-            f"{source.name} is stored in 4 or 8 bits.", "Prune its 16-bit original.", field="source"
-        )
-    # An adapter's changes are mostly finer than its base's 16 bits, and would be rounded away.
-    keeps_dtype = stored.dtype and not source.adapter_dir and stored.dtype.itemsize <= dtype.itemsize
-    saved_dtype = stored.dtype if keeps_dtype else dtype
+    encoder = loader.load_encoder(source, config.max_length)
+    data, calibration, held_out = _text(config, source, encoder, monitor)
+    model, saved_dtype = _load(config, source, monitor)
+    dtype = model.dtype
+    for name, weight in model.named_parameters():
+        require_finite(weight, name, source.name, "source")
     parameters = model.num_parameters()
     files.require_space(folder, parameters * saved_dtype.itemsize, "The pruned model")
 
@@ -67,7 +59,8 @@ def prune(
     monitor.progress("Saving")
     _store_as(model, saved_dtype, saved_dtype)
     model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    encoder.tokenizer.save_pretrained(folder)
+    source.merged_into(hardware.precision_of(saved_dtype)).write(folder)
     return PruneResult(
         config=config,
         data=data,
@@ -87,60 +80,90 @@ def prune(
     )
 
 
+def _load(config: PruneConfig, source: TrainedModel, monitor: Monitor) -> tuple[PreTrainedModel, torch.dtype]:
+    """The model to prune, and the dtype to save it in."""
+    if getattr(loader.load_config(source), "quantization_config", None):
+        raise StudioError(
+            f"{source.name} is stored in 4 or 8 bits.", "Prune its 16-bit original.", field="source"
+        )
+    device = hardware.pick_device(config.device)
+    if not (source.adapter or source.precision):
+        dtype = hardware.pick_dtype("auto", device)
+        stored = loader.load_config(source).dtype
+        return loader.load(
+            source, device, dtype, monitor
+        ), stored if stored and stored.itemsize <= dtype.itemsize else dtype
+    # What training changed is mostly finer than 16 bits, and would be rounded away.
+    model = loader.load_merged(source, device, monitor)
+    if config.device == "auto" and not loader.fits_in_fp32(replace(source, bits=16), device):
+        monitor.log("The model is pruned on the CPU, since it has to stay in fp32.")
+        device = hardware.CPU
+    return model.to(device), torch.float32
+
+
 def _text(
-    config: PruneConfig, data: DataConfig | None, encoder: Encoder, monitor: Monitor
-) -> tuple[list[EncodedExample], list[EncodedExample]]:
-    """Items to calibrate on, and others to score on."""
-    if not data and config.method == "magnitude":
-        return [], []
-    if not data:
+    config: PruneConfig, source: TrainedModel, encoder: Encoder, monitor: Monitor
+) -> tuple[DataConfig | None, list[EncodedExample], list[EncodedExample]]:
+    """The data's settings, the examples to calibrate on, and others to score on."""
+    wanted = 0 if config.method == "magnitude" else config.calibration_tokens
+    data = config.data_config()
+    if data:
+        examples = kept.choose(prepare(data, encoder, monitor, pairs=False, seed=config.seed), config.seed)
+    elif source.run:  # The model has seen all of its data but for what the run itself held out.
+        run = source.run.config()
+        data = run.data.changed({"split_seed": run.split_seed})
+        examples = run_examples(source, encoder, monitor, training_tokens=wanted)
+    elif wanted:
         monitor.warn(
             "No text was given, so a page of general English is used to calibrate, and perplexity is not "
             "measured. Text like that which the model will see (--data) gives a better model."
         )
-        return encoder.encode(
-            Document(paths.resource("samples", "general.txt").read_text(encoding="utf-8"))
-        ), []
-    prepared = prepare(data, encoder, monitor, pairs=False, seed=config.seed)
-    order = np.random.default_rng(config.seed).permutation(len(prepared.train))
-    calibration = _take(
-        prepared.train, order, 0 if config.method == "magnitude" else config.calibration_tokens
-    )
-    if calibration and (found := sum(len(item[0]) for item in calibration)) < min(
-        2048, config.calibration_tokens
-    ):
+        general = paths.resource("samples", "general.txt").read_text(encoding="utf-8")
+        return None, encoder.encode(Document(general)), []
+    else:
+        return None, [], []
+    order = np.random.default_rng(config.seed).permutation(len(examples.train))
+    calibration = _take(examples.train, order, wanted, encoder)
+    found = sum(len(side) for (side,) in calibration)
+    if found < min(_FEW_TOKENS, wanted):
         monitor.warn(f"The data has only {found:,} tokens to calibrate on. More text gives a better model.")
-    held = prepared.validation
-    return calibration, _take(held, range(len(held)), config.evaluation_tokens) if held else []
+    held = examples.held_out
+    return data, calibration, _take(held, range(len(held)), config.evaluation_tokens, encoder) if held else []
 
 
-def _take(corpus: Corpus, order: Iterable[int], tokens: int) -> list[EncodedExample]:
-    items = []
+def _take(examples: Examples, order: Iterable[int], tokens: int, encoder: Encoder) -> list[EncodedExample]:
+    """About `tokens` tokens, within the encoder's length limit; of a pair, the chosen side."""
+    taken: list[EncodedExample] = []
     for index in order:
         if tokens <= 0:
             break
-        items.append(corpus[index])
-        tokens -= len(items[-1][0])
-    return items
+        side = encoder.fit(examples[index][0])
+        if side.trained.any():
+            taken.append((side,))
+            tokens -= len(side)
+    return taken
 
 
 @torch.no_grad()
 def perplexity(
-    model: Any, items: Sequence[EncodedExample], label: str, monitor: Monitor
+    model: PreTrainedModel, items: Sequence[EncodedExample], label: str, monitor: Monitor
 ) -> tuple[float | None, int]:
     """On the labelled tokens, and how many those are."""
     if not items:
         return None, 0
-    network, total, count = Network(model, model.dtype), 0.0, 0
+    network = Network(model, model.dtype)
+    total = 0.0
+    count = 0
     for done, item in enumerate(items):
         monitor.progress(label, done, len(items), "examples")
         with network.autocast():
             logprobs = network.logprobs(network.collate([item]))
-        total, count = total - logprobs.float().sum().item(), count + len(logprobs)
+        total -= logprobs.float().sum().item()
+        count += len(logprobs)
     return math.exp(min(total / count, 700)), count
 
 
-def _store_as(model: Any, precision: torch.dtype, dtype: torch.dtype) -> None:
+def _store_as(model: PreTrainedModel, precision: torch.dtype, dtype: torch.dtype) -> None:
     """`model.to` would also round the rotary frequencies."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(precision).to(dtype)

@@ -1,22 +1,26 @@
 """Pruning a loaded model in place: zeros in its blocks' linear layers, or whole blocks dropped."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from studio.engine.compress import masks
 from studio.engine.compress.calibration import Calibration
-from studio.engine.model.layers import linears, matrix
-from studio.engine.model.loader import blocks
+from studio.engine.model.layers import blocks, linears, matrix
 from studio.errors import StudioError
 from studio.events import Monitor
 
 
 @torch.no_grad()
 def prune_weights(
-    model: Any, method: str, share: float, pattern: masks.Pattern, text: Sequence[Tensor], monitor: Monitor
+    model: PreTrainedModel,
+    method: str,
+    share: float,
+    pattern: masks.Pattern,
+    text: Sequence[Tensor],
+    monitor: Monitor,
 ) -> None:
     stack = blocks(model)
     for name, layer in linears(stack, "Block "):
@@ -47,7 +51,7 @@ def prune_weights(
 
 @torch.no_grad()
 def prune_depth(
-    model: Any, share: float, text: Sequence[Tensor], monitor: Monitor
+    model: PreTrainedModel, share: float, text: Sequence[Tensor], monitor: Monitor
 ) -> tuple[list[float], list[int]]:
     """Drops the blocks that change the hidden state least (Men et al. 2024). Returns changes and dropped."""
     stack, config = blocks(model), model.config.get_text_config()
@@ -115,7 +119,7 @@ def _renumber(block: nn.Module, index: int) -> None:
             vars(module)["layer_idx"] = index
 
 
-def sparsity_map(model: Any) -> tuple[tuple[str, ...], tuple[tuple[float, ...], ...]]:
+def sparsity_map(model: PreTrainedModel) -> tuple[tuple[str, ...], tuple[tuple[float, ...], ...]]:
     """The kinds of linear layer, and each one's share of zeros in each block."""
     shares = [
         {

@@ -1,37 +1,32 @@
 """Reads a source one tensor at a time, with its adapter's full change added, and writes tensors in shards."""
 
-import copy
 import math
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from peft.utils.other import get_pattern_key
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from studio import files
-from studio.engine.model.constraints import constrained
-from studio.engine.model.loader import explained, load_config, load_model
+from studio.engine import compat, hardware
+from studio.engine.model import loader
+from studio.engine.model.layers import require_finite
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models import Source
+from studio.models.families import common_name
+from studio.models.source import Adapter
+from studio.models.trained import TrainedModel
 
 SHARD_BYTES = 2**29
 _FLOATS = {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")  # only older files have them
 _LORA = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|lora_magnitude_vector)(?:\.weight)?")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # Other starts also alter the base.
-
-
-def _key(name: str) -> str:
-    """GPT-2's own files leave out the prefix that transformers writes."""
-    return name.removeprefix("transformer.")
 
 
 def _index(paths: Iterable[Path]) -> dict[str, tuple[Path, tuple[int, ...], str]]:
@@ -57,61 +52,56 @@ def _read(path: Path, name: str) -> Tensor:
 class Weights:
     """A source's tensors, by names that are the same for all copies of a model."""
 
-    def __init__(self, source: Source, scratch: Path, monitor: Monitor, *, trust_remote_code: bool) -> None:
-        self.source = source
-        self.config = load_config(source, trust_remote_code=trust_remote_code)
+    def __init__(self, model: TrainedModel, scratch: Path, monitor: Monitor) -> None:
+        self.model = model
+        self.config = loader.load_config(model)
         if getattr(self.config, "quantization_config", None):
             raise StudioError(
-                f"{source.name} is stored quantized.", "Merge its 16-bit original.", field="sources"
+                f"{model.name} is stored quantized.", "Merge its 16-bit original.", field="sources"
             )
-        self._adapter: dict[str, Any] = {}
         self._parts: dict[str, dict[str, str]] = {}  # weight -> {"lora_A": its name in the adapter, ...}
         self._modules: dict[str, str] = {}
-        if not source.gguf_file:
-            self._use(source.weight_files())
-        if (
-            source.gguf_file
-            or constrained(source.folder)
-            or (source.adapter_dir and not self._use_adapter(trust_remote_code))
-        ):
-            monitor.log(f"{source.name} cannot be read in parts, so it is loaded whole and copied first.")
-            model = load_model(
-                source, torch.device("cpu"), torch.float32, monitor, trust_remote_code=trust_remote_code
-            )
-            files.require_space(scratch, 4 * model.num_parameters(), f"A copy of {source.name}")
-            model.save_pretrained(scratch)
-            self.config, self._parts = model.config, {}
+        in_parts = not model.source.gguf_file and model.constraints.baked
+        if in_parts:
+            self._use(model.source.weight_files())
+            in_parts = not model.adapter or self._use_adapter(model.adapter)
+        if not in_parts:
+            monitor.log(f"{model.name} cannot be read in parts, so it is loaded whole and copied first.")
+            # Like any adapter here, one from QLoRA takes part as its change to the original base.
+            whole = loader.load_merged(replace(model, bits=16), hardware.CPU, monitor)
+            files.require_space(scratch, 4 * whole.num_parameters(), f"A copy of {model.name}")
+            whole.save_pretrained(scratch)
+            self.config = whole.config
+            self._parts = {}
             self._use(scratch.glob("model*.safetensors"))
 
     def _use(self, paths: Iterable[Path]) -> None:
         index = {name: entry for name, entry in _index(paths).items() if not _BUFFER.search(name)}
         if getattr(self.config, "tie_word_embeddings", False):
             index.pop("lm_head.weight", None)
-        self.names = {_key(name): name for name in index}
-        self.shapes = {_key(name): shape for name, (_, shape, _) in index.items()}
-        self._files = {_key(name): path for name, (path, _, _) in index.items()}
+        self.names = {common_name(name): name for name in index}
+        self.shapes = {common_name(name): shape for name, (_, shape, _) in index.items()}
+        self._files = {common_name(name): path for name, (path, _, _) in index.items()}
         self.dtypes = {_FLOATS.get(kind, torch.float32) for _, _, kind in index.values()}
 
-    def _use_adapter(self, trust_remote_code: bool) -> bool:
+    def _use_adapter(self, adapter: Adapter) -> bool:
         """Whether it is a LoRA or DoRA on linear layers, which can be added a tensor at a time."""
-        self._adapter = files.read_json(self.source.folder / "adapter_config.json")
         self.dtypes.add(torch.float32)
         # Not from the adapter's fan_in_fan_out, which is false when it was trained on a quantized GPT-2.
-        with explained(self.source), torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(
-                copy.deepcopy(self.config), trust_remote_code=trust_remote_code
-            )
+        empty = loader.load_skeleton(self.model)
         self._transposed = {
-            f"{_key(name)}.weight" for name, one in empty.named_modules() if isinstance(one, Conv1D)
+            f"{common_name(name)}.weight" for name, one in empty.named_modules() if isinstance(one, Conv1D)
         }
-        for name, (_, shape, _) in _index([self.source.folder / "adapter_model.safetensors"]).items():
+        for name, (_, shape, _) in _index([adapter.weights_file]).items():
             match = _LORA.fullmatch(name)
-            if not match or (key := f"{_key(match[1])}.weight") not in self.shapes:
+            key = f"{common_name(match[1])}.weight" if match else ""
+            if not match or key not in self.shapes:
                 return False
             outputs, inputs = self.shapes[key][:: -1 if key in self._transposed else 1]
-            if shape[-1] != inputs if match[2] == "lora_A" else shape[0] != outputs:
+            fits = shape[-1] == inputs if match[2] == "lora_A" else shape[0] == outputs
+            if not fits:
                 raise StudioError(
-                    f"The adapter {self.source.name} does not fit its base: {name} has the shape {shape}, "
+                    f"The adapter {self.model.name} does not fit its base: {name} has the shape {shape}, "
                     f"and {self.names[key]} has {self.shapes[key]}.",
                     "Check base_model_name_or_path in its adapter_config.json.",
                     field="sources",
@@ -119,23 +109,26 @@ class Weights:
             self._parts.setdefault(key, {})[match[2]] = name
             self._modules[key] = match[1]
         whole = all({"lora_A", "lora_B"} <= parts.keys() for parts in self._parts.values())
-        return whole and self._adapter.get("init_lora_weights", True) in _PLAIN_STARTS
+        return whole and adapter.config.get("init_lora_weights", True) in _PLAIN_STARTS
 
     def tensor(self, key: str) -> Tensor:
         """In fp32."""
         weight = _read(self._files[key], self.names[key])
-        if key not in self._parts:
-            return weight
-        path = self.source.folder / "adapter_model.safetensors"
-        parts = {part: _read(path, name) for part, name in self._parts[key].items()}
-        alphas, rank = self._adapter.get("alpha_pattern") or {}, len(parts["lora_A"])
-        alpha = alphas.get(get_pattern_key(alphas, self._modules[key]), self._adapter["lora_alpha"])
-        scaling = alpha / (math.sqrt(rank) if self._adapter.get("use_rslora") else rank)
-        rows = weight.T if key in self._transposed else weight
-        rows += parts["lora_B"] @ parts["lora_A"] * scaling
-        if "lora_magnitude_vector" in parts:
-            rows *= (parts["lora_magnitude_vector"] / rows.norm(dim=1))[:, None]
+        if self.model.adapter and key in self._parts:
+            self._add_adapter(self.model.adapter, key, weight.T if key in self._transposed else weight)
+        require_finite(weight, self.names[key], self.model.name, "sources")
         return weight
+
+    def _add_adapter(self, adapter: Adapter, key: str, weight: Tensor) -> None:
+        """W + s·B·A in place, for W [outputs, inputs]. DoRA then gives each row its stored length."""
+        parts = {part: _read(adapter.weights_file, name) for part, name in self._parts[key].items()}
+        rank = len(parts["lora_A"])
+        alphas = adapter.config.get("alpha_pattern") or {}
+        alpha = compat.pattern_value(alphas, self._modules[key], adapter.config["lora_alpha"])
+        scaling = alpha / (math.sqrt(rank) if adapter.config.get("use_rslora") else rank)
+        weight += parts["lora_B"] @ parts["lora_A"] * scaling
+        if "lora_magnitude_vector" in parts:
+            weight *= (parts["lora_magnitude_vector"] / weight.norm(dim=1))[:, None]
 
 
 def write_shards(folder: Path, sizes: dict[str, int], make: Callable[[str], Tensor]) -> None:

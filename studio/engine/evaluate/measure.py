@@ -15,7 +15,7 @@ from studio.engine.evaluate import questions
 from studio.engine.evaluate.questions import Question
 from studio.engine.forward.network import Network
 from studio.engine.generate.answers import generate, greedy
-from studio.engine.text.corpus import Corpus
+from studio.engine.text.corpus import Examples
 from studio.engine.text.tokens import EncodedExample
 from studio.events import Monitor
 from studio.results.evaluation import Answer, Comparison, Scores
@@ -29,19 +29,25 @@ SHOWN = 8
 
 @dataclass(frozen=True)
 class EvalSet:
-    """What to measure: the losses of `corpus[i]` for each i in `order`, and the answers to `asked`."""
+    """What to measure: the losses of `examples[i]` for each i in `order`, and the answers to `asked`."""
 
-    corpus: Corpus
+    examples: Examples
     order: Sequence[int]
     asked: Sequence[Question]
     short_answers: bool
 
-    def finished(self, marks: "Measurements") -> bool:
-        return (len(marks.logprobs), marks.whole_answers) == (len(self.order), len(self.asked))
+    def finished(self, measured: "Measurements") -> bool:
+        return (len(measured.logprobs), measured.whole_answers) == (len(self.order), len(self.asked))
 
-    def as_far_as(self, marks: "Measurements") -> "EvalSet":
+    def highest_token(self) -> int:
+        losses = (side.ids.max() for index in self.order for side in self.examples[index])
+        return int(max([*losses, *(max(question.ids) for question in self.asked)], default=0))
+
+    def as_far_as(self, measured: "Measurements") -> "EvalSet":
         """The part that another model got through in its time."""
-        return replace(self, order=self.order[: len(marks.logprobs)], asked=self.asked[: len(marks.answers)])
+        return replace(
+            self, order=self.order[: len(measured.logprobs)], asked=self.asked[: len(measured.answers)]
+        )
 
 
 @dataclass
@@ -55,37 +61,38 @@ class Measurements:
     general_loss: float = math.nan
 
 
-def eval_set(corpus: Corpus, *, limit: int | None = None, answers: int | None = None) -> EvalSet:
+def eval_set(examples: Examples, *, limit: int | None = None, answers: int | None = None) -> EvalSet:
     # Shuffled, since a limit on time or number must not pick one end of a sorted file.
-    order = np.random.default_rng(0).permutation(len(corpus))[:limit].tolist()
-    found = filter(None, (questions.from_example(corpus, index) for index in order))
+    order = np.random.default_rng(0).permutation(len(examples))[:limit].tolist()
+    found = filter(None, (questions.from_example(examples, index) for index in order))
     asked = list(islice(found, max(answers or 0, SHORT_ANSWERS)))
     brief = sum(len(q.expected.split()) <= 5 and len(q.expected) <= 64 for q in asked)
-    short = corpus.dataset.kind != "text" and brief >= 0.9 * len(asked)
+    short = examples.kind != "text" and brief >= 0.9 * len(asked)
     if answers is None:
         answers = SHORT_ANSWERS if short else LONG_ANSWERS
-    return EvalSet(corpus, order, asked[:answers], short)
+    return EvalSet(examples, order, asked[:answers], short)
 
 
 def measure(
-    exam: EvalSet, network: Network, monitor: Monitor, name: str, loss_s: float, answers_s: float
+    eval_set: EvalSet, network: Network, monitor: Monitor, name: str, loss_s: float, answers_s: float
 ) -> Measurements:
     """Spends about `loss_s` seconds at most on losses, and what is left of them and `answers_s` on answers."""
-    marks, deadline = Measurements(), time.monotonic() + loss_s
-    monitor.progress(f"Measuring {name}", 0, len(exam.order), "examples")
-    general = [item for text in _general_text() for item in exam.corpus.encoder.encode(Document(text))]
+    measured = Measurements()
+    deadline = time.monotonic() + loss_s
+    monitor.progress(f"Measuring {name}", 0, len(eval_set.order), "examples")
+    general = [item for text in _general_text() for item in eval_set.examples.encoder.encode(Document(text))]
     logprobs, counts = _logprobs(network, general)
-    marks.general_loss = -sum(row[0] for row in logprobs) / sum(row[0] for row in counts)
-    for group in _groups([int(exam.corpus.lengths[index]) for index in exam.order]):
-        logprobs, counts = _logprobs(network, [exam.corpus[index] for index in exam.order[group]])
-        marks.logprobs += logprobs
-        marks.counts += counts
-        monitor.progress(f"Measuring {name}", group.stop, len(exam.order), "examples")
+    measured.general_loss = -sum(row[0] for row in logprobs) / sum(row[0] for row in counts)
+    for group in _groups([int(eval_set.examples.lengths[index]) for index in eval_set.order]):
+        logprobs, counts = _logprobs(network, [eval_set.examples[index] for index in eval_set.order[group]])
+        measured.logprobs += logprobs
+        measured.counts += counts
+        monitor.progress(f"Measuring {name}", group.stop, len(eval_set.order), "examples")
         if time.monotonic() > deadline:
             break
     start = max(time.monotonic(), deadline if math.isfinite(deadline) else -math.inf)
-    _answer(exam, network, marks, monitor, f"Asking {name}", start + answers_s)
-    return marks
+    _answer(eval_set, network, measured, monitor, f"Asking {name}", start + answers_s)
+    return measured
 
 
 def _general_text() -> list[str]:
@@ -107,65 +114,64 @@ def _logprobs(network: Network, items: Sequence[EncodedExample]) -> tuple[list[l
     batch = network.collate(items)
     with network.autocast():
         values = network.logprobs(batch)
-    owners, sequences = batch.owners.cpu(), sum(map(len, items))
+    owners = batch.owners.cpu()
+    sequences = sum(map(len, items))
     sums = torch.bincount(owners, values.cpu().double(), minlength=sequences)
     counts = torch.bincount(owners, minlength=sequences)
     return sums.view(len(items), -1).tolist(), counts.view(len(items), -1).tolist()
 
 
 def _answer(
-    exam: EvalSet, network: Network, marks: Measurements, monitor: Monitor, label: str, deadline: float
+    eval_set: EvalSet, network: Network, measured: Measurements, monitor: Monitor, label: str, deadline: float
 ) -> None:
-    if not exam.asked:
+    if not eval_set.asked:
         return
-    width = max(len(question.ids) for question in exam.asked)
+    width = max(len(question.ids) for question in eval_set.asked)
     size = max(1, min(ANSWER_BATCH, ANSWER_BATCH_TOKENS // width))
-    for start in range(0, len(exam.asked), size):
-        monitor.progress(label, start, len(exam.asked), "answers")
-        group = exam.asked[start : start + size]
+    for start in range(0, len(eval_set.asked), size):
+        monitor.progress(label, start, len(eval_set.asked), "answers")
+        group = eval_set.asked[start : start + size]
         limit = min(LONGEST_ANSWER, 2 * max(question.expected_tokens for question in group) + 8)
         with network.autocast():
             prompts = [question.ids for question in group]
             answers = generate(
-                network.model, exam.corpus.encoder, prompts, greedy(limit), monitor, deadline=deadline
+                network.model, eval_set.examples.encoder, prompts, greedy(limit), monitor, deadline=deadline
             )
         monitor.check()
-        marks.answers += answers
+        measured.answers += answers
         # Counting only those that had finished would favour short answers.
         if any(answer.ending == "cut" for answer in answers):
             return
-        marks.whole_answers = len(marks.answers)
+        measured.whole_answers = len(measured.answers)
         if time.monotonic() > deadline:
             return
 
 
-def scores(exam: EvalSet, marks: Measurements, other: Measurements | None = None) -> Scores:
+def scores(eval_set: EvalSet, measured: Measurements, other: Measurements | None = None) -> Scores:
     """On the examples that `other` got through too."""
-    other = other or marks
-    count, answered = (
-        min(len(marks.logprobs), len(other.logprobs)),
-        min(marks.whole_answers, other.whole_answers),
-    )
+    other = other or measured
+    count = min(len(measured.logprobs), len(other.logprobs))
+    answered = min(measured.whole_answers, other.whole_answers)
     # Without examples the answers are only for show; text has no end to reach, nor one right answer.
-    if not count or exam.corpus.dataset.kind == "text":
+    if not count or eval_set.examples.kind == "text":
         answered = 0
     loss = preference = exact = stops = None
-    tokens = sum(row[0] for row in marks.counts[:count])
+    tokens = sum(row[0] for row in measured.counts[:count])
     if count:
-        logprobs, counts = np.array(marks.logprobs[:count]), np.array(marks.counts[:count])
+        logprobs, counts = np.array(measured.logprobs[:count]), np.array(measured.counts[:count])
         loss = float(-logprobs[:, 0].sum() / tokens)
         if logprobs.shape[1] == 2:
             means = logprobs / counts  # Sums would prefer whichever answer is shorter.
             preference = float((means[:, 0] > means[:, 1]).mean())
     if answered:
-        given = list(zip(exam.asked, marks.answers[:answered], strict=False))
+        given = list(zip(eval_set.asked, measured.answers[:answered], strict=False))
         stops = sum(answer.ending == "stop" for _, answer in given) / answered
-        if exam.short_answers:
+        if eval_set.short_answers:
             exact = (
                 sum(a.ending == "stop" and _plain(a.text) == _plain(q.expected) for q, a in given) / answered
             )
     perplexity = None if loss is None else math.exp(min(loss, 700))
-    return Scores(loss, perplexity, exact, preference, stops, marks.general_loss, count, tokens, answered)
+    return Scores(loss, perplexity, exact, preference, stops, measured.general_loss, count, tokens, answered)
 
 
 def _plain(text: str) -> str:
@@ -178,7 +184,9 @@ def gains(base: Measurements, tuned: Measurements) -> np.ndarray:
     return np.array([rise[0] - rise[1:].sum() for rise in rises])
 
 
-def comparisons(exam: EvalSet, marks: Measurements, base: Measurements | None) -> tuple[Comparison, ...]:
+def comparisons(
+    eval_set: EvalSet, measured: Measurements, base: Measurements | None
+) -> tuple[Comparison, ...]:
     before = [answer.shown for answer in base.answers] if base else [None] * SHOWN
-    rows = zip(exam.asked[:SHOWN], marks.answers, before, strict=False)
+    rows = zip(eval_set.asked[:SHOWN], measured.answers, before, strict=False)
     return tuple(Comparison(q.prompt, q.expected, answer.shown, earlier) for q, answer, earlier in rows)

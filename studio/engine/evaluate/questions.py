@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from studio.data.examples import Conversation, Document, is_answer
-from studio.engine.text.corpus import Corpus
+from studio.engine.text.corpus import Examples
 from studio.engine.text.encoder import Encoder
 
 OPENING_TOKENS = 24  # Plain text is asked about by its opening, which the model continues.
@@ -24,17 +24,17 @@ def from_text(encoder: Encoder, prompt: str, *, is_text: bool) -> Question:
     return Question(ids, prompt)
 
 
-def from_example(corpus: Corpus, index: int) -> Question | None:
+def from_example(examples: Examples, index: int) -> Question | None:
     """Asks for the example's last answer. None if nothing comes before it, or more than the length limit."""
-    example, encoder = corpus.example(index), corpus.encoder
+    example = examples.example(index)
+    encoder = examples.encoder
     if isinstance(example, Document):
-        ids = corpus[index][0].ids.tolist()
+        ids = examples[index][0].ids.tolist()
         cut = min(OPENING_TOKENS, len(ids) // 2)
-        opening, rest = ids[:cut], ids[cut : cut + OPENING_TOKENS]
-        prompt, expected = (
-            encoder.tokenizer.decode(part, skip_special_tokens=True) for part in (opening, rest)
+        rest = ids[cut : cut + OPENING_TOKENS]
+        return (
+            Question(ids[:cut], encoder.decode(ids[:cut]), encoder.decode(rest), len(rest)) if cut else None
         )
-        return Question(opening, prompt, expected, len(rest)) if opening else None
     messages = example.messages if isinstance(example, Conversation) else [*example.prompt, *example.chosen]
     last = max((place for place, message in enumerate(messages) if is_answer(message)), default=0)
     prompt_ids = encoder.prompt_ids(messages[:last], example.tools) if last else []

@@ -1,16 +1,16 @@
 """Measures the inputs of each matrix on the run's own text, one block at a time."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from studio.engine.compress.calibration import Calibration
 from studio.engine.gguf.rounding import HessianFactor
 from studio.engine.gguf.tensor_map import EMBEDDINGS, MappedTensor
-from studio.engine.model.loader import blocks
+from studio.engine.model.layers import blocks
 from studio.engine.model.merged import embedding_in_fp32, in_fp32
 from studio.events import Monitor
 
@@ -25,9 +25,13 @@ class _OnePass(Calibration):
 
 
 def measure(
-    model: Any, entries: list[MappedTensor], rows: list[np.ndarray], device: torch.device, monitor: Monitor
+    model: PreTrainedModel,
+    entries: list[MappedTensor],
+    rows: list[np.ndarray],
+    device: torch.device,
+    monitor: Monitor,
 ) -> Iterator[HessianFactor | None]:
-    """Yields the feedback for each of `entries`, which have the blocks in order and the head after them."""
+    """Yields the Hessian's factor for each of `entries`, which have the blocks in order and the head after them."""
     layers, tokens = blocks(model), sum(map(len, rows))
     for block in layers[1:]:  # Calibration's trial run needs only the form of an output, and undoes this.
         block.forward = layers[0].forward
@@ -38,11 +42,16 @@ def measure(
         matrices = {entry: model.get_submodule(entry.layer) for entry in inside if len(entry.shape) == 2}
         with in_fp32(block, device):
             products = calibration.statistics(index, list(matrices.values()), full=True)
-        latest, hessian = None, None
+        latest = hessian = None
         for entry in inside:
-            if entry in matrices and (product := products.pop(matrices[entry])) is not latest:
-                latest, hessian = product, HessianFactor.of(product, tokens)  # Q, K and V share theirs.
-            yield hessian if entry in matrices else None
+            if entry not in matrices:
+                yield None
+                continue
+            product = products.pop(matrices[entry])
+            if product is not latest:  # Q, K and V share theirs.
+                latest = product
+                hessian = HessianFactor.of(product, tokens)
+            yield hessian
     norm = model.get_submodule(next(entry.layer for entry in entries if entry.role == "output_norm"))
     with in_fp32(norm, device):
         final = torch.zeros((), device=device)

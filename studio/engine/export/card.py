@@ -54,11 +54,22 @@ def model_card(
             "Epochs begun": metadata["training_epochs"],
             "Last training loss": _figure(metadata["final_loss"], ".4f"),
         }
+        if metadata["base_bits"] != 16:
+            facts["Base while training"] = f"{metadata['base_bits']} bits, by bitsandbytes"
+        if not metadata["run_finished"]:
+            facts["Unfinished"] = f"these are the weights of step {metadata['step']}"
         parts += ["## Training", "\n".join(f"- {key}: {value}" for key, value in facts.items())]
-    rows = ["| Type | Size | KL divergence | Same top token | Perplexity | Verdict |", "|---" * 6 + "|"]
+    rows = [
+        "| Type | Size | Training kept | KL divergence | Same top token | Perplexity | Verdict |",
+        "|---" * 7 + "|",
+    ]
     for model in models:
         check = model.check
-        figures = (_figure(check.kl_divergence, ".4f"), _figure(check.top_token_agreement, ".1%"))
+        figures = (
+            _figure(check.effect_kept, ".0%"),
+            _figure(check.kl_divergence, ".4f"),
+            _figure(check.top_token_agreement, ".1%"),
+        )
         cells = (
             model.kind,
             format_bytes(model.size_bytes),
@@ -68,9 +79,5 @@ def model_card(
         )
         rows.append(f"| {' | '.join(cells)} |")
     parts += ["## Check", "\n".join(rows)]
-    if (check := models[0].check).tokens:
-        parts.append(
-            f"The files were reloaded and compared with the trained model on {check.tokens:,} tokens of "
-            f"{check.measured_on}. Its own perplexity there is {_figure(check.trained_perplexity, '.3f')}."
-        )
+    parts += filter(None, [models[0].check.basis])
     return "\n\n".join(parts) + "\n"

@@ -1,128 +1,190 @@
-"""Compares a reloaded export with the trained model, and says in plain words how it came out."""
+"""Compares a reloaded export with the trained model, with the models that it was trained from as controls."""
 
 import math
+import unicodedata
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from studio.engine.export.examples import Examples
-from studio.engine.export.subject import Subject
+from studio.engine import hardware
+from studio.engine.export.context import ExportContext
+from studio.engine.export.effect import TopTokens, TrainingEffect, training_effect
+from studio.engine.export.grading import Findings, grade
+from studio.engine.export.text import ExportText, Passage
 from studio.engine.gguf.vocabulary import PROBE
+from studio.engine.model import embeddings
 from studio.engine.model.merged import running_in_fp32
 from studio.engine.text.template import Template
-from studio.engine.text.tokens import Tokens
-from studio.results.export import Check, CheckVerdict
+from studio.errors import StudioError
+from studio.models.lookup import parent_of
+from studio.models.trained import TrainedModel
+from studio.results.export import Check
 
-# Limits on the mean KL divergence, in nats per token.
-SAME, UNROUNDED_LIMIT, CLOSE, BROKEN = 0.002, 0.02, 0.1, 1.0
 SKIPPED = Check("skipped", "Not checked.")
 _BATCH_TOKENS = 1024
 
 
-class _Prediction(NamedTuple):
-    """A row for each scored position of a batch."""
+@dataclass(frozen=True)
+class _Prediction:
+    """For the n scored positions of a batch."""
 
-    logprobs: Tensor
-    top: Tensor
-    loss: Tensor
+    logprobs: Tensor  # [n, vocabulary]
+    losses: Tensor  # [n]
 
 
 class Reference:
-    """What the trained model predicts on the checked examples. Made before anything is merged."""
+    """What the trained model and its controls predict on the checked text. Made before anything is merged."""
 
-    def __init__(self, subject: Subject, examples: Examples) -> None:
-        self._subject, self._examples = subject, examples
-        # Half precision blurs the divergence by about 1e-7.
-        self._predictions = [
-            one._replace(logprobs=one.logprobs.half())
-            for one in self._predict(subject.model, "Running the trained model")
-        ]
+    def __init__(self, context: ExportContext, text: ExportText) -> None:
+        self._context = context
+        self._text = text
+        self._batches = list(_batches(text.checked))
+        self._top: list[TopTokens] = []
+        self._trained: list[_Prediction] = []
+        coarse = []
+        trained = context.weights(context.model)
+        self._rows = embeddings.count(trained)
+        for prediction in self._predict(trained, "Running the trained model"):
+            self._top.append(TopTokens.of(prediction.logprobs))
+            coarse.append(self._top[-1].coarse(prediction.logprobs))
+            # Half precision blurs the divergence by about 1e-7.
+            self._trained.append(replace(prediction, logprobs=prediction.logprobs.half()))
+        self._coarse = torch.cat(coarse)
+        self._controls = [self._control(model) for model in _controls(context)]
 
-    def compare(self, model: Any, tokenizer: Any, label: str, *, rounded: bool) -> Check:
-        """`rounded` says that the format is meant to lose some precision."""
-        rows = []
-        for own, found in zip(self._predictions, self._predict(model, label), strict=True):
+    def compare(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        label: str,
+        *,
+        rounded: bool,
+        advice: str,
+    ) -> Check:
+        """`rounded` says that the format is meant to lose some precision, and `advice` how to lose less."""
+        divergences, agreements, losses, coarse = [], [], [], []
+        for own, top, found in zip(self._trained, self._top, self._predict(model, label), strict=True):
             wanted = own.logprobs.float().log_softmax(-1)
-            divergence = torch.where(wanted > -math.inf, wanted.exp() * (wanted - found.logprobs), 0).sum(-1)
-            rows.append(torch.stack([divergence, (own.top == found.top).float(), found.loss, own.loss], 1))
-        table = torch.cat(rows).double()
-        means = table.mean(0)
-        kl, agreement, perplexity, trained = (*means[:2].clamp(min=0).tolist(), *means[2:].exp().tolist())
+            terms = torch.where(wanted > -math.inf, wanted.exp() * (wanted - found.logprobs), 0)
+            divergences.append(terms.sum(-1))
+            agreements.append(top.ids[:, 0] == found.logprobs.argmax(-1))
+            losses.append(found.losses)
+            coarse.append(top.coarse(found.logprobs))
         same_tokens, same_prompt = self._compare_text(tokenizer)
-        verdict, summary = judge(same_tokens, same_prompt, kl, agreement, rounded=rounded)
+        effect = self._least_kept(torch.cat(coarse))
+        findings = Findings(
+            same_tokens=same_tokens,
+            same_prompt=same_prompt,
+            kl=float(torch.cat(divergences).double().mean().clamp(min=0)),
+            agreement=float(torch.cat(agreements).double().mean()),
+            effect=effect,
+            tokens=len(self._coarse),
+        )
+        verdict, summary = grade(findings, rounded=rounded, advice=advice)
         return Check(
             verdict,
             summary,
             same_tokens,
             same_prompt,
-            kl_divergence=_finite(kl),
-            top_token_agreement=agreement,
-            perplexity=_finite(perplexity),
-            trained_perplexity=_finite(trained),
-            tokens=len(table),
-            measured_on=self._examples.origin,
+            kl_divergence=_finite(findings.kl),
+            top_token_agreement=findings.agreement,
+            perplexity=self._perplexity(losses),
+            trained_perplexity=self._perplexity([own.losses for own in self._trained]),
+            tokens=findings.tokens,
+            measured_on=self._text.origin,
+            effect_kept=_finite(effect.kept) if effect else None,
+            base_kl_divergence=_finite(effect.base_kl) if effect else None,
+            base_perplexity=self._perplexity(self._controls[0][1]) if self._controls else None,
         )
 
-    def _compare_text(self, reloaded: Any) -> tuple[bool, bool]:
-        own, examples = self._subject.tokenizer, self._examples
-        chats = [*examples.prompts, [{"role": "user", "content": PROBE}]]
-        prompts = list(map(self._subject.encoder.template.prompt, chats))
-        texts = (
-            prompts if examples.prompts else [PROBE, *(own.decode(one.ids[1:]) for one in examples.checked)]
-        )
-        ids = [tokenizer(texts, add_special_tokens=False).input_ids for tokenizer in (own, reloaded)]
-        return ids[0] == ids[1], list(map(Template(reloaded).prompt, chats)) == prompts
+    def _control(self, model: TrainedModel) -> tuple[Tensor, list[Tensor]]:
+        """Its log-probabilities of the trained model's likeliest tokens, and its losses."""
+        self._context.monitor.progress("Loading the base model")
+        loaded = self._context.load(model)
+        if embeddings.count(loaded) != self._rows:
+            embeddings.resize(loaded, self._rows)
+        coarse, losses = [], []
+        for top, prediction in zip(self._top, self._predict(loaded, "Running the base model"), strict=True):
+            coarse.append(top.coarse(prediction.logprobs))
+            losses.append(prediction.losses)
+        del loaded
+        hardware.release_memory()
+        return torch.cat(coarse), losses
 
-    def _predict(self, model: Any, label: str) -> Iterator[_Prediction]:
-        device, batches = self._subject.device, list(_batches(self._examples.checked))
-        for done, batch in enumerate(batches):
-            self._subject.monitor.progress(label, done, len(batches), "batches")
+    def _least_kept(self, coarse: Tensor) -> TrainingEffect | None:
+        effects = [training_effect(self._coarse, control, coarse) for control, _ in self._controls]
+        return min(filter(None, effects), key=lambda effect: effect.kept + effect.margin, default=None)
+
+    def _perplexity(self, losses: list[Tensor]) -> float | None:
+        """On the first kind of text alone, so that training examples cannot flatter it."""
+        first = self._text.checked[0].origin
+        count = sum(passage.scored for passage in self._text.checked if passage.origin == first)
+        return _finite(float(torch.cat(losses)[:count].double().mean().exp()))
+
+    def _compare_text(self, reloaded: PreTrainedTokenizerBase) -> tuple[bool, bool]:
+        encoder, text = self._context.encoder, self._text
+        chats = [*text.prompts, [{"role": "user", "content": PROBE}]]
+        prompts = list(map(encoder.template.prompt, chats))
+        passages = [encoder.tokenizer.decode(passage.tokens.ids[1:]) for passage in text.checked]
+
+        def ids(tokenizer: PreTrainedTokenizerBase, words: str) -> list[int]:
+            return tokenizer(words, add_special_tokens=False).input_ids
+
+        def splits_alike(words: str) -> bool:
+            wanted = ids(encoder.tokenizer, words)
+            # GGUF has no place for a tokenizer's NFC step, so no file could apply it.
+            composed = unicodedata.normalize("NFC", words)
+            return ids(reloaded, composed if ids(encoder.tokenizer, composed) == wanted else words) == wanted
+
+        same_tokens = all(map(splits_alike, prompts if text.prompts else [PROBE, *passages]))
+        return same_tokens, list(map(Template(reloaded).prompt, chats)) == prompts
+
+    def _predict(self, model: PreTrainedModel, label: str) -> Iterator[_Prediction]:
+        device = self._context.device
+        for done, batch in enumerate(self._batches):
+            self._context.monitor.progress(label, done, len(self._batches), "batches")
             # Padding comes after the text, where a causal model cannot see it.
-            ids = pad_sequence([torch.tensor(one.ids).long() for one in batch], batch_first=True)
-            scored = pad_sequence([torch.tensor(one.trained[1:]) for one in batch], batch_first=True).to(
-                device
+            ids = pad_sequence([torch.tensor(one.tokens.ids).long() for one in batch], batch_first=True)
+            scored = pad_sequence([torch.tensor(one.tokens.trained[1:]) for one in batch], batch_first=True)
+            only_scored = model.get_output_embeddings().register_forward_pre_hook(
+                lambda _, args, scored=scored: (args[0][scored.to(device)][None].float(),)
             )
-            with (
-                running_in_fp32(model, device),
-                model.get_output_embeddings().register_forward_pre_hook(
-                    lambda _, args, scored=scored: (args[0][scored][None].float(),)
-                ),
-            ):
+            with running_in_fp32(model, device), only_scored:
                 logits = model(input_ids=ids[:, :-1].to(device), use_cache=False).logits[0]
             logprobs = logits.float().log_softmax(-1).cpu()
-            loss = torch.nn.functional.nll_loss(logprobs, ids[:, 1:][scored.cpu()], reduction="none")
-            yield _Prediction(logprobs, logprobs.argmax(-1), loss)
+            yield _Prediction(
+                logprobs, torch.nn.functional.nll_loss(logprobs, ids[:, 1:][scored], reduction="none")
+            )
+
+
+def _controls(context: ExportContext) -> list[TrainedModel]:
+    """What a file would be if it had lost the training: the base under the adapter, or the run's parent."""
+    model = context.model
+    controls = [model.bare()] if model.adapter else []
+    if model.parent and not (model.base and model.base.fingerprint == model.parent.fingerprint):
+        try:
+            controls += filter(None, [parent_of(model, context.monitor)])
+        except StudioError as error:
+            context.monitor.warn(
+                f"The check cannot compare with the model that this one started from. {error.cause}"
+            )
+    return controls
 
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None  # JSON has no other numbers.
 
 
-def _batches(items: list[Tokens]) -> Iterator[list[Tokens]]:
-    batch: list[Tokens] = []
-    for item in items:
-        if batch and max(map(len, [*batch, item])) * (len(batch) + 1) > _BATCH_TOKENS:
+def _batches(passages: list[Passage]) -> Iterator[list[Passage]]:
+    batch: list[Passage] = []
+    for passage in passages:
+        width = max(len(one.tokens) for one in [*batch, passage])
+        if batch and width * (len(batch) + 1) > _BATCH_TOKENS:
             yield batch
             batch = []
-        batch.append(item)
+        batch.append(passage)
     yield batch
-
-
-def judge(
-    same_tokens: bool, same_prompt: bool, kl: float, agreement: float, *, rounded: bool
-) -> tuple[CheckVerdict, str]:
-    if not same_tokens:
-        return "failed", "Do not use it: it splits text into other tokens than the trained model does."
-    if not same_prompt:
-        return "failed", "Do not use it: its chat template writes another prompt than the trained model's."
-    if not math.isfinite(kl):
-        return "failed", "Do not use it: its predictions are not numbers."
-    agrees = f"the same next token {agreement:.1%} of the time"
-    if kl > (BROKEN if rounded else UNROUNDED_LIMIT):
-        return "failed", f"Do not use it: it does not behave like the trained model ({agrees})."
-    if kl > CLOSE:
-        return "degraded", f"Noticeably worse than the trained model: {agrees}. Try a larger type."
-    return "passed", f"{'Matches' if kl <= SAME else 'Close to'} the trained model: {agrees}."

@@ -3,13 +3,12 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import transformers
 
 from studio.config.chat import SamplingConfig
-from studio.engine.model.loader import unwrapped
+from studio.engine.model.layers import CausalLM, context_length, unwrapped
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -22,13 +21,8 @@ def greedy(max_tokens: int) -> SamplingConfig:
     return SamplingConfig(temperature=0, max_tokens=max_tokens)
 
 
-def context_length(config: Any) -> int:
-    """How many tokens the model can hold. Recurrent models state no limit."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
-
-
 def generate(
-    model: Any,
+    model: CausalLM,
     encoder: Encoder,
     prompts: Sequence[Sequence[int]],
     sampling: SamplingConfig,
@@ -42,12 +36,17 @@ def generate(
     Cancelling, or reaching `deadline` on the monotonic clock, returns the answers as far as they got.
     """
     model = unwrapped(model)
-    width, context = max(map(len, prompts)), context_length(model.config)
+    width = max(map(len, prompts))
+    context = context_length(model.config)
     if width >= context:
         raise StudioError(
             f"The conversation has {width:,} tokens, and this model holds {context:,}.",
             "Shorten it, or start a new one.",
         )
+    highest = int(max(map(max, prompts)))
+    if highest >= len(model.get_input_embeddings().weight):
+        token = encoder.tokenizer.convert_ids_to_tokens(highest)
+        raise StudioError(f"The model has no embedding for the token {token}.", "Leave it out.")
     limit = min(sampling.max_tokens, context - width)
     device = model.get_input_embeddings().weight.device
     ids = torch.tensor([[0] * (width - len(row)) + [*map(int, row)] for row in prompts], device=device)
@@ -76,7 +75,9 @@ def generate(
 
 
 @contextmanager
-def _answering(model: Any, settings: Any) -> Iterator[None]:
+def _answering(
+    model: transformers.PreTrainedModel, settings: transformers.GenerationConfig
+) -> Iterator[None]:
     """Evaluation mode, and none of the sampling defaults that the model was published with."""
     modes = [(module, module.training) for module in model.modules()]
     published, model.generation_config = model.generation_config, settings
@@ -90,7 +91,7 @@ def _answering(model: Any, settings: Any) -> Iterator[None]:
             module.training = training
 
 
-def _processors(sampling: SamplingConfig, device: torch.device) -> Any:
+def _processors(sampling: SamplingConfig, device: torch.device) -> transformers.LogitsProcessorList:
     steps = transformers.LogitsProcessorList()
     if sampling.repetition_penalty != 1:
         steps.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)))
@@ -122,8 +123,10 @@ class GumbelNoise:
 
 def _answer(encoder: Encoder, ids: list[int], limit: int) -> Answer:
     end = next((place for place, token in enumerate(ids) if token in encoder.stop_ids), len(ids))
-    text = encoder.tokenizer.decode(ids[:end], skip_special_tokens=True, clean_up_tokenization_spaces=False)
-    return Answer(text, end, "stop" if end < len(ids) else "length" if end >= limit else "cut")
+    text = encoder.decode(ids[:end])
+    if end < len(ids):
+        return Answer(text, end, "stop")
+    return Answer(text, end, "length" if end >= limit else "cut")
 
 
 class _Stream:

@@ -6,6 +6,7 @@ their class and their parameters' names, so checkpoints stay ordinary ones.
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,20 +14,19 @@ from typing import Any
 import numpy as np
 import torch
 from peft.tuners.lora import LoraLayer
-from peft.utils.integrations import dequantize_module_weight
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from studio import files
 from studio.config import QuantizationConfig
+from studio.engine import compat
 from studio.engine.distributed import whole
 from studio.engine.model import sidecars
 from studio.engine.model.fake_quantizer import FakeQuantizer, straight_through
-from studio.engine.model.layers import linears, matrix, plain
-from studio.engine.model.loader import blocks, is_quantized
+from studio.engine.model.layers import CausalLM, blocks, is_quantized, linears, matrix, plain
 from studio.errors import StudioError
+from studio.models.trained import Constraints, TrainedModel
 
 Rounding = Callable[[Tensor], Tensor]
 GGUF_BLOCK = 32  # rows that are no multiple of this are exported unrounded
@@ -48,7 +48,7 @@ def _rounding(config: QuantizationConfig, inputs: int) -> Rounding | None:
     return None if config.kind == "none" or inputs % GGUF_BLOCK else _gguf_rounding(config.kind)
 
 
-class Constraint:
+class ConstrainedLayer:
     """One layer's mask and rounding."""
 
     def __init__(self, layer: nn.Module, quantization: QuantizationConfig, off: Callable[[], bool]) -> None:
@@ -59,17 +59,23 @@ class Constraint:
         self.rounding = _rounding(quantization, self.shape[1])
 
     @property
-    def layer(self) -> Any:
+    def layer(self) -> LoraLayer | nn.Linear:
         return self._layer()
 
     def base(self) -> Tensor:
         layer = plain(self.layer)
-        weight = dequantize_module_weight(layer)
+        if not layer.weight.is_floating_point():
+            from studio.engine.model.low_bit import dense_weight
+
+            room = torch.empty(layer.out_features, layer.in_features, device=layer.weight.device)
+            return dense_weight(layer, room)
+        weight = layer.weight
         return weight.T if isinstance(layer, Conv1D) else weight
 
     def masked(self) -> Tensor:
-        """The merged weight without its removed entries, in fp32."""
-        layer, weight = self.layer, self.base().float()
+        """W + s·B·A, with DoRA each row rescaled to its magnitude, without the removed entries; in fp32."""
+        layer = self.layer
+        weight = self.base().float()
         if isinstance(layer, LoraLayer):
             name = layer.active_adapters[0]
             with torch.autocast(weight.device.type, enabled=False):
@@ -99,12 +105,13 @@ class Constraint:
         return result
 
     def attach(self) -> None:
-        # PEFT's merge_and_unload calls the second in place of its own merge.
-        vars(self.layer).update(forward=self.forward, unload_and_optionally_merge_module=self._unload)
+        vars(self.layer)["forward"] = self.forward
+        compat.set_merge(self.layer, self._unload)
 
     def detach(self) -> None:
-        if vars(self.layer).pop("unload_and_optionally_merge_module", None):
-            vars(self.layer).pop("forward", None)
+        if isinstance(getattr(vars(self.layer).get("forward"), "__self__", None), ConstrainedLayer):
+            del vars(self.layer)["forward"]
+            compat.set_merge(self.layer, None)
 
     @torch.no_grad()
     def bake(self) -> None:
@@ -119,10 +126,10 @@ class Constraint:
         return plain(self.layer)
 
 
-class Constraints:
+class ConstrainedLayers:
     """Those of all the linear layers in a model's blocks."""
 
-    def __init__(self, model: Any, quantization: QuantizationConfig) -> None:
+    def __init__(self, model: CausalLM, quantization: QuantizationConfig) -> None:
         self.quantization = quantization
         self.own_masks = False  # whether the masks say more than the base's zeros do
         self._model = model
@@ -133,7 +140,7 @@ class Constraints:
         def off() -> bool:  # Under PEFT's disable_adapter, the model is the plain base.
             return bool(adapted and getattr(adapted(), "disable_adapters", False))
 
-        self.layers = {name: Constraint(layer, quantization, off) for name, layer in found.items()}
+        self.layers = {name: ConstrainedLayer(layer, quantization, off) for name, layer in found.items()}
 
     @property
     def masked(self) -> bool:
@@ -171,17 +178,11 @@ class Constraints:
 
     def save(self, folder: Path, *, baked: bool) -> None:
         """`baked` says that the weights in `folder` are already masked and rounded."""
-        zeros = None if baked or not self.masked else "file" if self.own_masks else "base"
-        files.write_json(
-            folder / sidecars.CONSTRAINTS,
-            {
-                "format_version": sidecars.FORMAT_VERSION,
-                "quantization": self.quantization.model_dump(),
-                "zeros": zeros,
-                "baked": baked,
-            },
-        )
-        if zeros == "file":
+        stored = Constraints(self.quantization, baked=baked)
+        if self.masked and not baked:
+            stored = replace(stored, zeros="file" if self.own_masks else "base")
+        stored.write(folder)
+        if stored.zeros == "file":
             packed = {
                 name: np.packbits(one.removed.cpu().numpy())
                 for name, one in self.layers.items()
@@ -202,24 +203,19 @@ class Constraints:
                 one.removed = torch.from_numpy(bits).view(one.shape).to(matrix(one.layer).device, torch.bool)
 
 
-def constrained(folder: Path) -> bool:
-    """Whether the weights in `folder` are right only when `restore` has been applied to them."""
-    return not sidecars.read_constraints(folder).get("baked", True)
-
-
-def restore(model: Any, folder: Path) -> None:
-    """Makes a model that was loaded from `folder` compute, and merge, as it did in training."""
-    if not constrained(folder):
+def restore(loaded: CausalLM, model: TrainedModel) -> None:
+    """Makes `loaded` compute, and merge, as `model` did in training."""
+    stored = model.constraints
+    if stored.baked:
         return
-    stored = sidecars.read_constraints(folder)
-    constraints = Constraints(model, QuantizationConfig.parse(stored.get("quantization", {})))
-    if not constraints.has_adapter:
-        if not is_quantized(model):
-            constraints.bake()
+    layers = ConstrainedLayers(loaded, stored.quantization)
+    if not layers.has_adapter:
+        if not is_quantized(loaded):
+            layers.bake()
         return
-    if stored.get("zeros") == "file":
-        constraints.load_masks(folder)
-    elif stored.get("zeros"):
-        constraints.keep_zeros()
-    constraints.attach()
-    constraints.round_embeddings()
+    if stored.zeros == "file":
+        layers.load_masks(model.folder)
+    elif stored.zeros:
+        layers.keep_zeros()
+    layers.attach()
+    layers.round_embeddings()

@@ -1,11 +1,38 @@
-"""The linear layers inside a model's blocks: all that pruning and quantization touch."""
+"""Finds the parts of a loaded model: its blocks, their linear layers, and the model inside a PEFT one."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeAlias
 
+from peft import PeftModel
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+
+from studio.errors import StudioError
+
+CausalLM: TypeAlias = PreTrainedModel | PeftModel
+
+
+def unwrapped(model: CausalLM) -> PreTrainedModel:
+    """The transformers model inside a PEFT one, with the adapter's layers still in place."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def blocks(model: CausalLM) -> nn.ModuleList:
+    """The model's repeated layers."""
+    count = model.config.get_text_config().num_hidden_layers
+    decoder = unwrapped(model).get_decoder()
+    return next(m for m in decoder.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+
+
+def context_length(config: PreTrainedConfig) -> int:
+    """How many tokens the model can hold. Recurrent models state no limit."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return bool(getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False))
 
 
 def linears(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -17,11 +44,17 @@ def linears(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
             yield from linears(child, f"{prefix}{name}.")
 
 
-def plain(layer: nn.Module) -> Any:
+def plain(layer: nn.Module) -> nn.Linear | Conv1D:
     return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
 
 
 def matrix(layer: nn.Module) -> Tensor:
-    """A view of the stored weight as (outputs, inputs). GPT-2 stores it the other way round."""
+    """A view of the stored weight as [outputs, inputs]. GPT-2 stores it the other way round."""
     base = plain(layer)
     return base.weight.T if isinstance(base, Conv1D) else base.weight
+
+
+def require_finite(tensor: Tensor, name: str, owner: str, field: str) -> None:
+    if not tensor.isfinite().all():
+        remedy = "Use an earlier checkpoint, or train again with a lower learning rate."
+        raise StudioError(f"{name} of {owner} holds values that are not numbers.", remedy, field=field)

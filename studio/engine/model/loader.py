@@ -1,164 +1,262 @@
-"""Loads a source as a transformers model."""
+"""The one loader: from a `TrainedModel` to the model as it was trained."""
 
+import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from peft import PeftModel
+from safetensors import SafetensorError, safe_open
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import logging
 
-from studio.engine import hardware
-from studio.errors import Cancelled, StudioError
+from studio.engine import compat, hardware
+from studio.engine.hardware import CPU, DTYPES
+from studio.engine.model import constraints, embeddings
+from studio.engine.model.layers import CausalLM, blocks, context_length, is_quantized, unwrapped  # noqa: F401
+from studio.engine.text import tokenizer as tokenizers
+from studio.engine.text.encoder import Encoder
+from studio.errors import Cancelled, Damaged, StudioError
 from studio.events import Monitor
-from studio.models import Source
+from studio.models.source import has_tokenizer, tensor_shapes
+from studio.models.trained import TrainedModel
 
 # Progress and warnings travel as events instead.
 logging.set_verbosity_error()
 logging.disable_progress_bar()
 
+_FP32_BYTES = {16: 4.0, 8: 2.0, 4: 1.5}  # for each parameter, by the bits of the base; embeddings stay whole
+_GGUF_PARAMETERS_A_BYTE = 2
+
 
 @contextmanager
-def explained(source: Source) -> Iterator[None]:
+def explained(model: TrainedModel) -> Iterator[None]:
     try:
         yield
     except (StudioError, Cancelled):
         raise
     except Exception as error:  # A bad file surfaces as whatever the code that reads it happens to raise.
         if hardware.is_out_of_memory(error):
-            cause = f"The weights of {source.name} don't fit in the device's memory."
+            cause = f"The weights of {model.name} don't fit in the device's memory."
             remedy = "Use 4 bits for the base model, or a smaller model."
         elif "trust_remote_code" in str(error):
-            cause = f"{source.name} needs to run Python code of its own."
-            remedy = "If you trust its authors, turn on trust_remote_code."
+            cause = f"{model.name} needs to run Python code of its own."
+            remedy = tokenizers.HOW_TO_TRUST
         elif "ignore_mismatched_sizes" in str(error):
-            cause = f"The weights of {source.name} don't have the sizes that its config.json gives."
+            cause = f"The weights of {model.name} don't have the sizes that its config.json gives."
             remedy = "Put the model's own config.json beside them."
         else:
             detail = str(error).partition("\n")[0][:300].rstrip(".:")
-            cause = f"{source.name} cannot be loaded as a causal language model: {detail}."
+            cause = f"{model.name} cannot be loaded as a causal language model: {detail}."
             remedy = "Check that it is a text-generation model and that its files are whole."
         raise StudioError(cause, remedy, field="model") from None
 
 
-def load_config(source: Source, *, trust_remote_code: bool = False) -> Any:
-    with explained(source):
+def load_config(model: TrainedModel) -> PreTrainedConfig:
+    source = model.source
+    with explained(model):
         if source.gguf_file:
             from studio.engine.gguf.reader import read_config
 
             return read_config(source.gguf_file)
-        return AutoConfig.from_pretrained(source.model_dir, trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(source.folder, trust_remote_code=_is_trusted(model))
+    compat.name_weights_file(config, None)
+    if not _is_trusted(model):
+        compat.use_builtin_kernels(config)
+    return config
 
 
-def load_model(
-    source: Source,
-    device: torch.device,
-    dtype: torch.dtype,
-    monitor: Monitor,
-    *,
-    bits: int = 16,
-    merge: bool = True,
-    trust_remote_code: bool = False,
-) -> Any:
-    """The model, in evaluation mode. An adapter is merged in, unless `merge` is false or the base is
-    quantized: merging into 4 or 8 bits would round the training away."""
-    from studio.engine.model import constraints
+def load_tokenizer(model: TrainedModel, override: str | None = None) -> PreTrainedTokenizerBase:
+    """The model's tokenizer, or `override` (a tokenizer.json or its folder). It always has a chat template."""
 
-    model = load_base(source, device, dtype, monitor, bits=bits, trust_remote_code=trust_remote_code)
-    if source.adapter_dir:
-        model = load_adapter(model, source)
-        if merge and bits == 16:
-            model = model.merge_and_unload()
-    else:
-        constraints.restore(model, source.folder)
-    return model.eval()
+    def own() -> PreTrainedTokenizerBase | None:
+        if model.source.gguf_file and not (model.adapter and has_tokenizer(model.adapter.folder)):
+            from studio.engine.gguf.reader import read_tokenizer
 
+            return read_tokenizer(model.source.gguf_file)
+        return tokenizers.from_folder(model.tokenizer_folder, model.trust)
 
-def load_adapter(base: Any, source: Source, *, trainable: bool = False) -> Any:
-    from peft import PeftModel
-
-    from studio.engine.model import constraints
-
-    with explained(source):
-        model = PeftModel.from_pretrained(
-            base, source.adapter_dir, is_trainable=trainable, torch_device="cpu"
+    tokenizer = tokenizers.from_override(Path(override), own, model.trust) if override else own()
+    if tokenizer is None:
+        raise StudioError(
+            f"{model.name} has no tokenizer that can be loaded.",
+            "Put its tokenizer.json beside the weights, or name one in the tokenizer setting.",
+            field="tokenizer",
         )
-    constraints.restore(model, source.folder)
-    if (
-        source.folder / "generation_config.json"
-    ).is_file():  # with the stop tokens that the adapter has learnt
-        base.generation_config = GenerationConfig.from_pretrained(source.folder)
-    return model
+    return tokenizers.complete(tokenizer)
+
+
+def load_encoder(model: TrainedModel, max_length: int, train_on: str = "answers") -> Encoder:
+    """Its length limit is `max_length`, or the model's context if that is less."""
+    return Encoder(load_tokenizer(model), min(max_length, context_length(load_config(model))), train_on)
+
+
+def load_skeleton(model: TrainedModel) -> PreTrainedModel:
+    """The layers and shapes under any adapter, without weights."""
+    config = load_config(model)
+    with explained(model), torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), trust_remote_code=_is_trusted(model)
+        )
+        if model.adapter:
+            embeddings.resize(skeleton, embeddings.count_under(model.adapter, skeleton))
+    return skeleton
+
+
+def compute_dtype(model: TrainedModel, device: torch.device, monitor: Monitor) -> torch.dtype:
+    """The precision of training where the device is good at it, and otherwise fp32 if there is room."""
+    usual = hardware.pick_dtype("auto", device)
+    if not model.precision:
+        return usual
+    trained = DTYPES[model.precision]
+    if torch.float32 not in (usual, trained):
+        return trained if device.type == "cuda" and hardware.is_modern_gpu(device) else usual
+    if fits_in_fp32(model, device):
+        return torch.float32
+    if usual == torch.float32:
+        return trained
+    monitor.warn(f"{model.name} doesn't fit in fp32, so it runs in 16 bits, which blurs a small update.")
+    return usual
+
+
+def fits_in_fp32(model: TrainedModel, device: torch.device) -> bool:
+    source = model.source
+    if source.gguf_file:
+        parameters = _GGUF_PARAMETERS_A_BYTE * source.gguf_file.stat().st_size
+    else:
+        shapes = [shape for file in source.weight_files() for shape in tensor_shapes(file).values()]
+        parameters = sum(map(math.prod, shapes))
+    return parameters * _FP32_BYTES[model.bits] < hardware.memory_available(device)
+
+
+def load(model: TrainedModel, device: torch.device, dtype: torch.dtype, monitor: Monitor) -> CausalLM:
+    """The model in evaluation mode, to run under autocast to `dtype`.
+
+    An adapter is merged only into fp32 weights. In any fewer bits that would round a small update away.
+    """
+    fully_tuned = bool(model.precision) and not model.adapter and model.bits == 16
+    if fully_tuned and stored_dtype(model) == torch.float32 and fits_in_fp32(model, device):
+        dtype = torch.float32
+    loaded = load_base(model, device, dtype, monitor)
+    if not model.adapter:
+        constraints.restore(loaded, model)
+        return loaded
+    loaded = load_adapter(loaded, model).eval()
+    return loaded.merge_and_unload() if dtype == torch.float32 and not is_quantized(loaded) else loaded
+
+
+def load_dense(model: TrainedModel, dtype: torch.dtype, device: torch.device, monitor: Monitor) -> CausalLM:
+    """The model on the CPU in plain floating point, with any adapter unmerged. In the dtype that it is stored in,
+    it stays memory-mapped. A 4- or 8-bit base is rounded on `device`, and has the values that training saw."""
+    dense = load_base(replace(model, bits=16), CPU, dtype, monitor)
+    if getattr(dense, "hf_quantizer", None):
+        try:
+            dense = dense.dequantize()
+        except NotImplementedError:
+            cause = f"{model.source.name} is stored in a quantized form that cannot be expanded."
+            remedy = "Export the adapter without a check, or train from the 16-bit model."
+            raise StudioError(cause, remedy, field="source") from None
+    elif model.bits < 16:
+        from studio.engine.model import low_bit
+
+        trained = DTYPES[model.precision or "fp32"]
+        packed = load_base(model, device if fits_in_fp32(model, device) else CPU, trained, monitor)
+        low_bit.expand_into(dense, packed, trained, monitor)
+    if model.adapter:
+        return load_adapter(dense, model).eval().requires_grad_(False)
+    constraints.restore(dense, model)
+    return dense.requires_grad_(False)
+
+
+def load_merged(model: TrainedModel, device: torch.device, monitor: Monitor) -> PreTrainedModel:
+    """One fp32 model on the CPU that computes what the trained one does."""
+    dense = load_dense(model, torch.float32, device, monitor).float()
+    return dense.merge_and_unload() if model.adapter else dense
+
+
+def load_adapter(base: PreTrainedModel, model: TrainedModel, *, trainable: bool = False) -> PeftModel:
+    assert model.adapter
+    folder = model.adapter.folder
+    with explained(model):
+        embeddings.resize(base, embeddings.count_under(model.adapter, base))
+        adapted = PeftModel.from_pretrained(base, folder, is_trainable=trainable, torch_device="cpu")
+        if (folder / "generation_config.json").is_file():  # with the stop tokens that the adapter has learnt
+            base.generation_config = GenerationConfig.from_pretrained(folder)
+    constraints.restore(adapted, model)
+    return adapted
 
 
 def load_base(
-    source: Source,
-    device: torch.device,
-    dtype: torch.dtype,
-    monitor: Monitor,
-    *,
-    bits: int = 16,
-    trust_remote_code: bool = False,
-) -> Any:
-    """The weights under the source's adapter, if it has one."""
-    monitor.progress(f"Loading {source.name}")
-    config = load_config(source, trust_remote_code=trust_remote_code)
-    options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+    model: TrainedModel, device: torch.device, dtype: torch.dtype, monitor: Monitor
+) -> PreTrainedModel:
+    """The weights under any adapter, in the model's bits."""
+    source = model.source
+    monitor.progress(f"Loading {model.name}")
+    config = load_config(model)
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": _is_trusted(model)}
     if source.gguf_file:
         options["gguf_file"] = source.gguf_file.name
         monitor.log(f"{source.gguf_file.name} is expanded to floating point as it loads; its rounding stays.")
     else:
         options["use_safetensors"] = True
     if source.weights_file:
-        config.transformers_weights = source.weights_file.name
+        compat.name_weights_file(config, source.weights_file.name)
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA leaves the cap out.
-    if bits < 16 and not getattr(config, "quantization_config", None):
+    if model.bits < 16 and not getattr(config, "quantization_config", None):
         from studio.engine.model import low_bit
 
-        options["quantization_config"] = low_bit.loading_config(bits, dtype)
-    with explained(source):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source.model_dir,
-            config=config,
-            dtype=dtype,
-            device_map={"": device},
-            output_loading_info=True,
-            **options,
+        # Weights that pass through another precision first would round to other levels than in training.
+        options["dtype"] = DTYPES[model.precision] if model.precision else dtype
+        options["quantization_config"] = low_bit.loading_config(model.bits, dtype)
+    with explained(model):
+        base, report = AutoModelForCausalLM.from_pretrained(
+            source.folder, config=config, device_map={"": device}, output_loading_info=True, **options
         )
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise StudioError(
-            f"{source.name} lacks {len(missing)} of a language model's weights, such as {missing[0]}.",
+            f"{model.name} lacks {len(missing)} of a language model's weights, such as {missing[0]}.",
             "Choose a text-generation model whose files are whole.",
             field="model",
         )
     if source.gguf_file:
-        from studio.engine.gguf.reader import make_ordinary
-
-        make_ordinary(model)
-    if source.weights_file:
-        del model.config.transformers_weights
-    if is_quantized(model):
+        compat.forget_quantizer(base)
+    compat.name_weights_file(base.config, None)
+    if is_quantized(base):
         from studio.engine.model import low_bit
 
-        low_bit.prepare(model)
-    model.name_or_path = model.config.name_or_path = source.base  # PEFT records it in adapters.
+        low_bit.prepare(base, options["dtype"], dtype)
+    base.name_or_path = base.config.name_or_path = source.name  # PEFT records it in adapters.
     monitor.check()
-    return model.eval()
+    return base.eval()
 
 
-def is_quantized(model: nn.Module) -> bool:
-    return bool(getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False))
+def stored_dtype(model: TrainedModel) -> torch.dtype:
+    """That of the largest tensor under any adapter."""
+    path = model.source.weight_files()[0]
+    if model.source.gguf_file:
+        return torch.bfloat16  # Half of fp32's size, and unlike fp16 safe for any model to run in.
+    if not path.is_file():  # not downloaded yet
+        return load_config(model).dtype or torch.float32
+    try:
+        with safe_open(path, "pt") as file:
+            largest = max(map(file.get_slice, file.keys()), key=lambda part: math.prod(part.get_shape()))
+    except (SafetensorError, ValueError):
+        raise Damaged(path, "Copy or download it again.") from None
+    return {"BF16": torch.bfloat16, "F16": torch.float16}.get(largest.get_dtype(), torch.float32)
 
 
-def unwrapped(model: Any) -> Any:
-    """The transformers model inside a PEFT one, with the adapter's layers still in place."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def blocks(model: Any) -> nn.ModuleList:
-    """The model's repeated layers."""
-    count = model.config.get_text_config().num_hidden_layers
-    decoder = unwrapped(model).get_decoder()
-    return next(m for m in decoder.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+def _is_trusted(model: TrainedModel) -> bool:
+    return model.trust.allows(model.source.folder)

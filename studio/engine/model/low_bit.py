@@ -1,12 +1,21 @@
 """4- and 8-bit base weights. bitsandbytes stores them; the arithmetic stays in floating point."""
 
-from typing import Any
+import tempfile
+from typing import Any, TypeAlias
 
 import bitsandbytes as bnb
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from studio import paths
+from studio.engine import compat
+from studio.events import Monitor
+
+LowBitLinear: TypeAlias = bnb.nn.Linear4bit | bnb.nn.Linear8bitLt
 
 
 def loading_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
@@ -20,11 +29,11 @@ def loading_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
     )
 
 
-def dense_weight(layer: Any, out: Tensor) -> Tensor:
-    """Writes the layer's weight into `out`."""
+def dense_weight(layer: LowBitLinear, out: Tensor) -> Tensor:
+    """Writes the layer's weight, [outputs, inputs], into `out`."""
     weight = layer.weight
     if not isinstance(layer, bnb.nn.Linear4bit):
-        return torch.mul(weight.data, weight.SCB[:, None] / 127, out=out)
+        return torch.mul(weight.data, compat.int8_row_scales(layer)[:, None], out=out)
     if out.is_cuda and out.dtype == weight.quant_state.dtype:
         return bnb.functional.dequantize_4bit(weight.data, weight.quant_state, out=out)
     return out.copy_(bnb.functional.dequantize_4bit(weight.data, weight.quant_state))
@@ -34,7 +43,7 @@ class _DenseProduct(torch.autograd.Function):
     """Expands the weight for each pass, rather than keeping the expanded one until the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, layer: LowBitLinear) -> Tensor:
         ctx.layer = layer
         return F.linear(
             x,
@@ -55,11 +64,38 @@ class Linear8bit(bnb.nn.Linear8bitLt):
         return _DenseProduct.apply(x, self)
 
 
-def prepare(model: nn.Module) -> None:
+def prepare(model: nn.Module, loaded_as: torch.dtype, dtype: torch.dtype) -> None:
+    """Readies the layers to compute in `dtype`, forward and backward."""
     for layer in model.modules():
         if isinstance(layer, bnb.nn.Linear8bitLt):
             layer.__class__ = Linear8bit
         elif isinstance(layer, bnb.nn.Linear4bit):
-            # Or a validation pass repacks the weight into a form that has no backward pass.
-            layer.support_avx512bf16_for_cpu = False
-            layer.weight.module = None  # a cycle, which would keep the weights until the next collection
+            compat.keep_trainable(layer)
+    for parameter in model.parameters():
+        if parameter.dtype == loaded_as:
+            parameter.data = parameter.data.to(dtype)
+
+
+@torch.no_grad()
+def expand_into(dense: nn.Module, packed: nn.Module, dtype: torch.dtype, monitor: Monitor) -> None:
+    """Gives `dense` the values of the 4- or 8-bit layers of `packed`, which is the same model.
+
+    They are mapped from a temporary file, so a model that needed 4 bits to fit still takes no more memory.
+    """
+    layers = {name: layer for name, layer in packed.named_modules() if isinstance(layer, LowBitLinear)}
+    paths.cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=paths.cache_dir()) as file:
+        for done, (name, layer) in enumerate(layers.items()):
+            monitor.progress("Expanding the base as it was trained on", done, len(layers), "layers")
+            weight = torch.empty(
+                layer.out_features, layer.in_features, dtype=dtype, device=layer.weight.device
+            )
+            dense_weight(layer, weight)
+            if isinstance(dense.get_submodule(name), Conv1D):
+                weight = weight.T.contiguous()
+            file.write(weight.cpu().view(torch.uint8).numpy().data)
+        file.flush()
+        values = torch.from_numpy(np.memmap(file, np.uint8, "c")).view(dtype)
+    weights = [dense.get_parameter(f"{name}.weight") for name in layers]
+    for parameter, part in zip(weights, values.split([one.numel() for one in weights]), strict=True):
+        parameter.data = part.view(parameter.shape)

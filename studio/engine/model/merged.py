@@ -3,28 +3,25 @@
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from studio.engine.model.loader import blocks
+from studio.engine import compat
+from studio.engine.model.layers import blocks
 
-_ADAPTED = (BaseTunerLayer, AuxiliaryTrainingWrapper)
+_ADAPTED = compat.adapter_layer_types()
+_SAMPLED_LAYERS = 12
 
 
-def merged(layer: Any) -> Any:
+def merged(layer: nn.Module) -> nn.Module:
     """A plain layer that computes what an adapted one does. It is an fp32 copy, so that a small update is
     not rounded away, and so that a weight tied to this one is left alone."""
     if not isinstance(layer, _ADAPTED):
         return layer
-    clone = copy.deepcopy(layer).float()
-    if hasattr(clone, "unload_and_optionally_merge_module"):
-        return clone.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
-    clone.merge()
-    return clone.get_base_layer()
+    return compat.merge_layer(copy.deepcopy(layer).float())
 
 
 def adapted_layers(module: nn.Module, prefix: str = "") -> Iterator[str]:
@@ -34,13 +31,31 @@ def adapted_layers(module: nn.Module, prefix: str = "") -> Iterator[str]:
         )
 
 
-def is_tied(model: Any) -> bool:
+def is_tied(model: PreTrainedModel) -> bool:
     """Whether the head still equals the embeddings once the adapter is merged, whatever the config says."""
-    head, embeddings = merged(model.get_output_embeddings()), merged(model.get_input_embeddings())
-    if head.weight is embeddings.weight:
+    head = merged(model.get_output_embeddings()).get_parameter("weight")
+    embeddings = merged(model.get_input_embeddings()).get_parameter("weight")
+    if head is embeddings:
         return True
-    pieces = zip(head.weight.split(1024), embeddings.weight.split(1024), strict=False)
-    return head.weight.shape == embeddings.weight.shape and all(a.float().equal(b.float()) for a, b in pieces)
+    chunks = zip(head.split(1024), embeddings.split(1024), strict=False)
+    return head.shape == embeddings.shape and all(a.float().equal(b.float()) for a, b in chunks)
+
+
+def update_kept(model: PreTrainedModel, dtype: torch.dtype) -> float:
+    """The share of the adapter's update that merging into `dtype` keeps, judged on a few layers.
+
+    With W the base, Δ the update and r the rounding, it is ⟨r(W + Δ) - r(W), Δ⟩ / ⟨Δ, Δ⟩. A base that is stored
+    in `dtype` lies on its grid, so an update under half a step rounds back to nothing.
+    """
+    layers = [module for module in blocks(model).modules() if isinstance(module, LoraLayer)]
+    kept = whole = 0.0
+    for layer in layers[:: max(1, len(layers) // _SAMPLED_LAYERS)]:
+        base = layer.get_base_layer().weight.float()
+        tuned = merged(layer).get_parameter("weight")
+        update = tuned - base
+        kept += float(((tuned.to(dtype).float() - base.to(dtype).float()) * update).sum())
+        whole += float(update.square().sum())
+    return kept / whole if whole else 1.0
 
 
 def _tensors(*modules: nn.Module) -> list[Tensor]:
@@ -66,7 +81,7 @@ def in_fp32(module: nn.Module, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def embedding_in_fp32(model: Any, device: torch.device) -> Iterator[None]:
+def embedding_in_fp32(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
     """Readies all but the blocks and the head. Tokens are looked up where the embeddings lie."""
     embeddings = model.get_input_embeddings()
     large = {id(tensor) for tensor in _tensors(embeddings, blocks(model), model.get_output_embeddings())}
@@ -79,7 +94,7 @@ def embedding_in_fp32(model: Any, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def running_in_fp32(model: Any, device: torch.device) -> Iterator[None]:
+def running_in_fp32(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
     """Each block is on the device only while it runs, so any model that fits on the disk can be run."""
     with ExitStack() as hooks, embedding_in_fp32(model, device), ExitStack() as current:
         for layer in (*blocks(model), model.get_output_embeddings()):

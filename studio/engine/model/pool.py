@@ -1,76 +1,67 @@
-"""Models that are loaded to answer or to be measured. Those with one base share a copy of its weights."""
+"""Models that are loaded together to answer. Those with one base share a copy of its weights."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import torch
 
 from studio.engine import hardware
-from studio.engine.model import constraints, loader
-from studio.errors import StudioError
+from studio.engine.model import loader
+from studio.engine.model.layers import CausalLM
 from studio.events import Monitor
-from studio.models import Source
-from studio.runs.folder import RunFolder
+from studio.models.source import tensor_shapes
+from studio.models.trained import TrainedModel
 
 
-def trained_bits(source: Source) -> int:
-    """An adapter is at its best on the base that it was trained on, which is also known to fit."""
+def _leaves_base_alone(model: TrainedModel) -> bool:
+    """Pruning, rounding, added tokens and saved embeddings all change the weights under an adapter."""
+    if not model.adapter:
+        return model.constraints.baked and not model.precision
+    rows = loader.load_config(model).get_text_config().vocab_size
+    names = tensor_shapes(model.adapter.weights_file)
     return (
-        RunFolder(source.run_dir).config().tuning.base_bits if source.run_dir and source.adapter_dir else 16
+        model.constraints.baked
+        and all("lora_" in name or "trainable_tokens" in name for name in names)
+        and all(token < rows for token in model.adapter.trained_tokens())
     )
 
 
-@contextmanager
-def needing_memory(purpose: str, remedy: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        raise StudioError(f"There is not enough memory to {purpose}.", remedy) from None
+def _can_share(models: Sequence[TrainedModel], dtypes: Sequence[torch.dtype]) -> bool:
+    first = models[0]
+    same_base = all(one.source.same_files(first.source) and one.bits == first.bits for one in models)
+    return len(models) > 1 and same_base and len(set(dtypes)) == 1 and all(map(_leaves_base_alone, models))
 
 
-def _share_weights(sources: Sequence[Source]) -> bool:
-    bases = {tuple(file.resolve() for file in source.weight_files()) for source in sources}
-    # A pruned or quantization-aware adapter changes the weights under it.
-    plain = not any(source.adapter_dir and constraints.constrained(source.adapter_dir) for source in sources)
-    return len(sources) > 1 and len(bases) == 1 and plain
+class ModelPool:
+    def __init__(self, models: Sequence[TrainedModel], device: torch.device, monitor: Monitor) -> None:
+        self._device = device
+        self._dtypes = [loader.compute_dtype(model, device, monitor) for model in models]
+        self._adapters: list[str | None] = [None] * len(models)
+        if _can_share(models, self._dtypes):
+            self.loaded = [self._load_shared(models, monitor)] * len(models)
+        else:
+            pairs = zip(models, self._dtypes, strict=True)
+            self.loaded = [loader.load(model, device, dtype, monitor) for model, dtype in pairs]
 
-
-class Lineup:
-    def __init__(
-        self,
-        sources: Sequence[Source],
-        device: torch.device,
-        monitor: Monitor,
-        *,
-        bits: int = 16,
-        trust_remote_code: bool = False,
-    ) -> None:
-        self._device, self._dtype = device, hardware.pick_dtype("auto", device)
-        self._adapters: list[str | None] = [None] * len(sources)
-        options: dict[str, Any] = {"bits": bits, "trust_remote_code": trust_remote_code}
-        if not _share_weights(sources):
-            self.models = [loader.load_model(one, device, self._dtype, monitor, **options) for one in sources]
-            return
-        model = loader.load_base(sources[0], device, self._dtype, monitor, **options)
-        for side, source in enumerate(sources):
-            if source.adapter_dir and any(self._adapters):
+    def _load_shared(self, models: Sequence[TrainedModel], monitor: Monitor) -> CausalLM:
+        shared = loader.load_base(models[0], self._device, self._dtypes[0], monitor)
+        for side, model in enumerate(models):
+            if model.adapter and any(self._adapters):
                 self._adapters[side] = f"side{side}"
-                with loader.explained(source):
-                    model.load_adapter(source.adapter_dir, self._adapters[side], torch_device="cpu")
-            elif source.adapter_dir:
-                model = loader.load_adapter(model, source)
-                self._adapters[side] = model.active_adapter
-        self.models = [model.eval()] * len(sources)
+                with loader.explained(model):
+                    shared.load_adapter(model.adapter.folder, self._adapters[side], torch_device="cpu")
+            elif model.adapter:
+                shared = loader.load_adapter(shared, model)
+                self._adapters[side] = shared.active_adapter
+        return shared.eval()
 
     @contextmanager
-    def using(self, side: int) -> Iterator[Any]:
-        """The model of one source, for as long as the block lasts."""
-        model, adapter = self.models[side], self._adapters[side]
+    def using(self, side: int) -> Iterator[CausalLM]:
+        """One of the models, for as long as the block lasts."""
+        loaded = self.loaded[side]
+        adapter = self._adapters[side]
         if adapter:
-            model.set_adapter(adapter, inference_mode=True)
-        bare = model.disable_adapter() if any(self._adapters) and not adapter else nullcontext()
-        with bare, hardware.autocast(self._device, self._dtype):
-            yield model
+            loaded.set_adapter(adapter, inference_mode=True)
+        bare = loaded.disable_adapter() if any(self._adapters) and not adapter else nullcontext()
+        with bare, hardware.autocast(self._device, self._dtypes[side]):
+            yield loaded

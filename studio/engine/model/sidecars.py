@@ -14,12 +14,11 @@ from safetensors import safe_open
 
 from studio import files
 from studio.config import ObjectiveConfig
+from studio.models.trained import CONSTRAINTS
 
 DISTILLATION = "distillation_metadata.json"
 SPARSITY = "sparsity_metadata.json"
-CONSTRAINTS = "compression.json"  # how the weights were masked and rounded in training
 MASKS = "compression_masks.bits"  # safetensors, named so that no loader takes it for weights
-FORMAT_VERSION = 1
 
 
 def distillation(objective: ObjectiveConfig, step: int, epoch: float, loss: float | None) -> dict[str, Any]:
@@ -80,17 +79,6 @@ def write_sparsity(folder: Path, tensors: Iterable[tuple[str, Any]] | None = Non
 
 def is_pruned(folder: Path) -> bool:
     return (folder / SPARSITY).is_file()
-
-
-def read_constraints(folder: Path) -> dict[str, Any]:
-    path = folder / CONSTRAINTS
-    return files.read_json(path, FORMAT_VERSION) if path.is_file() else {}
-
-
-def trained_for(folder: Path) -> str | None:
-    """The GGUF type that holds these weights exactly, if they were trained against one."""
-    kind = read_constraints(folder).get("quantization", {}).get("kind")
-    return None if kind in ("none", "custom") else kind
 
 
 def carry(source: Path, out: Path, tensors: Iterable[tuple[str, Any]] | None = None) -> None:

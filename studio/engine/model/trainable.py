@@ -1,134 +1,176 @@
-"""Makes a source trainable: adds an adapter, continues the one it has, or frees all its weights."""
+"""Makes a model trainable: adds an adapter, continues the one it has, or frees all its weights."""
 
-from typing import Any
+from collections.abc import Callable, Collection
+from dataclasses import replace
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
 
-from studio import files
-from studio.config import RunConfig
-from studio.engine.model import loader
+from studio.config import RunConfig, TuningConfig
+from studio.engine import compat, hardware
+from studio.engine.model import embeddings, loader
+from studio.engine.model.layers import CausalLM, is_quantized
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models import Source
+from studio.models.families import NOT_TEXT
+from studio.models.source import Adapter
+from studio.models.trained import TrainedModel
 
-_NOT_TEXT = r".*(vision|visual|audio|multi_modal).*"
+# Which of some token ids occur in the training data
+Occurring = Callable[[Collection[int]], set[int]]
 
 
-def inherited_tuning(config: RunConfig, source: Source, monitor: Monitor) -> RunConfig:
+def inherited_tuning(config: RunConfig, parent: TrainedModel, monitor: Monitor) -> RunConfig:
     """An adapter is trained further as it is, so that the result is still one adapter on the same base."""
-    if not source.adapter_dir or config.tuning.kind == "full":
+    if not parent.adapter or config.tuning.kind == "full":
         return config
-    stored = files.read_json(source.adapter_dir / "adapter_config.json")
-    if stored.get("peft_type") != "LORA":
+    tuning = parent.adapter.tuning()
+    if not tuning:
         raise StudioError(
-            f"{source.name} is a {stored.get('peft_type')} adapter, and only LoRA and DoRA can be continued.",
+            f"{parent.name} is a {parent.adapter.method.upper()} adapter, and only LoRA and DoRA can be continued.",
             "Export it as a merged model and train that.",
             field="model",
         )
-    kind, targets = "dora" if stored.get("use_dora") else "lora", stored["target_modules"]
-    monitor.log(
-        f"Continuing the adapter of {source.name}, with its own kind, rank ({stored['r']}) and layers."
-    )
-    changes = {"tuning.kind": kind, "tuning.rank": stored["r"], "tuning.alpha": stored["lora_alpha"]}
-    return config.changed(
-        changes | {"tuning.targets": sorted(targets) if isinstance(targets, list) else [targets]}
-    )
+    rank = tuning["tuning.rank"]
+    monitor.log(f"Continuing the adapter of {parent.name}, with its own kind, rank ({rank}) and layers.")
+    return config.changed(tuning)
 
 
 def trainable_model(
     config: RunConfig,
-    source: Source,
+    parent: TrainedModel,
     encoder: Encoder,
+    occurring: Occurring,
+    resumed: Adapter | None,
     device: torch.device,
     dtype: torch.dtype,
     monitor: Monitor,
-) -> Any:
-    """What is trained is kept in fp32: in 16 bits, small updates would round away."""
-    tuning, trust = config.tuning, config.trust_remote_code
+) -> CausalLM:
+    """What is trained is kept in fp32: in 16 bits, small updates would round away.
+
+    `resumed` is the adapter in the checkpoint that the run goes on from.
+    """
+    tuning = config.tuning
+    parent = replace(parent, bits=tuning.base_bits, precision=hardware.precision_of(dtype))
     if tuning.kind == "full":
-        model = loader.load_model(source, device, torch.float32, monitor, trust_remote_code=trust)
-        if loader.is_quantized(model):
-            raise StudioError(
-                f"{source.name} is stored in 4 or 8 bits.", "Use lora or dora.", field="tuning.kind"
-            )
-        model.requires_grad_(True)
+        model = _whole_model(parent, encoder.tokenizer, device, monitor)
+        _add_stop_tokens(model, encoder)
+        _set_dropout(model, 0)
+        return model
+    base = loader.load_base(parent, device, dtype, monitor)
+    new_stops = _add_stop_tokens(base, encoder)
+    new_tokens = [] if resumed else _new_tokens(base, parent, config, encoder.tokenizer, occurring)
+    if parent.adapter:
+        _require_known(parent.adapter, base, new_tokens, encoder.tokenizer)
+        model = loader.load_adapter(base, parent, trainable=True)
     else:
-        model = loader.load_base(
-            source, device, dtype, monitor, bits=tuning.base_bits, trust_remote_code=trust
-        )
-    torch.manual_seed(config.training.seed)
-    _fit_vocabulary(model, encoder, tuning.kind == "full")
-    new_stops = _stop_with(model, encoder)
-    if tuning.kind != "full":
-        if source.adapter_dir:
-            model = loader.load_adapter(model, source, trainable=True)
-        else:
-            model = _add_adapter(model, config, new_stops, monitor)
-        model.peft_config["default"].base_model_name_or_path = source.base
-        model.peft_config["default"].lora_dropout = tuning.dropout
+        tokens = resumed.trained_tokens() if resumed else sorted({*new_stops, *new_tokens})
+        if tokens:
+            # LoRA alone cannot reach a token that the model has never read or produced.
+            names = _listed(tokens, encoder.tokenizer)
+            monitor.log(
+                f"The model has not learnt {names}, so the embeddings of those tokens are trained too."
+            )
+            embeddings.make_room(base, tokens[-1])
+        torch.manual_seed(config.training.seed)
+        model = _add_adapter(base, tuning, tokens)
+    settings = model.peft_config["default"]
+    settings.base_model_name_or_path = parent.source.name
+    settings.revision = parent.source.revision
+    settings.lora_dropout = tuning.dropout
     _set_dropout(model, tuning.dropout)
     return model
 
 
-def _fit_vocabulary(model: Any, encoder: Encoder, may_grow: bool) -> None:
-    needed, rows = len(encoder.tokenizer), len(model.get_input_embeddings().weight)
-    if needed > rows and may_grow:
-        model.resize_token_embeddings(needed)
-    elif encoder.tokenizer.vocab_size > rows:
+def _whole_model(
+    parent: TrainedModel, tokenizer: PreTrainedTokenizerBase, device: torch.device, monitor: Monitor
+) -> PreTrainedModel:
+    model = loader.load(parent, device, torch.float32, monitor)
+    if is_quantized(model):
         raise StudioError(
-            f"The tokenizer has {needed:,} tokens, and the model has embeddings for {rows:,}.",
-            "Use the model's own tokenizer, or full tuning, which adds the rest.",
-            field="tokenizer",
+            f"{parent.name} is stored in 4 or 8 bits.", "Use lora or dora.", field="tuning.kind"
         )
+    embeddings.make_room(model, len(tokenizer) - 1)
+    return model.requires_grad_(True)
 
 
-def _stop_with(model: Any, encoder: Encoder) -> list[int]:
+def _add_stop_tokens(model: PreTrainedModel, encoder: Encoder) -> list[int]:
     """Makes generation stop at the end of a turn. Returns the stop tokens that are new to the model."""
     known = model.generation_config.eos_token_id
-    known = [] if known is None else [known] if isinstance(known, int) else list(known)
+    known = [known] if isinstance(known, int) else list(known or ())
     added = [token for token in sorted(encoder.stop_ids) if token not in known]
     if added:
         model.generation_config.eos_token_id = known + added
     return added
 
 
-def _add_adapter(model: Any, config: RunConfig, new_stops: list[int], monitor: Monitor) -> Any:
-    tuning, head, embeddings = config.tuning, model.get_output_embeddings(), model.get_input_embeddings()
+def _new_tokens(
+    base: PreTrainedModel,
+    parent: TrainedModel,
+    config: RunConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    occurring: Occurring,
+) -> list[int]:
+    """The added tokens that the data uses and the model has never learnt."""
+    rows = embeddings.count(base)
+    if tokenizer.vocab_size > rows:
+        raise StudioError(
+            f"The tokenizer has {len(tokenizer):,} tokens, and the model has embeddings for {rows:,}.",
+            "Use the model's own tokenizer, or full tuning, which adds the rest.",
+            field="tokenizer",
+        )
+    added = tokenizer.get_added_vocab()
+    # Under an adapter, the base's rows say nothing of what has been learnt since.
+    suspects = set() if parent.adapter else embeddings.untrained(base, added.values())
+    if config.tokenizer:
+        try:
+            own = loader.load_tokenizer(parent).get_vocab()
+        except StudioError:  # It has none, so the given one is its own.
+            own = added
+        suspects |= {number for token, number in added.items() if own.get(token) != number}
+    suspects |= {number for number in added.values() if number >= rows}
+    return sorted(occurring(suspects))
+
+
+def _require_known(
+    adapter: Adapter, base: PreTrainedModel, tokens: list[int], tokenizer: PreTrainedTokenizerBase
+) -> None:
+    """An adapter keeps its layers, so it cannot take on more embeddings."""
+    grown = range(embeddings.count(base), embeddings.count_under(adapter, base))
+    unknown = [token for token in tokens if token not in adapter.trained_tokens() and token not in grown]
+    if unknown:
+        raise StudioError(
+            f"The data uses {_listed(unknown, tokenizer)}, which the adapter being continued cannot learn.",
+            "Use full tuning, or export it as a merged model and train that.",
+            field="tokenizer",
+        )
+
+
+def _listed(tokens: list[int], tokenizer: PreTrainedTokenizerBase) -> str:
+    more = f" and {len(tokens) - 5:,} more" if len(tokens) > 5 else ""
+    return ", ".join(tokenizer.convert_ids_to_tokens(tokens[:5])) + more
+
+
+def _add_adapter(model: PreTrainedModel, tuning: TuningConfig, tokens: list[int]) -> PeftModel:
     names = {module: name for name, module in model.named_modules()}
     if isinstance(tuning.targets, list):
-        layers = [
-            name for module, name in names.items() if not any(module.children()) and hasattr(module, "weight")
-        ]
-        for target in tuning.targets:
-            if not any(f".{name}".endswith(f".{target}") for name in layers):
-                linear = {
-                    name.rpartition(".")[2]
-                    for m, name in names.items()
-                    if name in layers and m.weight.ndim == 2
-                }
-                raise StudioError(
-                    f"The model has no layer named {target}.",
-                    f"Use all-linear, or some of: {', '.join(sorted(linear))}.",
-                    field="tuning.targets",
-                )
-    rows: Any = None
-    if new_stops:
-        # A base model has never produced its template's end of turn, and LoRA alone cannot reach that token.
-        tied = head.weight is embeddings.weight
-        rows = new_stops if tied else {names[embeddings]: new_stops, names[head]: new_stops}
-        monitor.log("The model has not learnt to end a turn, so that token's embedding is trained too.")
+        _require_layers(tuning.targets, names)
+    inputs, head = model.get_input_embeddings(), model.get_output_embeddings()
+    rows = tokens if head.weight is inputs.weight else {names[inputs]: tokens, names[head]: tokens}
+    is_multimodal = model.config.get_text_config() is not model.config
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=tuning.rank,
         lora_alpha=int(tuning.alpha) if tuning.alpha == int(tuning.alpha) else tuning.alpha,
         use_dora=tuning.kind == "dora",
         target_modules=tuning.targets,
-        exclude_modules=_NOT_TEXT if model.config.get_text_config() is not model.config else None,
-        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in names),
-        trainable_token_indices=rows,
+        exclude_modules=NOT_TEXT if is_multimodal else None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in names),
+        trainable_token_indices=rows if tokens else None,
     )
     try:
         return get_peft_model(model, lora)
@@ -140,9 +182,27 @@ def _add_adapter(model: Any, config: RunConfig, new_stops: list[int], monitor: M
         ) from None
 
 
-def _set_dropout(model: Any, rate: float) -> None:
+def _require_layers(targets: list[str], names: dict[nn.Module, str]) -> None:
+    weights = {
+        name: module.weight
+        for module, name in names.items()
+        if not any(module.children()) and isinstance(getattr(module, "weight", None), torch.Tensor)
+    }
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in weights):
+            choices = sorted(
+                {name.rpartition(".")[2] for name, weight in weights.items() if weight.ndim == 2}
+            )
+            raise StudioError(
+                f"The model has no layer named {target}.",
+                f"Use all-linear, or some of: {', '.join(choices)}.",
+                field="tuning.targets",
+            )
+
+
+def _set_dropout(model: CausalLM, rate: float) -> None:
     """Only the adapter has dropout. The model's own would make even a plain run depend on how it is split."""
-    for module in list(model.modules()):
+    for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
         for name, value in list(vars(module).items()):
@@ -150,5 +210,4 @@ def _set_dropout(model: Any, rate: float) -> None:
                 setattr(module, name, 0.0)
     for module in list(model.modules()):
         if isinstance(getattr(module, "lora_dropout", None), nn.ModuleDict):
-            module.lora_dropout["default"] = nn.Dropout(rate) if rate else nn.Identity()
-            module.cast_input_dtype_enabled = False  # Autocast does it, without keeping an fp32 copy.
+            compat.set_lora_dropout(module, rate)

@@ -1,7 +1,9 @@
-"""The items that a run trains and validates on, as views of the cached tokens."""
+"""The examples that a run trains and validates on, as views of the cached tokens."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -18,10 +20,34 @@ from studio.engine.text.tokens import EncodedExample, Tokens
 from studio.errors import StudioError
 from studio.events import Monitor
 
+_SCAN_TOKENS = 2**22
+
+
+class Examples(Protocol):
+    """Encoded examples by number."""
+
+    @property
+    def encoder(self) -> Encoder: ...
+
+    @property
+    def kind(self) -> str:
+        """Whether they are "conversations", "pairs" or "text"."""
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens of each, both sides of a pair summed."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> EncodedExample: ...
+
+    def example(self, index: int) -> Example:
+        """What it was encoded from; for plain text, the text of its window."""
+
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """`starts` and `sizes` have a column for each side of an item; `rows` says where it came from."""
+    """`starts` and `sizes` have a column for each side of an example; `rows` says where it came from."""
 
     dataset: Dataset
     tokens: Tokenized
@@ -42,13 +68,22 @@ class Corpus:
 
     @property
     def lengths(self) -> np.ndarray:
-        """The tokens of each item, both sides summed."""
         return self.sizes.sum(axis=1)
 
+    @property
+    def kind(self) -> str:
+        return self.dataset.kind
+
+    def occurring(self, ids: Collection[int]) -> set[int]:
+        found: set[int] = set()
+        for start in range(0, int(self.tokens.lengths.sum()) if ids else 0, _SCAN_TOKENS):
+            chunk, _ = self.tokens.read(start, _SCAN_TOKENS)
+            found.update(np.unique(chunk[np.isin(chunk, list(ids))]).tolist())
+        return found
+
     def example(self, index: int) -> Example:
-        """The example that an item came from; for plain text, the text of its window."""
         if self.dataset.kind == "text":
-            return Document(self.encoder.tokenizer.decode(self[index][0].ids, skip_special_tokens=True))
+            return Document(self.encoder.decode(self[index][0].ids.tolist()))
         return self.dataset.example(int(self.rows[index]))
 
     def subset(self, which: np.ndarray) -> "Corpus":
@@ -56,7 +91,7 @@ class Corpus:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class Split:
     """`fingerprint` changes when the examples or their split do, wherever the files are."""
 
     train: Corpus
@@ -64,8 +99,12 @@ class Prepared:
     fingerprint: str
     shape: str
 
+    def occurring(self, ids: Collection[int]) -> set[int]:
+        """Which of `ids` are anywhere in the data."""
+        return self.train.occurring(ids) | (self.validation.occurring(ids) if self.validation else set())
 
-def prepare(data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool, seed: int) -> Prepared:
+
+def prepare(data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool, seed: int) -> Split:
     """Reads, tokenizes and splits. The length limit is the encoder's, which may be below the setting."""
     dataset = Dataset.open(data, monitor)
     held = Dataset.open(data, monitor, validation=True) if data.validation_path else None
@@ -80,7 +119,7 @@ def prepare(data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool
     digest = hashlib.sha256()
     for corpus in filter(None, (train, validation)):
         digest.update(corpus.dataset.index["digest"][corpus.rows].tobytes() + b"|")
-    return Prepared(train, validation, digest.hexdigest(), dataset.shape)
+    return Split(train, validation, digest.hexdigest(), dataset.shape)
 
 
 def _corpus(

@@ -2,10 +2,10 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools
 from studio.data.rows import BadRow
@@ -17,10 +17,23 @@ from studio.errors import StudioError
 _CONTEXT_CHARS = 64
 
 
+def _markup_ids(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> set[int]:
+    """The special tokens that begin, end or pad a text, and those that the chat template writes."""
+    template = str(tokenizer.chat_template)
+    named = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
+    return {
+        number
+        for number, token in tokenizer.added_tokens_decoder.items()
+        if token.special and (number in named or number in stop_ids or token.content in template)
+    }
+
+
 class Encoder:
     """`max_length` and `train_on` affect only `encode` and `fit`, so cached tokens serve any of their values."""
 
-    def __init__(self, tokenizer: Any, max_length: int, train_on: str = "answers") -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, max_length: int, train_on: str = "answers"
+    ) -> None:
         self.tokenizer = tokenizer
         self.max_length = max_length
         self.train_on = train_on
@@ -30,6 +43,7 @@ class Encoder:
         self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(filter(None, ends))))
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self.special = any_of(list({*special, self.template.end_of_turn}))
+        self._markup = _markup_ids(tokenizer, self.stop_ids)
         self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._context_ids = functools.lru_cache(256)(lambda text: self._tokenize([text])[0])
@@ -42,12 +56,28 @@ class Encoder:
         identity = (rules, self.tokenizer.chat_template, self.tokenizer.bos_token, self._bos, self.stop_ids)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
+    @functools.cached_property
+    def vocabulary_fingerprint(self) -> str:
+        """Of the tokens and the template alone, so it is the same under any version of the libraries."""
+        identity = (sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template)
+        return hashlib.sha256(repr(identity).encode()).hexdigest()
+
     def prompt_ids(self, messages: list[Message], tools: Tools = None) -> list[int]:
         """What chat sends to get the next answer."""
         try:
             return self._tokenize([self.template.prompt(messages, tools)])[0]
         except BadRow as error:
             raise StudioError(error.reason, "Change the order or the roles of the messages.") from None
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text without the chat's own markup. Other special tokens stay: they may be the very answer."""
+        shown = [token for token in ids if token not in self._markup]
+        return self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+
+    def answer_tokens(self, ids: Iterable[int]) -> set[int]:
+        """The special tokens among `ids` that `decode` shows."""
+        special = {number for number, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        return special.intersection(ids) - self._markup
 
     def encode(self, example: Example) -> list[EncodedExample]:
         """The example within the length limit: none if no answer fits, and full windows for a document."""

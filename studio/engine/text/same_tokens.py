@@ -1,11 +1,16 @@
 """Whether two models mean the same by each token id. Equal sizes don't show that."""
 
-from typing import Any
+from transformers import PreTrainedTokenizerBase
 
 from studio.errors import StudioError
 
 
-def require_same_tokens(first: tuple[str, Any], second: tuple[str, Any], remedy: str, field: str) -> None:
+def require_same_tokens(
+    first: tuple[str, PreTrainedTokenizerBase],
+    second: tuple[str, PreTrainedTokenizerBase],
+    remedy: str,
+    field: str,
+) -> None:
     """Each model is given as its name and its tokenizer."""
     ours, theirs = (
         {number: token for token, number in one.get_vocab().items()} for _, one in (first, second)

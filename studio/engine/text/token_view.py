@@ -1,31 +1,31 @@
 """Data as one model sees it. This needs the model's tokenizer and settings, never its weights."""
 
+from collections.abc import Mapping
 from itertools import groupby
+from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from studio.data.dataset import Dataset
 from studio.data.inspection import Inspection
 from studio.data.tokenized import Tokenized
 from studio.engine.text.encoder import Encoder
 from studio.engine.text.token_cache import tokenize
-from studio.engine.text.tokenizer import load_tokenizer
 from studio.events import Monitor
-from studio.models import Source
 from studio.results.data import Piece, Rendering
 
 _SHOWN_TOKENS = 20_000
 
 
-class ModelView:
-    def __init__(self, source: Source, tokenizer: str | None, trust_remote_code: bool) -> None:
+class TokenView:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Mapping[str, Any]) -> None:
+        """`config` is the model's config.json."""
         # Tokens are cached at full length, so the encoder's own limit plays no part.
-        self._encoder = Encoder(load_tokenizer(source, tokenizer, trust_remote_code=trust_remote_code), 2**31)
-        added = self._encoder.tokenizer.get_added_vocab()
-        self._added = [number for token, number in added.items() if token.strip()]
-        settings = source.config()
-        settings = settings.get("text_config") or settings
-        self.context: int | None = settings.get("max_position_embeddings") or settings.get("n_positions")
+        self._encoder = Encoder(tokenizer, 2**31)
+        self._added = [number for token, number in tokenizer.get_added_vocab().items() if token.strip()]
+        config = config.get("text_config") or config
+        self.context: int | None = config.get("max_position_embeddings") or config.get("n_positions")
 
     def tokenize(self, dataset: Dataset, monitor: Monitor) -> Tokenized:
         return tokenize(dataset, self._encoder, monitor)

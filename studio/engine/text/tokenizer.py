@@ -1,12 +1,12 @@
 """Loading a tokenizer that is ready for conversations."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from studio.errors import StudioError
-from studio.models.source import Source, has_tokenizer
+from studio.models.trust import Trust
 
 # Ordinary words and the model's own end-of-text token: a base model has no untrained embedding to learn.
 DEFAULT_TEMPLATE = (
@@ -16,26 +16,12 @@ DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
+HOW_TO_TRUST = "If you trust its authors, allow it: “Run the model's own code” in the window, trust_remote_code in a run file, or --trust-remote-code."
 _CHOOSE = "Choose a tokenizer.json, or leave the setting empty to use the model's own."
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|im_end|>", "[EOS]", "[SEP]")
 
 
-def load_tokenizer(source: Source, override: str | None = None, *, trust_remote_code: bool = False) -> Any:
-    """The source's tokenizer, or `override` (a tokenizer.json or its folder). It always has a chat template."""
-    if override:
-        tokenizer = _from_override(Path(override), source, trust_remote_code)
-    else:
-        tokenizer = _own(source, trust_remote_code)
-    if tokenizer is None:
-        raise StudioError(
-            f"{source.name} has no tokenizer that can be loaded.",
-            "Put its tokenizer.json beside the weights, or name one in the tokenizer setting.",
-            field="tokenizer",
-        )
-    return complete(tokenizer)
-
-
-def complete(tokenizer: Any) -> Any:
+def complete(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
     """Gives the tokenizer an end-of-text token and a chat template, where it lacks them."""
     if tokenizer.eos_token is None:
         vocabulary = tokenizer.get_vocab()
@@ -51,26 +37,18 @@ def complete(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def adds_bos(tokenizer: Any) -> bool:
+def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
     return tokenizer.bos_token_id is not None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
 
 
-def _own(source: Source, trust_remote_code: bool) -> Any:
-    if source.gguf_file and not (source.adapter_dir and has_tokenizer(source.adapter_dir)):
-        from studio.engine.gguf.reader import read_tokenizer
-
-        return read_tokenizer(source.gguf_file)
-    return _from_folder(source.tokenizer_dir, trust_remote_code)
-
-
-def _from_folder(folder: Path, trust_remote_code: bool) -> Any:
+def from_folder(folder: Path, trust: Trust) -> PreTrainedTokenizerBase | None:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust.allows(folder))
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         if "trust_remote_code" in str(error):
             raise StudioError(
                 "This tokenizer brings its own Python code.",
-                "If you trust its authors, turn on trust_remote_code.",
+                HOW_TO_TRUST,
                 field="trust_remote_code",
             ) from None
         return None
@@ -78,12 +56,15 @@ def _from_folder(folder: Path, trust_remote_code: bool) -> Any:
     return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
 
 
-def _from_override(path: Path, source: Source, trust_remote_code: bool) -> Any:
+def from_override(
+    path: Path, load_own: Callable[[], PreTrainedTokenizerBase | None], trust: Trust
+) -> PreTrainedTokenizerBase:
+    """`path` is a tokenizer.json or its folder, to use in place of the model's own."""
     file = path / "tokenizer.json" if path.is_dir() else path
     if not file.is_file():
         raise StudioError(f"There is no tokenizer at {file}.", _CHOOSE, field="tokenizer")
     if file.name == "tokenizer.json" and file.with_name("tokenizer_config.json").exists():
-        tokenizer = _from_folder(file.parent, trust_remote_code)
+        tokenizer = from_folder(file.parent, trust)
         if tokenizer is not None:
             return tokenizer
     try:
@@ -91,7 +72,8 @@ def _from_override(path: Path, source: Source, trust_remote_code: bool) -> Any:
     except Exception:
         raise StudioError(f"{file} cannot be read as a tokenizer.", _CHOOSE, field="tokenizer") from None
     # A bare tokenizer.json names neither special tokens nor a template: take the model's, where they fit.
-    own, vocabulary = _own(source, trust_remote_code), tokenizer.get_vocab()
+    own = load_own()
+    vocabulary = tokenizer.get_vocab()
     if own is not None:
         for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
             if getattr(own, name) in vocabulary:

@@ -11,18 +11,19 @@ from studio.config import PruningConfig
 from studio.config.compress import parse_pattern
 from studio.engine.compress import masks
 from studio.engine.model import sidecars
-from studio.engine.model.constraints import Constraints
-from studio.engine.model.layers import matrix
-from studio.engine.model.loader import is_quantized
+from studio.engine.model.constraints import ConstrainedLayers
+from studio.engine.model.layers import is_quantized, matrix
 from studio.engine.train.session import Hook, Session
 from studio.errors import StudioError
+from studio.models.trained import Constraints
+from studio.runs.checkpoint import TrainerState
 
 MAX_ROUNDS = 20  # of gradual pruning; ranking every weight costs more than a step
 
 
 def hooks(session: Session) -> list[Hook]:
-    config, source = session.config, session.source
-    pruned = config.pruning.keep_zeros and any(map(sidecars.is_pruned, (source.folder, source.model_dir)))
+    config, parent = session.config, session.parent
+    pruned = config.pruning.keep_zeros and any(map(sidecars.is_pruned, (parent.folder, parent.source.folder)))
     found: list[Hook] = []
     if constraints := _constrain(session, pruned):
         found.append(_Constrained(session, constraints))
@@ -33,26 +34,29 @@ def hooks(session: Session) -> list[Hook]:
     return found
 
 
-def _constrain(session: Session, pruned: bool) -> Constraints | None:
-    config, folder = session.config, session.source.folder
-    gradual, rounded = config.pruning.kind == "gradual", config.quantization.kind != "none"
-    stored = sidecars.read_constraints(folder)
-    if not (pruned or gradual or rounded or stored):
+def _constrain(session: Session, pruned: bool) -> ConstrainedLayers | None:
+    config = session.config
+    stored = session.parent.constraints
+    gradual = config.pruning.kind == "gradual"
+    rounded = config.quantization.kind != "none"
+    if not (pruned or gradual or rounded or stored != Constraints()):
         return None
-    if not rounded and stored.get("quantization", {}).get("kind", "none") != "none":
+    if not rounded and stored.quantization.kind != "none":
         session.monitor.warn(
             "The model was trained with rounded weights, and this run has no [quantization]."
         )
-    constraints = Constraints(session.network.model, config.quantization)
-    if pruned and stored.get("zeros") == "file":
-        constraints.load_masks(folder)
+    constraints = ConstrainedLayers(session.network.model, config.quantization)
+    if pruned and stored.zeros == "file":
+        constraints.load_masks(session.parent.folder)
     elif pruned:
         constraints.keep_zeros()
     if not (constraints.masked or gradual or rounded):  # such as a model that lost only whole blocks
         constraints.attach()
         return None
 
-    feature = "Quantization-aware training" if rounded else "Gradual pruning" if gradual else "Keeping zeros"
+    feature = "Gradual pruning" if gradual else "Keeping zeros"
+    if rounded:
+        feature = "Quantization-aware training"
     if is_quantized(session.network.model):
         raise StudioError(
             f"{feature} works on the weights that will be exported, and a 4- or 8-bit base has others.",
@@ -76,7 +80,8 @@ def _constrain(session: Session, pruned: bool) -> Constraints | None:
             masks.require_fit(
                 f"Block {name}", one.shape[1], parse_pattern(config.pruning.pattern), "pruning.pattern"
             )
-    if rounded and (plain := [name for name, one in constraints.layers.items() if not one.rounding]):
+    plain = [name for name, one in constraints.layers.items() if not one.rounding]
+    if rounded and plain:
         session.monitor.warn(
             f"{len(plain)} layers, such as {plain[0]}, have rows that {config.quantization.kind} cannot hold. "
             "They are trained and exported unrounded."
@@ -90,20 +95,24 @@ def _constrain(session: Session, pruned: bool) -> Constraints | None:
 
 
 def schedule(config: PruningConfig, total_steps: int) -> dict[int, float]:
-    """The steps after which weights are removed, and the sparsity then (Zhu and Gupta 2017)."""
+    """The steps after which weights are removed, and the sparsity then (Zhu and Gupta 2017).
+
+    s(t) = target · (1 - ((last - t) / (last - first))^power)
+    """
     last = max(1, math.floor(config.end * total_steps + 1e-9))
     first = min(math.floor(config.start * total_steps + 1e-9), last - 1)
-    rounds, power = min(MAX_ROUNDS, last - first), 3 if config.schedule == "cubic" else 1
+    rounds = min(MAX_ROUNDS, last - first)
+    power = 3 if config.schedule == "cubic" else 1
     steps = (first + math.ceil(number * (last - first) / rounds) for number in range(1, rounds + 1))
     return {step: config.target * (1 - ((last - step) / (last - first)) ** power) for step in steps}
 
 
 class _Constrained(Hook):
-    def __init__(self, session: Session, constraints: Constraints) -> None:
+    def __init__(self, session: Session, constraints: ConstrainedLayers) -> None:
         self._constraints, self._monitor = constraints, session.monitor
         settings = session.config.pruning
         self._pattern = parse_pattern(settings.pattern)
-        self._rounds = schedule(settings, session.total_steps) if settings.kind == "gradual" else {}
+        self._rounds = schedule(settings, session.state.total_steps) if settings.kind == "gradual" else {}
         self._full = not isinstance(session.network.model, PeftModel)
         self._baked = False
 
@@ -134,17 +143,17 @@ class _Constrained(Hook):
             self._constraints.bake()
             self._baked = True
 
-    def save(self, folder: Path, step: int, epoch: float, loss: float | None) -> None:
+    def save(self, folder: Path, state: TrainerState) -> None:
         self._constraints.save(folder, baked=self._baked)
 
     def load(self, folder: Path) -> None:
-        if sidecars.read_constraints(folder).get("zeros") == "file":
+        if Constraints.read(folder).zeros == "file":
             self._constraints.load_masks(folder)
             self._constraints.attach()
 
 
 class _Sparsity(Hook):
-    def save(self, folder: Path, step: int, epoch: float, loss: float | None) -> None:
+    def save(self, folder: Path, state: TrainerState) -> None:
         sidecars.write_sparsity(folder)
 
 
@@ -152,10 +161,11 @@ class _Distillation(Hook):
     def __init__(self, session: Session) -> None:
         self._objective = session.config.objective
 
-    def header(self, step: int, epoch: float, loss: float | None) -> dict[str, str]:
-        return sidecars.as_header(sidecars.distillation(self._objective, step, epoch, loss))
+    def header(self, state: TrainerState) -> dict[str, str]:
+        return sidecars.as_header(sidecars.distillation(self._objective, state.step, state.epoch, state.loss))
 
-    def save(self, folder: Path, step: int, epoch: float, loss: float | None) -> None:
+    def save(self, folder: Path, state: TrainerState) -> None:
         files.write_json(
-            folder / sidecars.DISTILLATION, sidecars.distillation(self._objective, step, epoch, loss)
+            folder / sidecars.DISTILLATION,
+            sidecars.distillation(self._objective, state.step, state.epoch, state.loss),
         )

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,134 +10,137 @@ import torch
 
 from studio.engine import hardware
 from studio.engine.train import objectives
-from studio.engine.train.checkpoints import Checkpoints, TrainerState, binding_settings
+from studio.engine.train.checkpoints import Checkpoints
 from studio.engine.train.micro_batches import GradientAccumulator
 from studio.engine.train.optimizer import Optimizer
 from studio.engine.train.session import Hook, Session
-from studio.errors import Cancelled, StudioError
+from studio.errors import Cancelled, Damaged, StudioError
 from studio.events import Evaluation, Monitor, Paused, RunStarted, Step
 from studio.planning.schedule import Order, micro_batch_sizes, rate_factor
+from studio.runs import checkpoint
+from studio.runs.checkpoint import TrainerState
 
 CHECKPOINT_SECONDS = 300
 MAX_SKIPPED_STEPS = 5
-_FIRST_LOSS_SCALE, _LOSS_SCALE_GROWS_EVERY = 2.0**14, 1000
+FIRST_LOSS_SCALE = 2.0**14
+# Steps between doublings of the loss scale. Too high a scale costs one redone step; too low a one, accuracy.
+_SCALE_RECOVERS_EVERY, _SCALE_GROWS_EVERY = 20, 1000
 
 
 class Loop:
     def __init__(self, session: Session, hooks: Sequence[Hook], control: Monitor) -> None:
-        """`control` is where the user pauses and stops. A team acts on it only between steps, all together."""
-        self._session, self._hooks, self._control = session, hooks, control
-        self._settings, self._monitor, self._processes = (
-            session.config.training,
-            session.monitor,
-            session.processes,
-        )
+        """`control` is where the user pauses and stops. The processes act on it between steps, all together."""
+        self._session = session
+        self._hooks = hooks
+        self._control = control
+        self._state = session.state
+        self._settings = session.config.training
+        self._monitor = session.monitor
+        self._processes = session.processes
         self._network = session.network
         self._order = Order(len(session.data.train), self._settings)
         self._objective = objectives.create(session)
         self._optimizer = Optimizer(self._network.model, self._settings, self._processes)
         self._checkpoints = Checkpoints(session, self._optimizer, hooks)
-        state = TrainerState(
-            session.data.fingerprint,
-            session.source.fingerprint(),
-            binding_settings(session.config),
-            session.total_steps,
-            int(self._settings.micro_batch_tokens),
-            self._settings.gradient_checkpointing is True,
-            _FIRST_LOSS_SCALE if self._network.dtype == torch.float16 else 1.0,
-        )
-        self._passes = GradientAccumulator(session, self._objective, self._optimizer, state)
-        self._saved_step, self._saved_at, self._clock = 0, time.monotonic(), time.monotonic()
+        self._accumulator = GradientAccumulator(session, self._objective, self._optimizer)
+        self._saved_step = self._state.step
+        self._saved_at = self._clock = time.monotonic()
 
-    @property
-    def state(self) -> TrainerState:
-        return self._passes.state
-
-    def prepare(self, checkpoint: Path | None) -> None:
+    def prepare(self, resumed: Path | None) -> None:
+        """`resumed` is the checkpoint that the session's state is from."""
+        state = self._state
         self._checkpoints.require_space()
         self._network.model.eval()
-        self._objective.prepare(
-            lambda fn, label: self._passes.precompute(self._order.first_epoch(), fn, label)
-        )
-        if checkpoint:
-            self._passes.state = self._checkpoints.load(checkpoint)
-            self._saved_step = self.state.step
-        self._network.set_checkpointing(self.state.gradient_checkpointing)
+        self._objective.prepare(list(self._order.first_epoch()), self._accumulator.precompute)
+        if resumed:
+            self._checkpoints.load(resumed)
+        if self._network.dtype != torch.float16:
+            state.loss_scale = 1.0
+        elif state.loss_scale == 1:  # a new run, or one that began in another precision
+            state.loss_scale = FIRST_LOSS_SCALE
+        self._network.set_checkpointing(self._settings.gradient_checkpointing is True)
         self._network.model.train()
         # A CPU swaps rather than fails, so there the trial would only cost time.
         if self._network.device.type != "cpu":
             self._monitor.progress("Trying the largest batch")
-            sizes = micro_batch_sizes(
-                self._order.step_tokens(self._passes.lengths), self.state.micro_batch_tokens
-            )
-            self._passes.try_largest(self._order.keys(1 + int(sizes.argmax())))
+            step_tokens = self._order.step_tokens(self._accumulator.lengths)
+            fullest = int(micro_batch_sizes(step_tokens, self._accumulator.max_tokens).argmax())
+            self._accumulator.try_largest(self._order.keys(1 + fullest))
 
-    def run(self) -> bool:
-        """Trains to the end and saves the final model, or is stopped, saves a checkpoint and returns False."""
-        state, patience = self.state, self._settings.early_stopping
+    def run(self) -> TrainerState | None:
+        """Trains to the end, saves the final model, and returns the state at its step.
+
+        If it is stopped first, it saves a checkpoint and returns None.
+        """
+        state = self._state
         self._monitor.emit(RunStarted(self._session.folder.path, state.step, state.total_steps))
         self._clock = time.monotonic()
         try:
             while True:
-                last = state.step >= state.total_steps
-                if state.evaluated_step < state.step and (
-                    last or state.step % int(self._settings.eval_every) == 0
-                ):
+                if self._evaluation_is_due():
                     self._evaluate()
-                exhausted = 0 < patience <= state.evaluations_since_best
-                if last or exhausted or state.best_step == state.step or self._checkpoint_is_due():
+                ended = state.has_ended(self._settings.early_stopping)
+                if ended or state.best_step == state.step or self._checkpoint_is_due():
                     self._save()
-                if last or exhausted:
+                if ended:
                     break
                 self._obey()
                 self._step()
         except Cancelled:
             self._save()
-            return False
-        final = state
-        if patience and state.best_step and state.best_step != state.step:
-            reason = "Validation stopped improving" if exhausted else "The last step was not the best"
-            self._monitor.log(f"{reason}, so the result is the model of step {state.best_step}.")
-            final = self._checkpoints.load(
-                self._session.folder.checkpoint(self._processes.broadcast(state.best_step))
-            )
-            self._passes.state = replace(state, loss=final.loss, eval_loss=final.eval_loss)
-        self._checkpoints.save_final(final)
-        return True
+            return None
+        result = self._load_result()
+        self._checkpoints.save_final(result)
+        return result
 
     def _step(self) -> None:
-        state, step = self.state, self.state.step + 1
+        state = self._state
+        step = state.step + 1
         keys = self._order.keys(step)
         rate = self._session.config.learning_rate * rate_factor(self._settings, step, state.total_steps)
-        seed = int(np.random.SeedSequence([self._settings.seed, step]).generate_state(1)[0])
-        for hook in self._hooks:
-            hook.before_step(step)
-        while True:
-            means = self._passes.gradients(keys, seed)
-            norm = self._optimizer.step(rate, means[0], state.loss_scale)
-            grad_norm, loss, *extra = torch.cat(
-                [norm[None], means]
-            ).tolist()  # the step's one wait for the GPU
-            if math.isfinite(grad_norm) or not math.isfinite(loss) or state.loss_scale <= 1:
-                break
-            state.loss_scale /= 2  # fp16 overflowed. Nothing was applied, so the step is redone.
-        if self._network.dtype == torch.float16 and step % _LOSS_SCALE_GROWS_EVERY == 0:
-            state.loss_scale *= 2
+        grad_norm, loss, *extra = self._update(step, keys, rate)
         for hook in self._hooks:
             hook.after_step(step)
 
         now = time.monotonic()
-        state.step, state.epoch = step, step / self._order.steps_per_epoch
-        state.tokens += int(self._passes.lengths[keys].sum())
-        state.elapsed_s, self._clock = state.elapsed_s + now - self._clock, now
+        state.step = step
+        state.epoch = step / self._order.steps_per_epoch
+        state.tokens += int(self._accumulator.lengths[keys].sum())
+        state.elapsed_s += now - self._clock
+        self._clock = now
         memory = hardware.memory_in_use(self._network.device)
         metrics = dict(zip(self._objective.metrics, extra, strict=True))
         self._monitor.emit(
             Step(step, state.epoch, loss, rate, grad_norm, state.tokens, state.elapsed_s, memory, metrics)
         )
         if math.isfinite(loss + grad_norm):
-            state.loss, state.skipped_in_a_row = loss, 0
-            return
+            state.loss = loss
+            state.skipped_in_a_row = 0
+        else:
+            self._skip(step)
+
+    def _update(self, step: int, keys: list[int], rate: float) -> list[float]:
+        """One optimizer step. Returns the gradient's norm, the loss and the objective's metrics."""
+        state = self._state
+        seed = int(np.random.SeedSequence([self._settings.seed, step]).generate_state(1)[0])
+        scale = state.loss_scale
+        while True:
+            means = self._accumulator.gradients(keys, seed, scale)
+            norm = self._optimizer.step(rate, means[0], scale)
+            figures = torch.cat([norm[None], means]).tolist()  # the step's one wait for the GPU
+            grad_norm, loss = figures[:2]
+            if math.isfinite(grad_norm) or not math.isfinite(loss) or scale <= 1:
+                break
+            scale /= 2  # fp16 may have overflowed. Nothing was applied, so the step is redone.
+        if math.isfinite(grad_norm):  # A gradient that no scale cures says nothing about the scale.
+            state.loss_scale = scale
+        every = _SCALE_RECOVERS_EVERY if state.loss_scale < FIRST_LOSS_SCALE else _SCALE_GROWS_EVERY
+        if self._network.dtype == torch.float16 and step % every == 0:
+            state.loss_scale *= 2
+        return figures
+
+    def _skip(self, step: int) -> None:
+        state = self._state
         state.skipped_in_a_row += 1
         self._monitor.warn(f"Step {step} was skipped: its loss or gradient is not a finite number.")
         if state.skipped_in_a_row >= min(MAX_SKIPPED_STEPS, state.total_steps):
@@ -148,16 +150,17 @@ class Loop:
                 field="training.learning_rate",
             )
 
+    def _evaluation_is_due(self) -> bool:
+        state = self._state
+        on_schedule = state.step >= state.total_steps or state.step % int(self._settings.eval_every) == 0
+        return on_schedule and state.evaluated_step < state.step
+
     def _evaluate(self) -> None:
-        state = self.state
+        state = self._state
         self._network.model.eval()
-        if self._passes.validation_keys:
-            loss, *extra = self._passes.validate()
-            state.eval_loss = loss if math.isfinite(loss) else None
-            if state.step and loss < (math.inf if state.best_eval_loss is None else state.best_eval_loss):
-                state.best_step, state.best_eval_loss, state.evaluations_since_best = state.step, loss, 0
-            elif state.step:
-                state.evaluations_since_best += 1
+        if self._accumulator.validation_keys:
+            loss, *extra = self._accumulator.validate()
+            state.record_evaluation(loss)
             self._monitor.emit(
                 Evaluation(state.step, loss, dict(zip(self._objective.metrics, extra, strict=True)))
             )
@@ -166,18 +169,42 @@ class Loop:
             hook.after_evaluation(state.step)
         self._network.model.train()
 
+    def _load_result(self) -> TrainerState:
+        """With early stopping, the result is the best checkpoint."""
+        state = self._state
+        step = state.result_step(self._settings.early_stopping)
+        if step == state.step:
+            return state
+        path = self._session.folder.checkpoint(self._processes.broadcast(step))
+        try:
+            checkpoint.verify(path, to_resume=True)
+        except Damaged as error:
+            self._monitor.warn(
+                f"{error.cause} That was the best checkpoint, so the result is the last step's."
+            )
+            return state
+        reason = (
+            "The last step was not the best"
+            if state.step >= state.total_steps
+            else "Validation stopped improving"
+        )
+        self._monitor.log(f"{reason}, so the result is the model of step {step}.")
+        self._checkpoints.load(path)
+        return TrainerState.read(path)
+
     def _checkpoint_is_due(self) -> bool:
         every = self._settings.checkpoint_every
-        if self.state.skipped_in_a_row:  # It might push out the last good one.
+        if self._state.skipped_in_a_row:  # It might push out the last good one.
             return False
         if every == "auto":
             return self._processes.any(time.monotonic() - self._saved_at > CHECKPOINT_SECONDS)[0]
-        return self.state.step % every == 0
+        return self._state.step % every == 0
 
     def _save(self) -> None:
-        if self.state.step > self._saved_step:
-            self._checkpoints.save(self.state)
-            self._saved_step, self._saved_at = self.state.step, time.monotonic()
+        if self._state.step > self._saved_step:
+            self._checkpoints.save(self._state)
+            self._saved_step = self._state.step
+            self._saved_at = time.monotonic()
 
     def _obey(self) -> None:
         control = self._control

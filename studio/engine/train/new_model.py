@@ -3,44 +3,43 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from studio import files
 from studio.config import RunConfig
-from studio.config.compress import PRESETS
-from studio.config.run import NEW_MODEL
+from studio.config.run import preset_of
 from studio.data import read_examples
 from studio.data.examples import Conversation, Document, Example
-from studio.engine.text.tokenizer import complete, load_tokenizer
-from studio.errors import StudioError
+from studio.engine.model.loader import load_tokenizer
+from studio.engine.text.tokenizer import complete, from_override
 from studio.events import Monitor
-from studio.models import Source, resolve
+from studio.models.lookup import resolve
+from studio.models.trust import Trust
 
 END_OF_TEXT = "<|endoftext|>"
 MAX_TOKENIZER_CHARACTERS = 200_000_000  # More text no longer changes the merges much.
 
 
-def create_model(config: RunConfig, folder: Path, monitor: Monitor) -> None:
+def tokenizer_for(config: RunConfig, trust: Trust, monitor: Monitor) -> PreTrainedTokenizerBase:
+    """The one that the settings name, or else the teacher's, or else a new one."""
+    preset = preset_of(config.model)
+    assert preset
+    if config.teacher:
+        teacher = resolve(config.teacher, monitor, weights=False, trust=trust)
+        return load_tokenizer(teacher, config.tokenizer)
+    if config.tokenizer:
+        return complete(from_override(Path(config.tokenizer), lambda: None, trust))
+    return train_tokenizer(config, preset.vocabulary, monitor)
+
+
+def create(config: RunConfig, trust: Trust, folder: Path, monitor: Monitor) -> None:
     """Writes the weights and the tokenizer into `folder`. The same settings give the same model."""
-    preset = PRESETS.get(config.model.removeprefix(NEW_MODEL).strip().lower())
-    if preset is None:
-        choices = ", ".join(NEW_MODEL + name for name in PRESETS)
-        raise StudioError(
-            f"There is no size preset {config.model}.", f"Choose from: {choices}.", field="model"
-        )
-    trust = config.trust_remote_code
-    teacher = None
-    if config.objective.kind == "distill" and config.objective.teacher:
-        teacher = resolve(config.objective.teacher, monitor, weights=False)
-    if teacher or config.tokenizer:
-        own = teacher or Source(config.model, config.model, folder)
-        tokenizer = load_tokenizer(own, config.tokenizer, trust_remote_code=trust)
-    else:
-        tokenizer = train_tokenizer(config, preset.vocabulary, monitor)
+    preset = preset_of(config.model)
+    assert preset
+    tokenizer = tokenizer_for(config, trust, monitor)
     vocabulary = max(tokenizer.get_vocab().values()) + 1
     files.require_space(folder, 4 * preset.parameters(vocabulary), "The new model")
     monitor.progress("Creating the model")
@@ -59,7 +58,7 @@ def create_model(config: RunConfig, folder: Path, monitor: Monitor) -> None:
     monitor.log(f"The new model has {model.num_parameters():,} parameters and {vocabulary:,} tokens.")
 
 
-def train_tokenizer(config: RunConfig, size: int, monitor: Monitor) -> Any:
+def train_tokenizer(config: RunConfig, size: int, monitor: Monitor) -> PreTrainedTokenizerBase:
     """A byte-level BPE that splits text as GPT-2 does, which llama.cpp knows."""
     examples = read_examples(config.data, monitor)
 

@@ -5,7 +5,8 @@ import numpy as np
 from studio.engine import hardware
 from studio.engine.evaluate import questions
 from studio.engine.evaluate.questions import Question
-from studio.engine.generate.answers import context_length, generate, greedy
+from studio.engine.generate.answers import generate, greedy
+from studio.engine.model.layers import context_length
 from studio.engine.train.session import Hook, Session
 from studio.errors import StudioError
 from studio.events import Progress, Samples
@@ -27,7 +28,7 @@ def pinned(session: Session) -> list[Question]:
         asked = filter(None, (questions.from_example(corpus, place) for place in places))
         found = sorted(asked, key=lambda question: max(len(question.ids), LONG_PROMPT))
         return found[: settings.samples]
-    is_text, context = corpus.dataset.kind == "text", context_length(session.network.model.config)
+    is_text, context = corpus.kind == "text", context_length(session.network.model.config)
     own = [questions.from_text(encoder, prompt, is_text=is_text) for prompt in settings.prompts]
     if any(len(question.ids) >= context for question in own):
         raise StudioError(
@@ -44,7 +45,9 @@ def sample_tokens(session: Session, asked: list[Question]) -> int:
     if config.evaluation.sample_tokens != "auto":
         return config.evaluation.sample_tokens
     every = config.training.eval_every
-    steps = max(1, session.total_steps / 10) if every == "auto" else min(every, session.total_steps)
+    steps = (
+        max(1, session.state.total_steps / 10) if every == "auto" else min(every, session.state.total_steps)
+    )
     trained = steps * config.training.batch_size * float(session.data.train.lengths.mean())
     wanted = 2 * max(question.expected_tokens or LONGEST for question in asked)
     return max(SHORTEST, min(LONGEST, wanted, int(trained / TRAINED_PER_SAMPLED)))

@@ -1,43 +1,37 @@
-"""How features such as pruning and sample answers join the one training loop."""
+"""A run that is ready to train, and how features such as pruning and sample answers join its loop."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from studio.config import RunConfig
 from studio.engine.distributed import ProcessGroup
+from studio.engine.forward.network import Network
+from studio.engine.text.corpus import Split
+from studio.engine.text.encoder import Encoder
 from studio.events import Monitor
-from studio.models import Source
+from studio.models.trained import Provenance, TrainedModel
+from studio.runs.checkpoint import TrainerState
 from studio.runs.folder import RunFolder
 
-if TYPE_CHECKING:
-    from studio.engine.forward.network import Network
-    from studio.engine.text.corpus import Prepared
-    from studio.engine.text.encoder import Encoder
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Session:
-    """A run that is ready to train."""
-
     config: RunConfig
     folder: RunFolder
-    source: Source
-    network: "Network"
-    encoder: "Encoder"
-    data: "Prepared"
-    total_steps: int
+    parent: TrainedModel  # what the run starts from, in the run's own copy if it keeps one
+    teacher: TrainedModel | None
+    provenance: Provenance  # written beside all of the run's weights
+    network: Network
+    encoder: Encoder
+    data: Split
+    state: TrainerState  # The loop advances it.
     monitor: Monitor
-    processes: ProcessGroup = ProcessGroup()  # noqa: RUF009 (frozen)
-    sharded: bool = False
-    resumed: bool = False
+    processes: ProcessGroup
+    sharded: bool
 
 
 class Hook:
     """Steps count from 1."""
-
-    def before_step(self, step: int) -> None:
-        pass
 
     def after_step(self, step: int) -> None:
         """The optimizer has changed the weights."""
@@ -48,11 +42,11 @@ class Hook:
     def finish(self) -> None:
         """Training is over, and the final weights are about to be written."""
 
-    def header(self, step: int, epoch: float, loss: float | None) -> dict[str, str]:
+    def header(self, state: TrainerState) -> dict[str, str]:
         """Metadata for the safetensors header of the weights that are about to be written."""
         return {}
 
-    def save(self, folder: Path, step: int, epoch: float, loss: float | None) -> None:
+    def save(self, folder: Path, state: TrainerState) -> None:
         """The weights of a checkpoint, or the final ones, have been written to `folder`."""
 
     def load(self, folder: Path) -> None:

@@ -1,13 +1,12 @@
 """From settings to a session that is ready to train, with every "auto" resolved."""
 
 import math
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
+from pathlib import PureWindowsPath
 
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from studio import files
 from studio.config import RunConfig
@@ -16,18 +15,24 @@ from studio.engine import hardware
 from studio.engine.distributed import ProcessGroup
 from studio.engine.forward.batches import shared_starts
 from studio.engine.forward.network import Network
-from studio.engine.generate.answers import context_length
 from studio.engine.model import loader, trainable
-from studio.engine.text.corpus import Prepared, prepare
+from studio.engine.model.layers import blocks, context_length
+from studio.engine.text import kept
+from studio.engine.text.corpus import Split, prepare
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.tokenizer import load_tokenizer
-from studio.engine.train.checkpoints import TrainerState, require_unchanged
+from studio.engine.text.same_tokens import require_same_tokens
+from studio.engine.train import new_model, resuming
+from studio.engine.train.resuming import Checkpoint
 from studio.engine.train.session import Session
+from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models import Source, resolve
+from studio.models import lineage, lookup
+from studio.models.trained import Pin, Provenance, TrainedModel
+from studio.models.trust import Trust
 from studio.planning import choice
 from studio.planning.schedule import Order
 from studio.planning.sizes import ModelSizes
+from studio.runs.checkpoint import TrainerState
 from studio.runs.folder import RunFolder
 
 _MOST_EVALUATIONS = 10
@@ -35,77 +40,203 @@ _MOST_EVALUATIONS = 10
 _TRAINED_PER_VALIDATED = 3
 
 
-def _new_model(config: RunConfig, folder: Path, monitor: Monitor) -> Source:
-    from studio.engine.train.new_model import create_model
+def open_session(
+    config: RunConfig,
+    folder: RunFolder,
+    trust: Trust,
+    checkpoint: Checkpoint | None,
+    processes: ProcessGroup,
+    monitor: Monitor,
+) -> Session:
+    """`checkpoint` is the one to resume from."""
+    device = hardware.pick_device(processes.device_name(config.device))
+    with processes.leader_first():
+        # Data before weights, so that bad data is refused before a long download.
+        parent = _parent(config, folder, trust, checkpoint, monitor, weights=False)
+        config, encoder, data = read_data(config, parent, monitor)
+        teacher = _teacher(config, folder, encoder, trust, checkpoint, monitor)
+        parent = _parent(config, folder, trust, checkpoint, monitor, weights=True)
+        if parent.run and not checkpoint:  # A run's name would mean other weights once it has trained on.
+            config = config.changed({"model": str(parent.source.weights_file or parent.folder)})
+        origin = checkpoint.provenance.parent if checkpoint else None
+        base = parent.bare().pin(monitor)
+        start = parent.pin(monitor) if parent.adapter else base
+        parent = lineage.keep_parent(folder, parent, monitor)
+    config = trainable.inherited_tuning(config, parent, monitor)
+    config = processes.broadcast(_resolve_autos(config, parent, teacher, data, device, processes, monitor))
+    settings = config.training
+    state = TrainerState(
+        data_fingerprint=data.fingerprint,
+        settings=resuming.shared_settings(config),
+        total_steps=settings.steps_for(len(data.train)),
+        tokenizer_fingerprint=encoder.vocabulary_fingerprint,
+        teacher_fingerprint=teacher.pin(monitor).fingerprint if teacher else None,
+    )
+    if checkpoint:
+        state = resuming.continued(checkpoint, state, config, monitor)
+    if settings.early_stopping and not data.validation:
+        monitor.warn("Early stopping needs validation data, so this run goes on to its end.")
+    examples = kept.choose(data, config.split_seed)
+    if processes.is_leader and not kept.is_whole(folder.examples):
+        kept.write(examples, folder.examples, monitor)
 
-    if not folder.exists():
-        with files.new_folder(folder) as staged:
-            create_model(config, staged, monitor)
-    return resolve(str(folder), monitor)
+    dtype = hardware.pick_dtype(settings.precision, device)
+    sharded = settings.sharding is True and processes.size > 1
+    model = trainable.trainable_model(
+        config,
+        parent,
+        encoder,
+        data.occurring,
+        checkpoint.adapter if checkpoint else None,
+        hardware.CPU if sharded else device,
+        dtype,
+        monitor,
+    )
+    if sharded:
+        processes.shard(model, blocks(model), device)
+    provenance = Provenance(
+        base=None if config.tuning.kind == "full" else base,
+        parent=replace(start, name=origin.name) if origin else start,
+        bits=config.tuning.base_bits,
+        precision=hardware.precision_of(dtype),
+        system_prompt=kept.shared_system_prompt(examples.train),
+        data_fingerprint=data.fingerprint,
+    )
+    return Session(
+        config=config,
+        folder=folder,
+        parent=parent,
+        teacher=teacher,
+        provenance=provenance,
+        network=Network(model, dtype, fused=settings.fused and not sharded),
+        encoder=encoder,
+        data=data,
+        state=state,
+        monitor=monitor,
+        processes=processes,
+        sharded=sharded,
+    )
 
 
-@contextmanager
-def unweighted_source(config: RunConfig, monitor: Monitor) -> Iterator[Source]:
-    """The run's model as far as its tokenizer and config, outside any run folder."""
-    if not config.model.startswith(NEW_MODEL):
-        yield resolve(config.model, monitor, weights=False)
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        yield _new_model(config, Path(scratch, "initial"), monitor)
+def _parent(
+    config: RunConfig,
+    folder: RunFolder,
+    trust: Trust,
+    checkpoint: Checkpoint | None,
+    monitor: Monitor,
+    *,
+    weights: bool,
+) -> TrainedModel:
+    """The model that the run starts from. For a resumed run, the very one that it started from."""
+    if checkpoint and checkpoint.provenance.parent:
+        pin = checkpoint.provenance.parent
+        parent = lookup.start_of(folder, pin, monitor, trust=trust)
+        if _names_another(config.model, pin, parent):
+            raise resuming.changed("model", pin.name)
+        return parent
+    if config.model.startswith(NEW_MODEL) and not folder.initial.exists():
+        with files.new_folder(folder.initial) as staged:
+            new_model.create(config, trust, staged, monitor)
+    own = [path for path in (folder.initial_adapter, folder.initial) if path.is_dir()]
+    name = str(own[0]) if own else config.model
+    return lookup.resolve(name, monitor, weights=weights, trust=trust)
 
 
-def read_data(config: RunConfig, source: Source, monitor: Monitor) -> tuple[RunConfig, Encoder, Prepared]:
-    trust = config.trust_remote_code
-    context = context_length(loader.load_config(source, trust_remote_code=trust))
+def _names_another(name: str, pin: Pin, parent: TrainedModel) -> bool:
+    """Whether `name`, in run.toml, has been changed to a model other than `parent`, rather than moved."""
+    if name.startswith(NEW_MODEL):
+        return False
+    endings = {PureWindowsPath(known).name for known in (pin.name, parent.source.name, parent.folder)}
+    return not endings & set(PureWindowsPath(name).parts[-2:])
+
+
+def _teacher(
+    config: RunConfig,
+    folder: RunFolder,
+    encoder: Encoder,
+    trust: Trust,
+    checkpoint: Checkpoint | None,
+    monitor: Monitor,
+) -> TrainedModel | None:
+    if not config.teacher:
+        return None
+    try:
+        unweighted = lookup.resolve(config.teacher, monitor, weights=False, trust=trust)
+        require_same_tokens(
+            (config.model, encoder.tokenizer),
+            (config.teacher, loader.load_tokenizer(unweighted)),
+            "Choose a teacher of the student's family, or a size preset as the student.",
+            "objective.teacher",
+        )
+        if checkpoint and checkpoint.state.teacher_fingerprint:
+            pin = Pin(config.teacher, fingerprint=checkpoint.state.teacher_fingerprint)
+            return lookup.teacher_of(folder, pin, monitor, trust=trust)
+        return lookup.resolve(config.teacher, monitor, trust=trust)
+    except StudioError as error:
+        raise StudioError(error.cause, error.remedy, field="objective.teacher") from None
+
+
+def data_to_plan(config: RunConfig, monitor: Monitor) -> tuple[RunConfig, Split]:
+    """The data as the run will read it. No weights are loaded or made, so this can go on beside training."""
+    trust = Trust(config.trust_remote_code)
+    if config.model.startswith(NEW_MODEL):
+        tokenizer = new_model.tokenizer_for(config, trust, monitor)
+        return config, _encode(config, tokenizer, monitor)[1]
+    model = lookup.resolve(config.model, monitor, weights=False, trust=trust)
+    config, _, data = read_data(config, model, monitor)
+    return config, data
+
+
+def read_data(config: RunConfig, model: TrainedModel, monitor: Monitor) -> tuple[RunConfig, Encoder, Split]:
+    context = context_length(loader.load_config(model))
     if config.data.max_length > context:
         monitor.log(f"This model holds {context:,} tokens, so that is the length limit.")
         config = config.changed({"data.max_length": context})
-    tokenizer = load_tokenizer(source, config.tokenizer, trust_remote_code=trust)
+    return config, *_encode(config, loader.load_tokenizer(model, config.tokenizer), monitor)
+
+
+def _encode(config: RunConfig, tokenizer: PreTrainedTokenizerBase, monitor: Monitor) -> tuple[Encoder, Split]:
     encoder = Encoder(tokenizer, config.data.max_length, config.data.train_on)
-    data = prepare(
-        config.data, encoder, monitor, pairs=config.objective.uses_pairs, seed=config.training.seed
-    )
-    return config, encoder, data
+    pairs = config.objective.uses_pairs
+    return encoder, prepare(config.data, encoder, monitor, pairs=pairs, seed=config.split_seed)
 
 
-def shared_share(config: RunConfig, data: Prepared) -> float:
+def shared_share(config: RunConfig, data: Split) -> float:
     """Of the tokens in the fullest steps, which are those that decide memory."""
     order = Order(len(data.train), config.training)
-    fullest = np.argsort(order.step_tokens(data.train.lengths))[-3:]
-    steps = [
-        [one.ids for key in order.keys(1 + int(step))[:64] for one in data.train[key]] for step in fullest
-    ]
-    return sum(sum(shared_starts(rows)) for rows in steps) / sum(len(ids) for rows in steps for ids in rows)
+    shared = total = 0
+    for step in np.argsort(order.step_tokens(data.train.lengths))[-3:]:
+        rows = [side.ids for key in order.keys(1 + int(step))[:64] for side in data.train[key]]
+        shared += sum(shared_starts(rows))
+        total += sum(map(len, rows))
+    return shared / total
 
 
 def _resolve_autos(
     config: RunConfig,
-    source: Source,
-    data: Prepared,
+    parent: TrainedModel,
+    teacher: TrainedModel | None,
+    data: Split,
     device: torch.device,
     processes: ProcessGroup,
     monitor: Monitor,
 ) -> RunConfig:
-    def shape(of: Source) -> ModelSizes:
-        return ModelSizes.of(loader.load_config(of, trust_remote_code=config.trust_remote_code).to_dict())
+    def sizes(model: TrainedModel) -> ModelSizes:
+        return ModelSizes.of(loader.load_config(model).to_dict())
 
-    settings, teacher = (
-        config.training,
-        config.objective.teacher if config.objective.kind == "distill" else None,
-    )
+    settings = config.training
     work = choice.Workload(
         config,
-        shape(source),
+        sizes(parent),
         data.train.lengths,
-        shape(resolve(teacher, monitor, weights=False)) if teacher else None,
+        sizes(teacher) if teacher else None,
         shared_share(config, data),
     )
     room = hardware.describe(device)
-    dtype = hardware.pick_dtype(settings.precision, device)
-    setup = choice.choose(
-        work, room, processes.size, next(name for name, one in hardware.DTYPES.items() if one == dtype)
-    )
-    if (needed := sum(work.parts(setup, processes.size).values())) > room.free_bytes:
+    precision = hardware.precision_of(hardware.pick_dtype(settings.precision, device))
+    memory = choice.choose(work, room, processes.size, precision)
+    needed = sum(work.parts(memory, processes.size).values())
+    if needed > room.free_bytes:
         ways = [offer.label for offer in choice.offers(work, room, processes.size)] + [
             "Choose a smaller model"
         ]
@@ -122,55 +253,10 @@ def _resolve_autos(
         {
             "device": config.device if processes.size > 1 else str(device),
             "training.learning_rate": config.learning_rate,
-            "training.precision": setup.precision,
-            "training.micro_batch_tokens": setup.micro_batch_tokens,
-            "training.gradient_checkpointing": setup.gradient_checkpointing,
-            "training.sharding": setup.shards > 1,
+            "training.precision": memory.precision,
+            "training.micro_batch_tokens": memory.micro_batch_tokens,
+            "training.gradient_checkpointing": memory.gradient_checkpointing,
+            "training.sharding": memory.shards > 1,
             "training.eval_every": every,
         }
-    )
-
-
-def open_session(
-    config: RunConfig,
-    folder: RunFolder,
-    processes: ProcessGroup,
-    monitor: Monitor,
-    saved: TrainerState | None,
-) -> Session:
-    """`saved` is the state of the checkpoint to resume from."""
-    device = hardware.pick_device(processes.device_name(config.device))
-    new = config.model.startswith(NEW_MODEL)
-    with processes.leader_first():
-        # Data before weights, so that bad data is refused before a long download.
-        source = (
-            _new_model(config, folder.path / "initial", monitor)
-            if new
-            else resolve(config.model, monitor, weights=False)
-        )
-        config, encoder, data = read_data(config, source, monitor)
-        source = source if new else resolve(config.model, monitor)
-    config = trainable.inherited_tuning(config, source, monitor)
-    config = processes.broadcast(_resolve_autos(config, source, data, device, processes, monitor))
-    if saved:
-        require_unchanged(saved, config, data.fingerprint, source)
-    if config.training.early_stopping and not data.validation:
-        monitor.warn("Early stopping needs validation data, so this run goes on to its end.")
-    if source.run_dir and not new:  # Its newest checkpoint may be another by the time this run is resumed.
-        config = config.changed({"model": str(source.weights_file or source.folder)})
-    settings = config.training
-    dtype, sharded = (
-        hardware.pick_dtype(settings.precision, device),
-        settings.sharding is True and processes.size > 1,
-    )
-    model = trainable.trainable_model(
-        config, source, encoder, torch.device("cpu") if sharded else device, dtype, monitor
-    )
-    if sharded:
-        processes.shard(model, loader.blocks(model), device)
-    network = Network(model, dtype, fused=settings.fused and not sharded)
-    steps = settings.steps_for(len(data.train))
-    resumed = saved is not None
-    return Session(
-        config, folder, source, network, encoder, data, steps, monitor, processes, sharded, resumed
     )

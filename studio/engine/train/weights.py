@@ -3,20 +3,19 @@
 import copy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from peft import PeftModel, get_peft_model_state_dict
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from studio.engine.distributed import assign, whole
+from studio.engine.distributed import assign
+from studio.engine.model.layers import CausalLM
 from studio.errors import StudioError
+from studio.models.source import ADAPTER_WEIGHTS
 
-_ADAPTER = "adapter_model.safetensors"
 
-
-def stored_tensors(model: Any) -> dict[str, Tensor]:
+def stored_tensors(model: CausalLM) -> dict[str, Tensor]:
     """The live tensors, by their names on disk. Of tied weights, only the first is stored."""
     tensors = model.state_dict(keep_vars=True)
     if isinstance(model, PeftModel):
@@ -25,12 +24,8 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
 
 
-def gather(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: whole(tensor) for name, tensor in tensors.items()}
-
-
 def write(
-    model: Any, tensors: dict[str, Tensor], folder: Path, header: Mapping[str, str], *, final: bool
+    model: CausalLM, tensors: dict[str, Tensor], folder: Path, header: Mapping[str, str], *, final: bool
 ) -> None:
     metadata = {"format": "pt", **header}
     if isinstance(model, PeftModel):
@@ -38,7 +33,7 @@ def write(
         settings.inference_mode = True
         settings.save_pretrained(str(folder))
         model.get_base_model().generation_config.to_json_file(folder / "generation_config.json")
-        save_file(tensors, folder / _ADAPTER, metadata)
+        save_file(tensors, folder / ADAPTER_WEIGHTS, metadata)
         return
     # A checkpoint keeps the names that the tensors have in memory, so that `read` can put them back.
     model.save_pretrained(folder, state_dict=tensors, save_original_format=final)
@@ -62,7 +57,3 @@ def read(targets: Mapping[str, Tensor], paths: list[Path]) -> None:
             f"The checkpoint doesn't match the model: {min(missing)} is missing or has another shape.",
             "Undo any change to the run's run.toml or base model.",
         )
-
-
-def files_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*model*.safetensors"))

@@ -19,7 +19,7 @@ from studio.gui.widgets.panels import Banner, Card, EmptyState, Page, describe, 
 from studio.gui.widgets.pickers import SourcePicker
 from studio.gui.worker import Task, Worker
 from studio.jobs import feedback
-from studio.jobs.lineage import base_of, short_name
+from studio.models.lineage import base_of, short_name
 from studio.results.evaluation import Answer
 
 if TYPE_CHECKING:

@@ -1,12 +1,11 @@
 """Choose a destination, see the sizes, and export."""
 
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
-from studio import jobs
+from studio import jobs, paths
 from studio.config.export import DEFAULT_QUANT, ExportConfig
 from studio.errors import StudioError
 from studio.events import Event, Log, Monitor
@@ -146,7 +145,7 @@ class ExportView(Page):
 
     def _folder_picked(self) -> None:
         """A folder such as Downloads is meant as the place for the export's own."""
-        folder = Path(self.out.value() or "").expanduser()
+        folder = paths.expand(self.out.value() or "")
         if self.out.value() and self.options and any(folder.glob("*")) and not (folder / METADATA).exists():
             self.out.set_value(folder / f"{self.options.name}-{self.format}")
 

@@ -34,7 +34,7 @@ from studio.results.data import DataReport, Finding
 
 if TYPE_CHECKING:
     from studio.data.inspection import Inspection
-    from studio.engine.text.token_view import ModelView
+    from studio.engine.text.token_view import TokenView
 
 PREVIEW_ROWS = 1000
 _SHAPES = {"sharegpt": "ShareGPT", "prompt_completion": "Prompt and answer", "preference": "Preference pairs"}
@@ -62,7 +62,7 @@ def _inspect(data: DataConfig, view: Any, objective: str, first: int | None, mon
         return needed.reason, needed.names, needed.rows
 
 
-def _load_view(model: str, tokenizer: str | None, trusted: bool, monitor: Monitor) -> "ModelView":
+def _load_view(model: str, tokenizer: str | None, trusted: bool, monitor: Monitor) -> "TokenView":
     from studio.jobs.inspection import load_view
 
     return load_view(model, monitor, tokenizer, trusted)
@@ -78,7 +78,7 @@ class DataInspector(QWidget):
         self._data = DataConfig(path=".")
         self._objective = "sft"
         self._model: tuple[str, str | None, bool] | None = None
-        self._view: ModelView | None = None
+        self._view: TokenView | None = None
         self._inspection: Inspection | None = None
         self._tasks: dict[str, Task] = {}
         self.mapping, self.findings, self.lengths = MappingBar(), FindingsList(), LengthsCard()
@@ -215,7 +215,7 @@ class DataInspector(QWidget):
         elif not result.report.complete:
             self._read(None)
 
-    def _view_loaded(self, view: "ModelView") -> None:
+    def _view_loaded(self, view: "TokenView") -> None:
         self._view = view
         self._read(PREVIEW_ROWS)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QGridLayout, QWidget
 
+from studio.config.evaluation import VerdictConfig
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.gui import theme
@@ -13,6 +14,7 @@ from studio.gui.verdict.answers import AnswersCard, empty
 from studio.gui.widgets.basics import Button, Icon, Label, column, row, set_tip
 from studio.gui.widgets.panels import Banner, Card, EmptyState, ProgressPanel, scrolling
 from studio.gui.worker import Worker
+from studio.jobs.job import Job
 from studio.results.evaluation import Verdict
 from studio.runs.folder import RunFolder
 
@@ -27,9 +29,7 @@ _CHANGES = {1: ("check", "success", "Better"), -1: ("warning", "warning", "Worse
 
 
 def _judge(run_dir: Path, monitor: Monitor) -> Verdict:
-    from studio.jobs.evaluation import judge
-
-    return judge(run_dir, monitor, thorough=True)
+    return Job("judge", VerdictConfig(run_dir=str(run_dir)))(monitor)
 
 
 class VerdictView(QWidget):

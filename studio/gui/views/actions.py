@@ -15,8 +15,10 @@ from studio.gui.widgets import ask, reveal
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.dialogs import ask_text
 from studio.gui.worker import Worker
+from studio.models.lineage import provide_for_heirs
 from studio.runs import catalog
-from studio.runs.folder import RunFolder, checkpoint_step
+from studio.runs.checkpoint import checkpoint_step
+from studio.runs.folder import RunFolder
 
 _TONES = {
     "finished": "success",
@@ -118,9 +120,6 @@ class RunActions(QObject):
         what = f"{len(chosen)} runs" if chosen[1:] else f"“{chosen[0].name}”"
         where = "Their folders go" if chosen[1:] else f"The folder {short_path(chosen[0].path)} goes"
         text = f"{where}, with everything inside: {format_bytes(sum(e.size for e in chosen))}."
-        heirs = [e for e in entries if e not in chosen and any(catalog.builds_on(e, base) for base in chosen)]
-        if heirs:
-            text += f" “{heirs[0].name}” builds on it, and may stop working."
         if ask(self._window, f"Move {what} to the trash?", text, "Move to trash", danger=True):
             self._do(partial(_trash, [entry.path for entry in chosen]), lambda _: self.trashed.emit())
 
@@ -132,6 +131,8 @@ def _trash(paths: Sequence[Path], monitor: Monitor) -> None:
     for path in paths:
         if RunFolder(path).in_use():
             raise StudioError(f"{path.name} is still training.", "Stop it first.")
+        provide_for_heirs(RunFolder(path), monitor)
+        path = RunFolder(path).set_apart()
         if not QFile(str(path)).moveToTrash():
             raise StudioError(
                 f"{path} could not be moved to the trash.", "Open its folder and delete it there."

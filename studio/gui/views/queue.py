@@ -15,8 +15,8 @@ from studio.gui.views.actions import RunActions
 from studio.gui.views.table import STATUS, Column, RecordTable, figure
 from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
 from studio.gui.worker import Task, Worker
-from studio.runs import queue
-from studio.runs.queue import Standing
+from studio.jobs import queue
+from studio.jobs.queue import Standing
 
 REFRESH_MS = 2000
 _COLUMNS = (

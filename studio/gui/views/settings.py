@@ -7,7 +7,7 @@ from pathlib import Path
 from PySide6.QtCore import qVersion
 from PySide6.QtWidgets import QApplication
 
-from studio import __version__, files
+from studio import __version__, files, paths
 from studio.config.settings import Settings
 from studio.devices import list_devices
 from studio.errors import StudioError, explain
@@ -19,7 +19,7 @@ from studio.gui.widgets import Banner, Button, Card, Form, Label, Page, Progress
 from studio.gui.worker import Worker
 from studio.models.hub import cache_dir
 from studio.results.doctor import Diagnosis
-from studio.runs.folder import known_runs, remember
+from studio.runs.known import known_runs, remember
 
 _PACKAGES = {
     "torch",
@@ -96,7 +96,7 @@ class SettingsView(Page):
             return
         theme.apply(settings.theme)
         for name in ("runs_dir", "models_dir"):
-            folder = Path(getattr(settings, name) or "~").expanduser()
+            folder = paths.expand(getattr(settings, name) or "~")
             if not folder.is_absolute() or folder.is_file():
                 self.form.show_error(StudioError("Give the whole path of a folder.", field=name))
                 return

@@ -71,7 +71,7 @@ class SourcePicker(PathPicker):
         self.button.set("Choose", "caret-down")
 
     def menu(self) -> QMenu:
-        from studio.models import local_models
+        from studio.models.hub import local_models
         from studio.runs.catalog import recent_models
 
         menu = QMenu(self)

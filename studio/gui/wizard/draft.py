@@ -11,7 +11,7 @@ from studio import paths
 from studio.config import DataConfig, RunConfig, TrainingConfig
 from studio.config.base import Section
 from studio.config.run import NEW_MODEL
-from studio.runs.catalog import fixed_tuning
+from studio.models.lineage import fixed_tuning
 
 ENOUGH_STEPS = 50
 OBJECTIVES = {"example": ("sft",), "preference": ("dpo", "orpo"), "text": ("sft",), "distill": ("distill",)}

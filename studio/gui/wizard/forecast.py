@@ -20,7 +20,7 @@ from studio.files import format_bytes
 from studio.gui.widgets import Banner, Button, ProgressPanel, column, row
 from studio.gui.wizard.draft import Draft, suggestions
 from studio.gui.worker import Worker
-from studio.models import resolve
+from studio.models.lookup import resolve
 from studio.planning.choice import Workload, assess
 from studio.planning.sizes import ModelSizes
 from studio.results.plan import Plan
@@ -33,7 +33,7 @@ def _shape(name: str, monitor: Monitor, teacher: ModelSizes | None = None) -> Mo
     if preset := name.startswith(NEW_MODEL) and PRESETS.get(name.removeprefix(NEW_MODEL)):
         return ModelSizes.of(preset.model_config(teacher.vocabulary if teacher else None))
     try:
-        values = listed.get(name) or resolve(name, monitor, weights=False).config()
+        values = listed.get(name) or resolve(name, monitor, weights=False).source.config()
     except StudioError:
         return None
     return ModelSizes.of(values) if values else None

@@ -14,7 +14,7 @@ from studio.gui.widgets.form import Lines, choice_label
 from studio.gui.wizard.draft import OBJECTIVES, Draft
 from studio.gui.wizard.step import Step
 from studio.gui.worker import Worker
-from studio.runs.catalog import fixed_tuning
+from studio.models.lineage import fixed_tuning
 
 # section -> (title, side, whether the whole card is advanced)
 _CARDS = {

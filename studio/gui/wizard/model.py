@@ -16,8 +16,9 @@ from studio.gui.wizard.draft import Draft, suggestions
 from studio.gui.wizard.forecast import size_up
 from studio.gui.wizard.step import Step, grid
 from studio.gui.worker import Task, Worker
-from studio.models import local_models, resolve
 from studio.models.families import gguf_obstacle
+from studio.models.hub import local_models
+from studio.models.lookup import resolve
 from studio.planning.sizes import ModelSizes
 
 COLUMNS = 3
@@ -28,7 +29,7 @@ def look_up(name: str, monitor: Monitor) -> str | None:
     """Fetches the model's small files, and says why GGUF is unavailable for it, if it is."""
     if name.startswith(NEW_MODEL):
         return None
-    config = resolve(name, monitor, weights=False).config()
+    config = resolve(name, monitor, weights=False).source.config()
     return gguf_obstacle(config) if config else None
 
 

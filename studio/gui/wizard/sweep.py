@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QLineEdit
 from studio.config import RunConfig
 from studio.errors import StudioError
 from studio.gui.widgets import Card, Combo, Label, restyle, row
-from studio.runs import queue
+from studio.jobs import queue
 
 _SECTIONS = ("training", "tuning", "objective")
 _FIRST = ("training.learning_rate", "tuning.rank", "training.epochs", "training.batch_size")

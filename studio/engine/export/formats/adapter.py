@@ -3,50 +3,64 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from studio import files
-from studio.engine.export.examples import Examples
-from studio.engine.export.formats.base import Format
-from studio.engine.export.subject import ADAPTER_WEIGHTS, Subject
-from studio.engine.model import sidecars
-from studio.engine.text.tokenizer import load_tokenizer
+from studio.engine.export.formats.base import Format, Reloaded
+from studio.engine.export.text import ExportText
+from studio.engine.model import loader, sidecars
 from studio.errors import StudioError
+from studio.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
+from studio.models.trained import Constraints
 
 
-def adapter_file(subject: Subject) -> Path:
-    if not subject.source.adapter_dir:
-        cause = "This is a whole model, with no adapter."
-        raise StudioError(cause, "Export it as safetensors or GGUF.", field="format")
-    return subject.source.adapter_dir / ADAPTER_WEIGHTS
+class AdapterFormat(Format):
+    """One that holds only what was learned, and needs the base."""
+
+    @property
+    def adapter(self) -> Adapter:
+        if not self.model.adapter:
+            cause = "This is a whole model, with no adapter."
+            raise StudioError(cause, "Export it as safetensors or GGUF.", field="format")
+        return self.model.adapter
+
+    def warn_of_base(self) -> None:
+        if self.model.bits != 16:
+            self.monitor.warn(
+                f"This adapter was trained, and is checked, on its base rounded to {self.model.bits} bits by "
+                "bitsandbytes. On any other form of the base its answers will differ somewhat."
+            )
 
 
-class Adapter(Format):
+class PeftAdapter(AdapterFormat):
     def sizes(self) -> dict[str, int]:
-        return {"adapter": adapter_file(self.subject).stat().st_size}
+        return {"adapter": self.adapter.weights_file.stat().st_size}
 
-    def write(self, folder: Path, examples: Examples | None) -> dict[str, Path]:
-        subject = self.subject
-        if subject.constrained:
-            subject.monitor.warn(
+    def write(self, folder: Path, text: ExportText | None) -> dict[str, Path]:
+        model, source = self.model, self.model.source
+        self.warn_of_base()
+        if not model.constraints.baked:
+            self.monitor.warn(
                 "This adapter was trained with pruned or rounded weights, which only Whetstone applies to it. "
                 "For other programs, export the merged model."
             )
-        if subject.source.gguf_file:
-            subject.monitor.warn(
+        if source.gguf_file:
+            self.monitor.warn(
                 "This adapter's base is a GGUF file, which PEFT cannot find by itself. "
                 "Load the base with transformers first, or export the merged model."
             )
-        subject.monitor.progress("Copying the adapter")
-        shutil.copyfile(adapter_file(subject), folder / ADAPTER_WEIGHTS)
-        settings = subject.adapter | {"base_model_name_or_path": subject.source.base, "inference_mode": True}
-        files.write_json(folder / "adapter_config.json", settings)
-        if (stops := subject.source.folder / "generation_config.json").is_file():
+        self.monitor.progress("Copying the adapter")
+        shutil.copyfile(self.adapter.weights_file, folder / ADAPTER_WEIGHTS)
+        base = {"base_model_name_or_path": source.name, "revision": source.revision}
+        files.write_json(folder / ADAPTER_CONFIG, {**self.adapter.config, **base, "inference_mode": True})
+        stops = model.folder / "generation_config.json"
+        if stops.is_file():
             shutil.copyfile(stops, folder / stops.name)
-        subject.tokenizer.save_pretrained(folder)
-        sidecars.carry(subject.source.folder, folder)
+        self.context.encoder.tokenizer.save_pretrained(folder)
+        sidecars.carry(model.folder, folder)
+        replace(model, base=model.bare().pin(self.monitor), parent=None).write(folder)
         return {"adapter": folder}
 
-    def reload(self, path: Path) -> tuple[Any, Any]:
-        source = replace(self.subject.source, name="the export", adapter_dir=path)
-        return self.subject.load(source), load_tokenizer(source, **self.subject.trust)
+    def reload(self, path: Path) -> Reloaded:
+        adapter = Adapter.at(path)
+        written = replace(self.model, name="the export", adapter=adapter, constraints=Constraints.read(path))
+        return self.context.load(written), loader.load_tokenizer(written)

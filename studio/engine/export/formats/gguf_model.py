@@ -1,7 +1,7 @@
 """The merged model as GGUF, for Ollama, LM Studio and llama.cpp. All types are written in one pass."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -16,136 +16,158 @@ from studio import files
 from studio.config.export import DEFAULT_QUANT, QUANTS
 from studio.engine import hardware
 from studio.engine.export import activations
-from studio.engine.export.examples import Examples
-from studio.engine.export.formats.base import Format
+from studio.engine.export.formats.base import MergingFormat
 from studio.engine.export.modelfile import Modelfile
-from studio.engine.export.subject import CPU, Subject
-from studio.engine.gguf import hyperparameters, reader, vocabulary
+from studio.engine.export.text import ExportText
+from studio.engine.gguf import hyperparameters, vocabulary
 from studio.engine.gguf.rounding import HessianFactor, encode
 from studio.engine.gguf.tensor_map import MappedTensor, TensorMap
 from studio.engine.gguf.writer import Rows, gguf_file
 from studio.engine.model import sidecars
 from studio.engine.model.merged import is_tied, merged
 from studio.errors import StudioError
-from studio.models import Source
 from studio.results.export import modelfile_name
 
 _UNROUNDED = ("F16", "BF16")
 _LARGEST_HALF = 65504
 
 
-class GgufModel(Format):
-    wants_examples = True
+class GgufModel(MergingFormat):
+    needs_text = True
 
-    def __init__(self, subject: Subject) -> None:
-        super().__init__(subject)
-        self.trained_for = sidecars.trained_for(subject.source.folder)
+    @property
+    def trained_for(self) -> str | None:
+        return self.model.constraints.gguf_type
 
     def sizes(self) -> dict[str, int]:
-        config = self.subject.model_config.get_text_config()
-        layout = TensorMap(self.subject.skeleton, tied=config.tie_word_embeddings)
-        words = vocabulary.describe(self.subject.encoder, config.vocab_size, "", chat=False)
+        skeleton = self.context.skeleton
+        config = skeleton.config.get_text_config()
+        tensor_map = TensorMap(skeleton, tied=config.tie_word_embeddings)
+        words = vocabulary.describe(self.context.encoder, config.vocab_size, "", chat=False)
         items = (item for value in words.values() for item in (value if isinstance(value, list) else [value]))
         header = sum(8 + len(item.encode()) if isinstance(item, str) else 4 for item in items)
-        return {
-            quant: header
-            + sum(layout.size_of(e, quant, exact=quant == self.trained_for) for e in layout.entries)
-            for quant in QUANTS
-        }
+
+        def size(quant: str) -> int:
+            exact = quant == self.trained_for
+            return header + sum(tensor_map.size_of(entry, quant, exact=exact) for entry in tensor_map.entries)
+
+        return {quant: size(quant) for quant in QUANTS}
 
     def chosen(self) -> list[str]:
-        return list(self.subject.config.quants or [self.trained_for or DEFAULT_QUANT])
+        return list(self.context.config.quants or [self.trained_for or DEFAULT_QUANT])
 
     def is_rounded(self, kind: str) -> bool:
-        return kind not in _UNROUNDED
+        return kind not in _UNROUNDED or super().is_rounded(kind)
 
-    def write(self, folder: Path, examples: Examples | None) -> dict[str, Path]:
-        assert examples
-        subject, monitor = self.subject, self.subject.monitor
-        layout = TensorMap(subject.skeleton, tied=is_tied(subject.model))
+    def advice(self, kind: str) -> str:
+        finer = {"BF16": "Try F16.", "F16": "Export the adapter, or safetensors in fp32."}
+        return super().advice(kind) or finer.get(kind, "Try a larger type.")
+
+    def write(self, folder: Path, text: ExportText | None) -> dict[str, Path]:
+        assert text
+        context = self.context
+        tensor_map = TensorMap(context.skeleton, tied=is_tied(self.weights()))
         words = vocabulary.describe(
-            subject.encoder, layout.config.vocab_size, subject.name, chat=bool(examples.prompts)
+            context.encoder, tensor_map.config.vocab_size, context.name, chat=bool(text.prompts)
         )
-        paths = {quant: folder / f"{subject.name}-{quant}.gguf" for quant in self.chosen()}
-        self._write_files(paths, layout, words, examples)
-        window = getattr(layout.config, "sliding_window", None)
-        if window and window < layout.config.max_position_embeddings and not layout.family.window_period:
-            monitor.warn(
+        for token in text.answer_tokens:  # llama.cpp prints no control token.
+            words["tokenizer.ggml.token_type"][token] = int(gguf.TokenType.USER_DEFINED)
+        paths = {quant: folder / f"{context.name}-{quant}.gguf" for quant in self.chosen()}
+        self._write_files(paths, tensor_map, words, text)
+        window = getattr(tensor_map.config, "sliding_window", None)
+        if (
+            window
+            and window < tensor_map.config.max_position_embeddings
+            and not tensor_map.family.window_period
+        ):
+            self.monitor.warn(
                 f"llama.cpp ignores this model's sliding window, so past {window:,} tokens answers can differ."
             )
         adds_bos = words["tokenizer.ggml.add_bos_token"]
-        modelfile = Modelfile(subject.encoder, adds_bos=adds_bos, system=examples.system)
+        modelfile = Modelfile(context.encoder, adds_bos=adds_bos, system=text.system_prompt)
         if not modelfile.faithful:
-            monitor.warn("In Ollama, the prompt of a long chat will differ a little from this model's own.")
+            self.monitor.warn(
+                "In Ollama, the prompt of a long chat will differ a little from this model's own."
+            )
         for index, (quant, path) in enumerate(paths.items()):
             files.write_text(folder / modelfile_name(quant, index == 0), modelfile.text(path.name))
-        sidecars.carry(subject.source.folder, folder, _decoded(next(iter(paths.values()))))
+        sidecars.carry(self.model.folder, folder, _decoded(next(iter(paths.values()))))
         return paths
 
     def cannot_reload(self) -> str | None:
-        needed = 2 * self.subject.skeleton.num_parameters()  # Unlike safetensors, it cannot stay on the disk.
-        if needed > hardware.memory_available(CPU):
+        needed = 2 * self.context.skeleton.num_parameters()  # Unlike safetensors, it cannot stay on the disk.
+        if needed > hardware.memory_available(hardware.CPU):
             return f"reloading it needs {files.format_bytes(needed)} of free memory"
         return None
 
-    def reload(self, path: Path) -> tuple[Any, Any]:
-        source = Source(path.name, str(path), path.parent, gguf_file=path)
-        return self.subject.load(source), reader.read_tokenizer(path)
-
     def _write_files(
-        self, paths: dict[str, Path], layout: TensorMap, words: dict[str, Any], examples: Examples
+        self, paths: dict[str, Path], tensor_map: TensorMap, words: dict[str, Any], text: ExportText
     ) -> None:
-        subject, architecture, entries = self.subject, layout.family.architecture, layout.entries
-        values, rope = hyperparameters.describe(layout.config, layout.family)
+        model = self.weights()
+        entries = tensor_map.entries
+        # Q8_0 has next to nothing to gain, and weights trained against a type are already on its grid.
+        fitted = [quant for quant in paths if quant not in (*_UNROUNDED, "Q8_0", self.trained_for)]
+        hessians = self._hessians(entries, text) if fitted else repeat(None)
+        with ExitStack() as stack:
+            writers = {
+                quant: stack.enter_context(self._begun(path, quant, tensor_map, words))
+                for quant, path in paths.items()
+            }
+            for done, entry in enumerate(entries):
+                self.monitor.progress("Writing GGUF", done, len(entries), "tensors")
+                hessian = next(hessians)
+                layer = merged(model.get_submodule(entry.layer))
+                weight = tensor_map.converted(entry, getattr(layer, entry.parameter))
+                for quant, writer in writers.items():
+                    exact = quant == self.trained_for
+                    kind = tensor_map.type_of(entry, quant, exact=exact)
+                    chunks = self._encoded(entry, weight, kind, hessian if quant in fitted else None)
+                    writer.write_tensor_data(Rows(tensor_map.size_of(entry, quant, exact=exact), chunks))
+
+    def _hessians(self, entries: list[MappedTensor], text: ExportText) -> Iterator[HessianFactor | None]:
+        if not self.context.config.weighting:
+            return repeat(None)
+        if not text.calibration:
+            self.monitor.warn("There is no data to fit the rounding to. Name some for a better file.")
+            return repeat(None)
+        self.monitor.log(f"Fitting the rounding to {sum(map(len, text.calibration)):,} tokens of the data.")
+        return activations.measure(
+            self.weights(), entries, text.calibration, self.context.device, self.monitor
+        )
+
+    @contextmanager
+    def _begun(self, path: Path, quant: str, tensor_map: TensorMap, words: dict[str, Any]) -> Iterator[Any]:
+        """A file that waits for the model's own tensors."""
+        architecture = tensor_map.family.architecture
+        values, rope = hyperparameters.describe(tensor_map.config, tensor_map.family)
         metadata = {
+            "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{quant}"]),
             "general.type": "model",
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
-            **{f"distillation.{key}": value for key, value in sidecars.header(subject.source.folder).items()},
+            **{f"distillation.{key}": value for key, value in sidecars.header(self.model.folder).items()},
             **{f"{architecture}.{key}": value for key, value in values.items()},
             **words,
         }
-        # Q8_0 has next to nothing to gain, and weights trained against a type are already on its grid.
-        fitted = [quant for quant in paths if quant not in (*_UNROUNDED, "Q8_0", self.trained_for)]
-        hessians: Iterator[HessianFactor | None] = repeat(None)
-        if fitted and subject.config.weighting and examples.calibration:
-            rows = examples.calibration
-            subject.monitor.log(f"Fitting the rounding to {sum(map(len, rows)):,} tokens of the data.")
-            hessians = activations.measure(subject.model, entries, rows, subject.device, subject.monitor)
-        elif fitted and subject.config.weighting:
-            subject.monitor.warn("There is no data to fit the rounding to. Name some for a better file.")
-        with ExitStack() as stack:
-            writers = {}
-            for quant, path in paths.items():
-                tensors = {name: (tuple(tensor.shape), Type.F32) for name, tensor in rope.items()}
-                tensors |= {
-                    e.name: (e.shape, layout.type_of(e, quant, exact=quant == self.trained_for))
-                    for e in entries
-                }
-                file_type = {"general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{quant}"])}
-                writers[quant] = stack.enter_context(
-                    gguf_file(path, architecture, file_type | metadata, tensors)
-                )
-                for tensor in rope.values():
-                    writers[quant].write_tensor_data(tensor.numpy())
-            for done, entry in enumerate(entries):
-                subject.monitor.progress("Writing GGUF", done, len(entries), "tensors")
-                hessian = next(hessians)
-                layer = merged(subject.model.get_submodule(entry.layer))
-                weight = layout.converted(entry, getattr(layer, entry.parameter))
-                for quant, writer in writers.items():
-                    exact = quant == self.trained_for
-                    kind = layout.type_of(entry, quant, exact=exact)
-                    pieces = self._encoded(entry, weight, kind, hessian if quant in fitted else None)
-                    writer.write_tensor_data(Rows(layout.size_of(entry, quant, exact=exact), pieces))
+        tensors = {name: (tuple(tensor.shape), Type.F32) for name, tensor in rope.items()}
+        for entry in tensor_map.entries:
+            tensors[entry.name] = (
+                entry.shape,
+                tensor_map.type_of(entry, quant, exact=quant == self.trained_for),
+            )
+        with gguf_file(path, architecture, metadata, tensors) as writer:
+            for tensor in rope.values():
+                writer.write_tensor_data(Rows(tensor.nbytes, [tensor.numpy()]))
+            yield writer
 
     def _encoded(
         self, entry: MappedTensor, weight: Tensor, kind: Type, hessian: HessianFactor | None
     ) -> Iterator[np.ndarray]:
-        device = self.subject.device
+        device = self.context.device
         # Fitting loops over the columns once for each piece, so it takes larger ones.
-        elements = 2**26 if device.type != "cpu" else 2**20 if hessian else 2**18
+        on_cpu = 2**20 if hessian else 2**18
+        elements = on_cpu if device.type == "cpu" else 2**26
         for rows in weight.split(max(256, elements // weight.shape[-1])) if weight.dim() == 2 else [weight]:
-            self.subject.monitor.check()
+            self.monitor.check()
             rows = rows.to(device, torch.float32).contiguous()
             if not rows.abs().max() <= _LARGEST_HALF:
                 cause = f"{entry.layer} holds values that are not numbers, or are far too large."

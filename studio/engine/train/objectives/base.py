@@ -10,9 +10,9 @@ from studio.engine.forward.batches import Batch
 from studio.engine.text.tokens import EncodedExample
 from studio.engine.train.session import Session
 
-# Runs a function, without gradients, on every example that the run will use. The function returns a row for
-# each example of a batch, and the result has them by key.
-Precompute = Callable[[Callable[[Batch], Tensor], str], Tensor]
+# Runs a function, without gradients, on the examples of some steps and on those for validation. The function
+# returns a row for each example of a batch, and the result has them by key. The string labels the progress.
+Precompute = Callable[[Sequence[list[int]], Callable[[Batch], Tensor], str], Tensor]
 
 
 class Objective:
@@ -23,8 +23,11 @@ class Objective:
         self.network = session.network
         self.settings = session.config.objective
 
-    def prepare(self, precompute: Precompute) -> None:
-        """Called while the model is still as the run starts, also when the run is resumed."""
+    def prepare(self, steps: Sequence[list[int]], precompute: Precompute) -> None:
+        """Called while the model is still as the run starts, also when the run is resumed.
+
+        `steps` has the keys of each step that brings examples for the first time.
+        """
 
     def count(self, items: Sequence[EncodedExample]) -> int:
         """What the step's summed loss and metrics are divided by."""

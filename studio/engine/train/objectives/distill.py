@@ -1,6 +1,7 @@
 """Distillation (Hinton et al. 2015): the student imitates a teacher's softened predictions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -8,13 +9,10 @@ from torch import Tensor, nn
 from studio.engine.forward.batches import Batch
 from studio.engine.forward.logprobs import per_token
 from studio.engine.forward.network import Network
-from studio.engine.model.loader import load_model
-from studio.engine.text.same_tokens import require_same_tokens
-from studio.engine.text.tokenizer import load_tokenizer
+from studio.engine.model.loader import load
 from studio.engine.train.objectives.base import Objective
 from studio.engine.train.session import Session
 from studio.errors import StudioError
-from studio.models import resolve
 
 
 def soft_loss(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -42,19 +40,13 @@ class Distill(Objective):
         self._tokens = min(known, self._teacher.head.vocabulary, self.network.head.vocabulary)
 
     def _load_teacher(self) -> Network:
-        config, monitor, name = self.session.config, self.session.monitor, str(self.settings.teacher)
-        trust = config.trust_remote_code
-        theirs = load_tokenizer(resolve(name, monitor, weights=False), trust_remote_code=trust)
-        require_same_tokens(
-            (config.model, self.session.encoder.tokenizer),
-            (name, theirs),
-            "Choose a teacher of the student's family, or a size preset as the student.",
-            "objective.teacher",
-        )
-        device, dtype = self.network.device, self.network.dtype
-        bits = self.settings.teacher_bits
-        model = load_model(resolve(name, monitor), device, dtype, monitor, bits=bits, trust_remote_code=trust)
-        return Network(model.requires_grad_(False), dtype, fused=config.training.fused)
+        assert self.session.teacher
+        teacher = replace(self.session.teacher, bits=self.settings.teacher_bits)
+        dtype = self.network.dtype
+        if dtype != torch.float32 and not teacher.adapter:  # Autocast would round fp32 weights anyway.
+            teacher = replace(teacher, precision=None)
+        model = load(teacher, self.network.device, dtype, self.session.monitor)
+        return Network(model.requires_grad_(False), dtype, fused=self.session.config.training.fused)
 
     def loss(self, batch: Batch, keys: Sequence[int]) -> tuple[Tensor, ...]:
         with torch.no_grad():

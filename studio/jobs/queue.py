@@ -17,8 +17,9 @@ from studio.config import RunConfig
 from studio.config.base import setting_names
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, Monitor, RunStarted
+from studio.models.lineage import fixed_tuning
 from studio.results.training import RunResult
-from studio.runs.catalog import fixed_tuning, summarize
+from studio.runs.catalog import summarize
 from studio.runs.folder import RunFolder, default_name
 
 FORMAT_VERSION = 1
@@ -46,8 +47,9 @@ class Standing:
     item: QueuedRun
     state: str
     eval_loss: float | None = None
-    rank: int | None = None  # among the finished runs of its sweep, from 1
+    rank: int | None = None  # among the finished runs of its sweep, from 1, if their losses can be compared
     error: str = ""
+    eval_fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ def expand(config: RunConfig, sweep: Mapping[str, Sequence[Any]]) -> list[tuple[
         nearest = difflib.get_close_matches(unknown[0], setting_names(RunConfig), 1, cutoff=0)[0]
         raise StudioError(f"There is no setting named {unknown[0]}.", f"Did you mean {nearest}?")
     _refuse_idle_settings(config, sweep)
+    if "training.seed" in sweep:  # Losses on different rows could not be ranked.
+        config = config.changed({"data.split_seed": config.split_seed})
     variants: list[tuple[str, RunConfig]] = []
     for values in itertools.product(*sweep.values()):
         changes = dict(zip(sweep, values, strict=True))
@@ -162,10 +166,18 @@ def standings() -> list[Standing]:
             for place, s in enumerate(found)
             if s.item.sweep == group and s.state == "finished" and s.eval_loss is not None
         ]
+        if len({found[place].eval_fingerprint for place in places}) > 1:
+            continue
         ranked = sorted((found[place] for place in places), key=lambda standing: standing.eval_loss or 0)
         for rank, (place, standing) in enumerate(zip(places, ranked, strict=True), 1):
             found[place] = replace(standing, rank=rank)
     return found
+
+
+def has_unranked_sweep(found: Sequence[Standing]) -> bool:
+    return any(
+        s.item.sweep and s.state == "finished" and s.eval_loss is not None and not s.rank for s in found
+    )
 
 
 def run_next(train: Callable[[RunConfig, Monitor], RunResult], monitor: Monitor) -> RunResult | None:
@@ -201,7 +213,15 @@ def _standing(item: QueuedRun) -> Standing:
     if not Path(item.run_dir).exists():
         return Standing(item, "removed")
     entry = summarize(Path(item.run_dir))
-    return Standing(item, entry.state, entry.eval_loss, error=entry.error)
+    # Version 1 has no fingerprint, and split by the run's seed.
+    settings = (
+        item.settings.get("data"),
+        item.settings.get("objective"),
+        item.settings.get("training", {}).get("seed"),
+    )
+    return Standing(
+        item, entry.state, entry.eval_loss, None, entry.error, entry.eval_fingerprint or repr(settings)
+    )
 
 
 def _file() -> Path:

@@ -1,0 +1,48 @@
+"""The examples of the run that made a model: those that it kept, or else its data, if that is still the same."""
+
+from contextlib import suppress
+
+from studio.engine.text import kept
+from studio.engine.text.corpus import prepare
+from studio.engine.text.encoder import Encoder
+from studio.engine.text.kept import Kept
+from studio.errors import StudioError
+from studio.events import Log, Monitor
+from studio.models.trained import TrainedModel
+
+
+def run_examples(
+    model: TrainedModel, encoder: Encoder, monitor: Monitor, *, training_tokens: int = 0
+) -> Kept:
+    """`training_tokens` is how much of the training data is wanted, which may be more than the run kept."""
+    assert model.run
+    folder = model.run.examples
+    if not kept.is_whole(folder):
+        found = _from_data(model, encoder, monitor)
+        if not folder.exists() or (folder / kept.TRAINED_ON).exists():  # Otherwise it is someone else's.
+            with suppress(OSError, StudioError):  # A run can be read from a folder that cannot be written.
+                kept.write(found, folder, monitor)
+        return found
+    sample = kept.read(folder, encoder)
+    if kept.SAMPLE_TOKENS <= sample.train.lengths.sum() < training_tokens:
+        try:
+            return _from_data(model, encoder, monitor)
+        except StudioError as error:
+            monitor.warn(f"Only the sample that the run kept of its data is used. {error.cause}")
+    return sample
+
+
+def _from_data(model: TrainedModel, encoder: Encoder, monitor: Monitor) -> Kept:
+    assert model.run
+    config = model.run.config()
+    encoder = Encoder(encoder.tokenizer, config.data.max_length, config.data.train_on)
+    # The run's log already says what was left out of the data.
+    quiet = monitor.relay(lambda event: None if isinstance(event, Log) else monitor.emit(event))
+    split = prepare(config.data, encoder, quiet, pairs=config.objective.uses_pairs, seed=config.split_seed)
+    if split.fingerprint != model.data_fingerprint:
+        raise StudioError(
+            "The data has changed since the run, which has no whole copy of the examples that it held out.",
+            "Put the file back as it was, or give new examples with --data.",
+            field="data.path",
+        )
+    return kept.choose(split, config.split_seed)

@@ -1,0 +1,82 @@
+"""A job is a name and a config. So it can be queued, or sent to another process."""
+
+import json
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Self
+
+from studio.config import (
+    DataConfig,
+    EvaluateConfig,
+    ExportConfig,
+    MergeConfig,
+    PruneConfig,
+    ResumeConfig,
+    RunConfig,
+)
+from studio.config.base import Section
+from studio.config.evaluation import VerdictConfig
+from studio.events import Monitor
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The job's function has the job's name, and is in `module`."""
+
+    module: str
+    config: type[Section]
+    loads_weights: bool = True  # Only one such job runs at a time; the others can go on beside it.
+    uses_engine: bool = True
+
+
+KINDS = {
+    "train": Kind("training", RunConfig),
+    "resume": Kind("training", ResumeConfig),
+    "plan": Kind("planning", RunConfig, loads_weights=False),
+    "inspect_data": Kind("inspection", DataConfig, loads_weights=False, uses_engine=False),
+    "evaluate": Kind("evaluation", EvaluateConfig),
+    "judge": Kind("evaluation", VerdictConfig),
+    "export": Kind("exporting", ExportConfig),
+    "export_options": Kind("exporting", ExportConfig),
+    "prune": Kind("pruning", PruneConfig),
+    "merge": Kind("merging", MergeConfig),
+}
+_importing = threading.Lock()
+
+
+def import_engine() -> None:
+    """Imports torch and transformers on this thread. Two threads importing them at once can find half a module."""
+    with _importing:
+        import_module("studio.engine.train.setup")
+
+
+def function(name: str) -> Callable[..., Any]:
+    """Imported on first use, so that torch loads on the thread that runs the job."""
+    return getattr(import_module(f"studio.jobs.{KINDS[name].module}"), name)
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    config: Section
+
+    def __call__(self, monitor: Monitor) -> Any:
+        if KINDS[self.name].uses_engine:
+            import_engine()
+        return function(self.name)(self.config, monitor)
+
+    @property
+    def loads_weights(self) -> bool:
+        return KINDS[self.name].loads_weights
+
+    def to_json(self) -> str:
+        return json.dumps(
+            {"name": self.name, "config": self.config.model_dump(mode="json", exclude_unset=True)}
+        )
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        values = json.loads(text)
+        return cls(values["name"], KINDS[values["name"]].config.parse(values["config"]))

@@ -1,0 +1,113 @@
+"""What a model is called, what it was made from, and the copies by which a run keeps that."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from studio import checksums, files, paths
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.models.lookup import parent_of, provenance_of, resolve
+from studio.models.source import Adapter, Source
+from studio.models.trained import PROVENANCE, Provenance, TrainedModel
+from studio.results.export import METADATA
+from studio.runs import catalog, checkpoint
+from studio.runs.folder import RunFolder
+
+_NOT_THE_MODEL = (checkpoint.STATE, checkpoint.OPTIMIZER, checksums.MANIFEST, PROVENANCE)
+_LARGE = (".safetensors", ".gguf")
+
+
+def keep_parent(run: RunFolder, parent: TrainedModel, monitor: Monitor) -> TrainedModel:
+    """Gives `run` its own copy of whatever in `parent` could be deleted under it, and returns that model.
+
+    An adapter is small, so it is always copied. A whole model is kept if it lies in another run, whose
+    checkpoints rotate and whose result can be replaced.
+    """
+    source, adapter = parent.source, parent.adapter
+    owner = RunFolder.around(source.folder)
+    if owner and owner.path != run.path:
+        monitor.progress("Keeping the starting model")
+        if not run.initial.exists():
+            with files.new_folder(run.initial) as staged:
+                _copy(source.folder, staged, link=True)
+        single = source.gguf_file or source.weights_file
+        source = Source.at(run.initial / single.name if single else run.initial)
+    if adapter and adapter.folder != run.initial_adapter:
+        if not run.initial_adapter.exists():
+            with files.new_folder(run.initial_adapter) as staged:
+                _copy(adapter.folder, staged, link=False)
+                Provenance(base=parent.bare().pin(monitor)).write(staged)
+        adapter = Adapter.at(run.initial_adapter)
+    return replace(parent, source=source, adapter=adapter)
+
+
+def _copy(folder: Path, to: Path, *, link: bool) -> None:
+    """Whetstone never changes its weights in place, so a hard link is as safe as a copy, and takes no room."""
+    for file in folder.iterdir():
+        is_pickle = file.suffix in (".bin", ".pt", ".pth")  # such as another trainer's optimizer
+        if not file.is_file() or file.name in _NOT_THE_MODEL or is_pickle:
+            continue
+        if link and file.suffix in _LARGE:
+            with suppress(OSError):  # another disk, or one without links
+                (to / file.name).hardlink_to(file)
+                continue
+        files.require_space(to, file.stat().st_size, "A copy of the starting model")
+        shutil.copyfile(file, to / file.name)
+
+
+def provide_for_heirs(run: RunFolder, monitor: Monitor) -> None:
+    """Before `run`'s weights change or go: version 1 runs that build on them get their own copies."""
+    for heir in map(RunFolder, catalog.heirs(run.path)):
+        if heir.initial.exists() or heir.initial_adapter.exists():
+            continue
+        with suppress(StudioError):  # It has no weights, or has lost its parent already.
+            parent = parent_of(resolve(str(heir.path), monitor), monitor)
+            if parent:
+                keep_parent(heir, parent, monitor)
+
+
+def fixed_tuning(name: str) -> dict[str, Any]:
+    """The settings that an adapter on this computer keeps when it is trained further."""
+    try:
+        adapter = Adapter.at(_folder_of(name))
+    except (StudioError, OSError):  # If it is at fault, the run will say so.
+        return {}
+    return adapter.tuning() if adapter else {}
+
+
+def base_of(name: str) -> str | None:
+    """The SOURCE to compare a model with, where its files say. Nothing is downloaded or checked."""
+    try:
+        run = RunFolder.around(name)
+        if run:
+            kept = [path for path in (run.initial_adapter, run.initial) if path.is_dir()]
+            return str(kept[0]) if kept else run.config().model
+        folder = _folder_of(name)
+        adapter, parent = Adapter.at(folder), provenance_of(folder).parent
+        if adapter:
+            return adapter.base_name or None
+        if (folder / METADATA).is_file():
+            return files.read_json(folder / METADATA).get("base_model")
+        return parent.name if parent else None
+    except (StudioError, OSError):
+        return None
+
+
+def short_name(name: str) -> str:
+    last = Path(name).name or name
+    with suppress(StudioError, OSError):  # Loading it will say what is wrong.
+        run = RunFolder.around(name)
+        if run:
+            is_result = paths.expand(name).absolute() in (run.path, run.final)
+            return run.status().name if is_result else f"{run.status().name}, {last}"
+    return last
+
+
+def _folder_of(name: str) -> Path:
+    run = RunFolder(name)
+    if run.exists():
+        return next(iter(run.weight_folders()), run.path)
+    return run.path.parent if run.path.is_file() else run.path

@@ -1,0 +1,126 @@
+"""The one record of a trained model. The verdict, chat, export, pruning and resuming all start from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Literal
+
+from studio import files, paths
+from studio.config import QuantizationConfig
+from studio.events import Monitor
+from studio.models import fingerprint
+from studio.models.source import Adapter, Source, has_tokenizer
+from studio.models.trust import Trust
+from studio.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+PROVENANCE = "trained_model.json"
+CONSTRAINTS = "compression.json"
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Names a model so that no other can be taken for it."""
+
+    name: str  # a Hub name, or where the model was when it was pinned
+    revision: str | None = None
+    fingerprint: str | None = None  # None for the base of an adapter that Whetstone did not train
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """How the weights were masked and rounded in training."""
+
+    quantization: QuantizationConfig = QuantizationConfig()  # noqa: RUF009 (frozen)
+    zeros: Literal["base", "file", None] = None  # the zeros that were kept: the base's own, or stored masks
+    baked: bool = True  # whether the stored weights are already masked and rounded
+
+    @classmethod
+    def read(cls, folder: Path) -> "Constraints":
+        path = folder / CONSTRAINTS
+        return files.read_record(path, cls, FORMAT_VERSION) if path.is_file() else cls()
+
+    def write(self, folder: Path) -> None:
+        values = {"quantization": self.quantization.model_dump(), "zeros": self.zeros, "baked": self.baked}
+        files.write_json(folder / CONSTRAINTS, {"format_version": FORMAT_VERSION, **values})
+
+    @property
+    def gguf_type(self) -> str | None:
+        """The GGUF type that holds the weights exactly, if they were trained against one."""
+        kind = self.quantization.kind
+        return None if kind in ("none", "custom") else kind
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """What the weights themselves cannot say. It is stored beside them."""
+
+    base: Pin | None = None  # the whole model under the adapter
+    parent: Pin | None = None  # the model as the run started
+    bits: Literal[16, 8, 4] = 16  # of the base while the adapter was trained
+    precision: Precision | None = None  # of the arithmetic in training; None for a model from elsewhere
+    system_prompt: str | None = None  # the one that the training examples share
+    step: int | None = None
+    data_fingerprint: str | None = None
+
+    @staticmethod
+    def read(folder: Path) -> "Provenance | None":
+        path = folder / PROVENANCE
+        return files.read_record(path, Provenance, FORMAT_VERSION) if path.is_file() else None
+
+    def write(self, folder: Path) -> None:
+        files.write_record(folder / PROVENANCE, self.provenance(), FORMAT_VERSION)
+
+    def merged_into(self, precision: Precision) -> "Provenance":
+        """That of a whole model made from this one. In fp32, it may hold an update that 16 bits would lose."""
+        is_fine = precision == "fp32" and bool(self.precision or self.base)
+        return Provenance(precision="fp32" if is_fine else None, system_prompt=self.system_prompt)
+
+    def provenance(self) -> "Provenance":
+        """These fields alone, also of a `TrainedModel`."""
+        return Provenance(**{field.name: getattr(self, field.name) for field in fields(Provenance)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainedModel(Provenance):
+    """Any SOURCE, with its files found. Of a model from the Hub, little else is known."""
+
+    name: str  # as the user gave it
+    source: Source  # the whole model: its own weights, or those under its adapter
+    adapter: Adapter | None = None
+    constraints: Constraints = Constraints()
+    run: RunFolder | None = None  # the run that it is a checkpoint or the result of, which keeps its examples
+    trust: Trust = Trust.NO
+
+    @property
+    def folder(self) -> Path:
+        return self.adapter.folder if self.adapter else self.source.folder
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.folder if has_tokenizer(self.folder) else self.source.folder
+
+    def bare(self) -> "TrainedModel":
+        """The model under the adapter, in the same bits and precision."""
+        return TrainedModel(
+            name=self.source.name,
+            source=self.source,
+            bits=self.bits,
+            precision=self.precision,
+            trust=self.trust,
+        )
+
+    def pin(self, monitor: Monitor) -> Pin:
+        if self.adapter:
+            name = str(self.folder) if paths.expand(self.name).exists() else self.name
+            return Pin(name, None, fingerprint.of(self.source, self.adapter, monitor))
+        return Pin(self.source.name, self.source.revision, fingerprint.of(self.source, None, monitor))
+
+
+def with_bits(models: Sequence[TrainedModel], bits: Literal["auto", 16, 8, 4]) -> list[TrainedModel]:
+    """Models to compare. With "auto", each is as it was trained; one from elsewhere has the fewest bits among them."""
+    if bits != "auto":
+        return [replace(model, bits=bits) for model in models]
+    fewest = min(model.bits for model in models)
+    return [model if model.precision else replace(model, bits=fewest) for model in models]

@@ -1,0 +1,135 @@
+"""A checkpoint or a final model on the disk: the trainer's state, and whether the files are whole."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from studio import checksums, files
+from studio.errors import Damaged
+
+FORMAT_VERSION = 2
+STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
+_TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".py")
+_OWN_SUFFIXES = (*_TEXT_SUFFIXES, ".safetensors", ".bits", ".model")
+_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+@dataclass
+class TrainerState:
+    """Where a run is. The rate, the examples and the random numbers of a step follow from its number."""
+
+    data_fingerprint: str
+    settings: dict[str, Any]  # those that a resumed run must share
+    total_steps: int
+    loss_scale: float = 1.0
+    step: int = 0
+    epoch: float = 0.0
+    tokens: int = 0
+    elapsed_s: float = 0.0
+    loss: float | None = None
+    evaluated_step: int = -1
+    eval_loss: float | None = None
+    best_step: int | None = None
+    best_eval_loss: float | None = None
+    evaluations_since_best: int = 0
+    skipped_in_a_row: int = 0
+    # Version 1 lacks these.
+    tokenizer_fingerprint: str | None = None
+    teacher_fingerprint: str | None = None
+    earlier_results: list[int] = field(default_factory=list)  # steps whose checkpoints were once `final`
+    # Only version 1 has this: `fingerprint.sampled` of the model that the run started from.
+    model_fingerprint: str | None = None
+
+    def record_evaluation(self, loss: float) -> None:
+        self.eval_loss = loss if math.isfinite(loss) else None
+        if not self.step:  # The model as it came is no candidate for the best.
+            return
+        if loss < (math.inf if self.best_eval_loss is None else self.best_eval_loss):
+            self.best_step = self.step
+            self.best_eval_loss = loss
+            self.evaluations_since_best = 0
+        else:
+            self.evaluations_since_best += 1
+
+    def has_ended(self, patience: int) -> bool:
+        """`patience` is the setting for early stopping."""
+        return self.step >= self.total_steps or 0 < patience <= self.evaluations_since_best
+
+    def result_step(self, patience: int) -> int:
+        return self.best_step if patience and self.best_step else self.step
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> "TrainerState":
+        path = checkpoint / STATE
+        if not path.exists():
+            raise Damaged(path)
+        return files.read_record(path, cls, FORMAT_VERSION)
+
+    def write(self, checkpoint: Path) -> None:
+        files.write_record(checkpoint / STATE, self, FORMAT_VERSION)
+
+
+def checkpoint_step(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*model*.safetensors"))
+
+
+def verify(folder: Path, *, to_resume: bool = False) -> None:
+    """Raises `Damaged` unless the model is whole; `to_resume`, also the optimizer and the state."""
+    if checksums.listed(folder):
+        # Users do edit a config or a chat template.
+        checksums.verify(
+            folder,
+            skip=() if to_resume else (STATE, OPTIMIZER),
+            editable=lambda name: name.endswith(_TEXT_SUFFIXES) and name != STATE,
+        )
+    else:
+        verify_headers(folder, to_resume=to_resume)  # Version 1 kept no checksums.
+    if to_resume:
+        TrainerState.read(folder)
+
+
+def verify_headers(folder: Path, *, to_resume: bool = False) -> None:
+    """Quick, but shows only a file that is missing or cut short."""
+    weights = weight_files(folder) or [folder / "model.safetensors"]
+    config = "adapter_config.json" if weights[0].name.startswith("adapter") else "config.json"
+    needed = [*weights, folder / config, folder / "tokenizer_config.json"]
+    for path in [*needed, folder / OPTIMIZER] if to_resume else needed:
+        if not path.exists():
+            raise Damaged(path)
+        if path.suffix == ".json":
+            files.read_json(path)
+            continue
+        path.open("rb").close()  # safetensors would report a refused file as a missing one.
+        try:
+            with safe_open(path, "np"):
+                pass
+        except SafetensorError:
+            raise Damaged(path) from None
+
+
+def holds_other_files(folder: Path) -> bool:
+    """Whether someone else has put anything in the folder."""
+    entries = [entry for entry in folder.iterdir() if entry.name not in _DESKTOP_LITTER]
+    try:
+        own = checksums.listed(folder)
+    except Damaged:
+        own = None
+    if own is None:
+        return any(entry.is_dir() or entry.suffix not in _OWN_SUFFIXES for entry in entries)
+    return any(entry.name not in (*own, checksums.MANIFEST) for entry in entries)
+
+
+def set_aside(folder: Path, reason: str) -> Path:
+    """Renames it to `reason-NAME`, with a number if that is taken."""
+    aside, copy = folder.with_name(f"{reason}-{folder.name}"), 1
+    while aside.exists():
+        copy += 1
+        aside = folder.with_name(f"{reason}-{folder.name}-{copy}")
+    return folder.rename(aside)
