@@ -13,6 +13,7 @@ from studio import jobs, paths
 from studio.config import RunConfig
 from studio.config.chat import ChatConfig, SamplingConfig
 from studio.events import Monitor
+from studio.models.lookup import resolve
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 TOPICS = (
@@ -57,7 +58,7 @@ def ended_after_tuning(tokenizer: str | None) -> int:
 def main() -> None:
     print(f"Untuned: {ended(BASE)} of {len(TOPICS)} answers end within {MOST_TOKENS} tokens", flush=True)
     print(f"Tuned with the plain template: {ended_after_tuning(None)}", flush=True)
-    chatml = resolve(f"{BASE}-Instruct", Monitor(), weights=False).tokenizer_dir
+    chatml = resolve(f"{BASE}-Instruct", Monitor(), weights=False).tokenizer_folder
     print(f"Tuned with ChatML: {ended_after_tuning(str(chatml))}")
 
 

@@ -53,6 +53,28 @@ def run_config(tmp_path, tiny_model):
     return make
 
 
+@pytest.fixture
+def fast_at_bf16(monkeypatch):
+    """Makes "auto" mean bf16, as it does for anyone with a recent GPU."""
+    monkeypatch.setattr("torch.cpu._is_amx_tile_supported", lambda: True)
+    monkeypatch.setattr("torch.cpu._init_amx", lambda: True)
+
+
+@pytest.fixture(scope="session")
+def bf16_model(tmp_path_factory):
+    """A tiny Llama stored in bf16, as published models are. It is shared: don't write to it."""
+    return tiny.save(tmp_path_factory.mktemp("models") / "tiny-bf16", dtype="bfloat16")
+
+
+@pytest.fixture(params=["fp32", "bf16", "qlora"])
+def method(request):
+    """The settings of each way to train that a check has to hold for."""
+    if request.param != "fp32":
+        request.getfixturevalue("fast_at_bf16")
+    precision = "fp32" if request.param == "fp32" else "auto"
+    return {"training.precision": precision, "tuning.base_bits": 4 if request.param == "qlora" else 16}
+
+
 def pytest_collection_finish():
     gc.freeze()  # Jobs collect garbage often, and the imported libraries would be most of that work.
 

@@ -100,7 +100,9 @@ def model(family="llama", seed=0, **overrides):
     )
 
 
-def save(folder, family="llama", seed=0, **overrides):
-    model(family, seed, **overrides).save_pretrained(folder)
+def save(folder, family="llama", seed=0, dtype="float32", **overrides):
+    import torch
+
+    model(family, seed, **overrides).to(getattr(torch, dtype)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder

@@ -168,9 +168,9 @@ def test_cancelling_leaves_no_half_built_cache(write, prepared, stage):
 
 def test_the_cache_drops_its_least_recently_used_folders(monkeypatch):
     def build(name):
-        return cache.cached(name, lambda folder: (folder / "file").write_bytes(bytes(100)), Monitor())
+        return cache.cached(name, lambda folder: (folder / "file").write_bytes(bytes(1000)), Monitor())
 
-    monkeypatch.setattr(cache, "MAX_BYTES", 150)
+    monkeypatch.setattr(cache, "MAX_BYTES", 1500)
     old, newer = build("old"), build("newer")
     for age, folder in ((2, old), (3, newer)):
         cache.os.utime(folder, (age, age))

@@ -123,10 +123,11 @@ def test_a_merged_model_stops_at_the_end_of_a_turn_whatever_its_sampling_setting
 def test_a_small_update_to_a_bf16_base_reaches_the_file(tmp_path):
     save_model(tmp_path / "base").bfloat16().save_pretrained(tmp_path / "base")
     live = save_adapter(tmp_path / "adapter", tmp_path / "base", lora_alpha=0.1)
-    assert export(tmp_path / "adapter", tmp_path / "own", "safetensors").models[0].kind == "bf16"
-    export(tmp_path / "adapter", tmp_path / "out", "safetensors", precision="fp32", check=False)
+    assert export(tmp_path / "adapter", tmp_path / "out", "safetensors").models[0].kind == "fp32"
     found = logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out"))
     torch.testing.assert_close(found, logits(live), atol=1e-4, rtol=0)
+    save_adapter(tmp_path / "larger", tmp_path / "base")
+    assert export(tmp_path / "larger", tmp_path / "own", "safetensors").models[0].kind == "bf16"
 
 
 @pytest.mark.parametrize(("quant", "tuning"), [("Q4_0", "lora"), ("Q8_0", "full")])
@@ -165,24 +166,39 @@ def test_fitting_to_the_data_lowers_the_divergence_at_the_same_size(family, devi
 
 
 def test_the_checks_figures_are_those_computed_by_hand(run_config, tiny_model, tmp_path):
-    row = {"prompt": "What colour is box 99?", "completion": "It is brown, I do not know."}
+    rows = [
+        {"prompt": f"What colour is box {n}?", "completion": "It is brown, I do not know." * 12}
+        for n in (98, 99)
+    ]
     run = jobs.train(
-        run_config({"data.validation_path": str(tiny.write_jsonl(tmp_path / "held.jsonl", [row]))})
+        run_config({"data.validation_path": str(tiny.write_jsonl(tmp_path / "held.jsonl", rows))})
     )
     (written,) = export(run.run_dir, tmp_path / "out", quants="Q4_0").models
     encode = tiny.tokenizer().encode
-    prompt = encode(f"<|im_start|>user\n{row['prompt']}<|im_end|>\n<|im_start|>assistant\n")
-    answer = encode(row["completion"] + "<|im_end|>")
-    wanted, found = (
-        logits(loaded(one), prompt + answer)[len(prompt) - 1 : -1] for one in (run.run_dir, written.path)
+    prompts = [
+        encode(f"<|im_start|>user\n{row['prompt']}<|im_end|>\n<|im_start|>assistant\n") for row in rows
+    ]
+    answer = encode(rows[0]["completion"] + "<|im_end|>")
+    trained, file, base = (
+        torch.cat(
+            [logits(loaded(one), prompt + answer)[len(prompt) - 1 : -1] for prompt in prompts]
+        ).log_softmax(-1)
+        for one in (run.run_dir, written.path, tiny_model)
     )
-    check, loss = written.check, torch.nn.functional.cross_entropy
-    assert check.tokens == len(answer)
-    assert check.kl_divergence == pytest.approx(divergence(wanted, found), rel=0.03)
-    assert check.top_token_agreement == pytest.approx((wanted.argmax(-1) == found.argmax(-1)).float().mean())
-    assert check.perplexity == pytest.approx(loss(found, torch.tensor(answer)).exp().item(), rel=1e-4)
-    assert check.trained_perplexity == pytest.approx(
-        loss(wanted, torch.tensor(answer)).exp().item(), rel=1e-4
+    check = written.check
+    assert (check.tokens, check.measured_on) == (2 * len(answer), "held-out examples")
+    assert check.kl_divergence == pytest.approx(divergence(trained, file), rel=0.03)
+    assert check.base_kl_divergence == pytest.approx(divergence(trained, base), rel=0.03)
+    assert check.top_token_agreement == pytest.approx((trained.argmax(-1) == file.argmax(-1)).float().mean())
+    change = trained.exp() - base.exp()
+    kept = (change * (file - base)).sum() / (change * (trained - base)).sum()
+    assert check.effect_kept == pytest.approx(kept.item(), abs=0.02)
+    perplexities = [
+        torch.nn.functional.nll_loss(one, torch.tensor(answer * 2)).exp().item()
+        for one in (file, trained, base)
+    ]
+    assert [check.perplexity, check.trained_perplexity, check.base_perplexity] == pytest.approx(
+        perplexities, rel=1e-4
     )
 
 
@@ -307,14 +323,13 @@ def test_diverged_weights_are_refused(format, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_run_whose_data_is_gone_still_exports_and_says_so(run, tmp_path):
+def test_a_run_without_its_data_or_its_kept_examples_still_exports_and_says_so(run, tmp_path):
     (tmp_path / "questions.jsonl").unlink()
+    (run / "kept-examples" / "held-out.jsonl").write_text("")
     events = []
-    assert (
-        export(run, tmp_path / "out", monitor=Monitor(events.append)).models[0].check.measured_on
-        == "built-in text"
-    )
-    assert any(isinstance(event, Log) and event.level == "warning" for event in events)
+    (written,) = export(run, tmp_path / "out", monitor=Monitor(events.append)).models
+    assert written.check.measured_on == "built-in text"
+    assert any(isinstance(event, Log) and "built-in text stands in" in event.text for event in events)
 
 
 def test_a_large_tensor_is_written_in_small_pieces(tmp_path, monkeypatch):

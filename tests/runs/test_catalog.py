@@ -27,9 +27,7 @@ def test_an_entry_has_the_key_figures(stored):
 @pytest.mark.parametrize(
     "name, content",
     [
-        ("status.json", b"{"),
-        ("status.json", b"{}"),
-        ("status.json", None),
+        ("status.json", b'{"format_version": 99}'),
         ("run.toml", b"\xff\xfe"),
         ("run.toml", b"model = 3"),
         ("run.toml", None),

@@ -83,7 +83,14 @@ def test_another_tokenizer_is_used_and_saved(run_config, tmp_path):
         (lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"), "can run code"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "cannot be loaded"),
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
-        (lambda folder: (folder / "model.safetensors.index.json").write_text("{}"), "lists no weights"),
+        (
+            lambda folder: (
+                (folder / "model.safetensors")
+                .rename(folder / "model.safetensors.index.json")
+                .write_text("{}")
+            ),
+            "lists no weights",
+        ),
         (shutil.rmtree, "no model at"),
     ],
 )

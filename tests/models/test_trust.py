@@ -1,0 +1,136 @@
+"""Only this user's own choice lets a model's code run."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import tiny
+from tests.commands import whetstone
+from tests.training.runs import stopping_at, train
+
+CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+    def __init__(self, **settings):
+        open({mark!r}, "w").close()
+        super().__init__(**settings)
+
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@pytest.fixture
+def mark(tmp_path, monkeypatch):
+    """A file that the model's own code creates."""
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    return tmp_path / "the-code-ran"
+
+
+@pytest.fixture
+def base(tmp_path, mark):
+    """transformers remembers a class by its names, so each test has its own."""
+    folder = tiny.save(tmp_path / f"base-{tmp_path.name}")
+    kind = f"own-{tmp_path.name}"
+    (folder / "own.py").write_text(CODE.format(mark=str(mark)).replace('"own"', repr(kind)))
+    config = json.loads((folder / "config.json").read_bytes())
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": kind, "auto_map": classes}))
+    return folder
+
+
+@pytest.fixture
+def run(base, mark, run_config, tmp_path):
+    folder = train(
+        run_config, tmp_path / "run", {"model": str(base), "trust_remote_code": True}, stopping_at(2)
+    )
+    mark.unlink()
+    return folder
+
+
+def test_a_received_run_cannot_allow_its_own_code(run, mark, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WHETSTONE_HOME", str(tmp_path / "another-user"))
+    out = ["--out", tmp_path / "out"]
+    for command in (
+        ["eval", run],
+        ["resume", run],
+        ["plan", run / "run.toml"],
+        ["chat", run, "--prompt", "Hi"],
+        ["export", run, "--format", "adapter", *out],
+        ["prune", run, "--method", "magnitude", *out],
+        ["merge", run, run, "--method", "linear", *out],
+    ):
+        code, said = whetstone(capsys, *command)
+        assert (code, mark.exists()) == (2, False), command
+        assert "--trust-remote-code" in said
+    for command in (["eval", run], ["plan", run / "run.toml"], ["resume", run]):
+        assert whetstone(capsys, *command, "--trust-remote-code")[0] == 0
+        mark.unlink()
+
+
+def test_a_users_own_run_goes_on_with_the_code_that_they_allowed_and_no_other(run, base, mark, capsys):
+    assert whetstone(capsys, "eval", run)[0] == 0
+    mark.unlink()
+    code = (base / "own.py").read_text()
+    (base / "own.py").write_text(code + "# changed")
+    assert (whetstone(capsys, "resume", run)[0], mark.exists()) == (2, False)
+    (base / "own.py").write_text(code)
+    assert (whetstone(capsys, "resume", run)[0], mark.exists()) == (0, True)
+
+
+def test_a_run_file_counts_unless_it_came_in_a_models_folder(base, mark, run_config, tmp_path, capsys):
+    config = run_config({"model": str(base), "trust_remote_code": True})
+    config.save(base / "recover-sft.toml")
+    assert (whetstone(capsys, "train", base / "recover-sft.toml")[0], mark.exists()) == (2, False)
+    config.save(tmp_path / "mine.toml")
+    assert (whetstone(capsys, "train", tmp_path / "mine.toml")[0], mark.exists()) == (0, True)
+
+
+@pytest.mark.parametrize("named_in", ["index", "config"])
+def test_no_pickle_is_loaded(named_in, tmp_path, monkeypatch, capsys):
+    folder = tiny.save(tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    torch.save(weights, folder / "adapter_model.bin")
+    if named_in == "index":
+        (folder / "model.safetensors").unlink()
+        index = {"metadata": {}, "weight_map": dict.fromkeys(weights, "adapter_model.bin")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    else:
+        config = json.loads((folder / "config.json").read_bytes())
+        (folder / "config.json").write_text(
+            json.dumps(config | {"transformers_weights": "adapter_model.bin"})
+        )
+    unpickled, load = [], torch.load
+    monkeypatch.setattr(
+        torch, "load", lambda *args, **options: unpickled.append(args) or load(*args, **options)
+    )
+    code, said = whetstone(capsys, "chat", folder, "--prompt", "Hi", "--max-tokens", 1)
+    assert unpickled == []
+    assert (code, "can run code" in said) == ((2, True) if named_in == "index" else (0, False))
+
+
+def test_a_config_cannot_name_a_kernel_to_download(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    folder = tiny.save(tmp_path / "model")
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": "acme/kernel"}))
+    assert whetstone(capsys, "chat", folder, "--prompt", "Hi", "--max-tokens", 1)[0] == 0
+
+
+def test_an_adapter_cannot_name_a_module_to_import(run_config, mark, tmp_path, monkeypatch, capsys):
+    adapter = shutil.copytree(train(run_config, tmp_path / "run") / "final", tmp_path / "adapter")
+    (tmp_path / "planted.py").write_text(f"open({str(mark)!r}, 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = json.loads((adapter / "adapter_config.json").read_bytes())
+    config |= {"megatron_config": {"size": 1}, "megatron_core": "planted"}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    assert (whetstone(capsys, "chat", adapter, "--prompt", "Hi")[0], mark.exists()) == (2, False)
