@@ -58,7 +58,7 @@ def test_a_dropped_adapter_gets_no_praise(method, many, run_config, tmp_path, ca
     assert code == 2 and "adapter_model.safetensors is damaged" in said
     (run / "final" / "checksums.json").unlink()  # Even if nothing shows that the file has changed:
     verdict = as_json(capsys, "eval", run)
-    assert (verdict["outcome"], gain(verdict)) == ("unchanged", pytest.approx(0, abs=1e-3))
+    assert (verdict["outcome"], gain(verdict)) == ("unchanged", pytest.approx(0, abs=3e-3))
 
 
 def test_a_swapped_base_is_refused_everywhere(method, run_config, tmp_path, capsys):

@@ -164,7 +164,7 @@ def test_merging_qlora_into_the_original_base_is_compared_with_the_model_that_wa
     trained = logits(PeftModel.from_pretrained(packed, run / "final").train())
     (written,) = export(run, tmp_path / "out", "safetensors", base_bits=16).models
     apart = divergence(trained, logits(AutoModelForCausalLM.from_pretrained(tmp_path / "out")))
-    assert written.check.kl_divergence == pytest.approx(apart, rel=0.5)
+    assert apart / 2 < written.check.kl_divergence < 2 * apart  # They are measured on different text.
     assert not written.check.summary.startswith("Matches")
 
 

@@ -43,7 +43,8 @@ def settings(tmp_path):
     return {
         "tokenizer": str(tmp_path / "tokenizer" / "tokenizer.json"),
         "data.path": str(tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)),
-        "training.max_steps": 40,
+        "training.max_steps": 50,
+        "training.learning_rate": 0.01,
         "training.batch_size": 8,
     }
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from studio.engine import hardware
 from studio.engine.export.context import ExportContext
-from studio.engine.export.effect import TopTokens, TrainingEffect, training_effect
+from studio.engine.export.effect import TopTokens, training_effect
 from studio.engine.export.grading import Findings, grade
 from studio.engine.export.text import ExportText, Passage
 from studio.engine.gguf.vocabulary import PROBE
@@ -36,6 +36,20 @@ class _Prediction:
     losses: Tensor  # [n]
 
 
+@dataclass(frozen=True)
+class _Scores:
+    """A model beside the trained one. Each has a row for each scored position."""
+
+    divergences: Tensor  # KL(trained ‖ model)
+    agreements: Tensor
+    losses: Tensor
+    coarse: Tensor  # its log-probabilities of the trained model's likeliest tokens
+
+    @property
+    def kl(self) -> float:
+        return float(self.divergences.double().mean().clamp(min=0))
+
+
 class Reference:
     """What the trained model and its controls predict on the checked text. Made before anything is merged."""
 
@@ -54,7 +68,10 @@ class Reference:
             # Half precision blurs the divergence by about 1e-7.
             self._trained.append(replace(prediction, logprobs=prediction.logprobs.half()))
         self._coarse = torch.cat(coarse)
-        self._controls = [self._control(model) for model in _controls(context)]
+        self._controls = []
+        for model in _controls(context):
+            self._controls.append(self._control(model))
+            hardware.release_memory()
 
     def compare(
         self,
@@ -66,24 +83,19 @@ class Reference:
         advice: str,
     ) -> Check:
         """`rounded` says that the format is meant to lose some precision, and `advice` how to lose less."""
-        divergences, agreements, losses, coarse = [], [], [], []
-        for own, top, found in zip(self._trained, self._top, self._predict(model, label), strict=True):
-            wanted = own.logprobs.float().log_softmax(-1)
-            terms = torch.where(wanted > -math.inf, wanted.exp() * (wanted - found.logprobs), 0)
-            divergences.append(terms.sum(-1))
-            agreements.append(top.ids[:, 0] == found.logprobs.argmax(-1))
-            losses.append(found.losses)
-            coarse.append(top.coarse(found.logprobs))
+        file = self._score(model, label)
         same_tokens, same_prompt = self._compare_text(tokenizer)
-        effect = self._least_kept(torch.cat(coarse))
+        effects = [training_effect(self._coarse, control.coarse, file.coarse) for control in self._controls]
+        effect = min(filter(None, effects), key=lambda one: one.kept + one.margin, default=None)
         findings = Findings(
             same_tokens=same_tokens,
             same_prompt=same_prompt,
-            kl=float(torch.cat(divergences).double().mean().clamp(min=0)),
-            agreement=float(torch.cat(agreements).double().mean()),
+            kl=file.kl,
+            agreement=float(file.agreements.double().mean()),
             effect=effect,
             tokens=len(self._coarse),
         )
+        base = self._controls[0] if self._controls else None
         verdict, summary = grade(findings, rounded=rounded, advice=advice)
         return Check(
             verdict,
@@ -92,38 +104,35 @@ class Reference:
             same_prompt,
             kl_divergence=_finite(findings.kl),
             top_token_agreement=findings.agreement,
-            perplexity=self._perplexity(losses),
-            trained_perplexity=self._perplexity([own.losses for own in self._trained]),
+            perplexity=self._perplexity(file.losses),
+            trained_perplexity=self._perplexity(torch.cat([own.losses for own in self._trained])),
             tokens=findings.tokens,
             measured_on=self._text.origin,
             effect_kept=_finite(effect.kept) if effect else None,
-            base_kl_divergence=_finite(effect.base_kl) if effect else None,
-            base_perplexity=self._perplexity(self._controls[0][1]) if self._controls else None,
+            base_kl_divergence=_finite(base.kl) if base else None,
+            base_perplexity=self._perplexity(base.losses) if base else None,
         )
 
-    def _control(self, model: TrainedModel) -> tuple[Tensor, list[Tensor]]:
-        """Its log-probabilities of the trained model's likeliest tokens, and its losses."""
+    def _control(self, model: TrainedModel) -> _Scores:
         self._context.monitor.progress("Loading the base model")
         loaded = self._context.load(model)
-        if embeddings.count(loaded) != self._rows:
-            embeddings.resize(loaded, self._rows)
-        coarse, losses = [], []
-        for top, prediction in zip(self._top, self._predict(loaded, "Running the base model"), strict=True):
-            coarse.append(top.coarse(prediction.logprobs))
-            losses.append(prediction.losses)
-        del loaded
-        hardware.release_memory()
-        return torch.cat(coarse), losses
+        embeddings.resize(loaded, self._rows)
+        return self._score(loaded, "Running the base model")
 
-    def _least_kept(self, coarse: Tensor) -> TrainingEffect | None:
-        effects = [training_effect(self._coarse, control, coarse) for control, _ in self._controls]
-        return min(filter(None, effects), key=lambda effect: effect.kept + effect.margin, default=None)
+    def _score(self, model: PreTrainedModel, label: str) -> _Scores:
+        batches = []
+        for own, top, found in zip(self._trained, self._top, self._predict(model, label), strict=True):
+            wanted = own.logprobs.float().log_softmax(-1)
+            terms = torch.where(wanted > -math.inf, wanted.exp() * (wanted - found.logprobs), 0)
+            agreements = top.ids[:, 0] == found.logprobs.argmax(-1)
+            batches.append((terms.sum(-1), agreements, found.losses, top.coarse(found.logprobs)))
+        return _Scores(*map(torch.cat, zip(*batches, strict=True)))
 
-    def _perplexity(self, losses: list[Tensor]) -> float | None:
+    def _perplexity(self, losses: Tensor) -> float | None:
         """On the first kind of text alone, so that training examples cannot flatter it."""
         first = self._text.checked[0].origin
         count = sum(passage.scored for passage in self._text.checked if passage.origin == first)
-        return _finite(float(torch.cat(losses)[:count].double().mean().exp()))
+        return _finite(float(losses[:count].double().mean().exp()))
 
     def _compare_text(self, reloaded: PreTrainedTokenizerBase) -> tuple[bool, bool]:
         encoder, text = self._context.encoder, self._text

@@ -24,6 +24,7 @@ from studio.models.source import Adapter, tensor_shapes
 from studio.models.trained import TrainedModel
 
 _LENGTH_WITHOUT_A_RUN = 1024
+_SAVED_EMBEDDINGS = re.compile(r"\.(base_layer|original_module|modules_to_save)\.")
 
 
 @contextmanager
@@ -123,8 +124,9 @@ def _require_all_used(loaded: PeftModel, adapter: Adapter) -> None:
     """PEFT drops in silence the tensors that its config has no place for, such as DoRA's magnitudes."""
     stored = set(tensor_shapes(adapter.weights_file))
     wanted = set(get_peft_model_state_dict(loaded, save_embedding_layers=False))
-    # Saved embeddings are base weights. Tensors that PEFT renames as it loads count on both sides.
-    unused = sorted(name for name in stored - wanted - set(loaded.state_dict()) if "base_layer" not in name)
+    # Saved embeddings are base weights, or second copies. Tensors that PEFT renames as it loads count on both sides.
+    others = stored - wanted - set(loaded.state_dict())
+    unused = sorted(name for name in others if not _SAVED_EMBEDDINGS.search(name))
     if len(unused) > len(wanted - stored):
         raise StudioError(
             f"{len(unused)} tensors of {adapter.weights_file} have no place in the model, such as {unused[0]}.",

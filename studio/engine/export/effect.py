@@ -43,7 +43,6 @@ class TopTokens:
 class TrainingEffect:
     kept: float
     margin: float  # how far the file's other differences could have moved `kept`
-    base_kl: float  # the divergence from the trained model of a file with no training in it
 
 
 def training_effect(trained: Tensor, base: Tensor, file: Tensor) -> TrainingEffect | None:
@@ -57,5 +56,4 @@ def training_effect(trained: Tensor, base: Tensor, file: Tensor) -> TrainingEffe
     # What is left over is the file's distance from the model that has exactly that share of the effect.
     expected = base.lerp(trained, kept).log_softmax(-1)
     noise = float(((file.exp() - expected.exp()) * (file - expected)).sum().clamp(min=0))
-    base_kl = float((trained.exp() * (trained - base)).sum(-1).mean())
-    return TrainingEffect(kept, _CHANCE_ALIGNMENT * math.sqrt(noise / effect), base_kl)
+    return TrainingEffect(kept, _CHANCE_ALIGNMENT * math.sqrt(noise / effect))

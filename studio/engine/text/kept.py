@@ -24,7 +24,7 @@ _SYSTEM_SAMPLE = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class LoadedExamples:
     """Examples in memory, each with the very tokens that the run used."""
 
     encoder: Encoder
@@ -111,13 +111,13 @@ def _write(examples: Examples, count: int, path: Path, monitor: Monitor) -> None
             file.write(json.dumps(row, ensure_ascii=False, separators=(",", ":")) + "\n")
 
 
-def _read(path: Path, encoder: Encoder, limit: int | None) -> Sample:
+def _read(path: Path, encoder: Encoder, limit: int | None) -> LoadedExamples:
     rows = []
     with path.open("rb") as file:
         for row in map(json.loads, islice(file, limit)):
             encoded = tuple(_tokens(**side) for side in row.pop("tokens"))
             rows.append((from_record(row), encoded))
-    return Sample(encoder, rows)
+    return LoadedExamples(encoder, rows)
 
 
 def _tokens(ids: list[int], trained: list[int]) -> Tokens:
