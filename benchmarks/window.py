@@ -118,18 +118,18 @@ def listing(window, home):
     for number in range(500):
         stored_run(paths.data_dir() / "runs" / f"run-{number}", 1)
     watch = Stopwatch()
-    view = window.go("runs")
+    view = window.go(window.screens.runs)
     wait_until(lambda: len(view.table.rows) >= 500)
     window.repaint()
     print(f"500 runs listed and drawn: {watch}")
-    window.go("wizard")
+    window.go(window.screens.wizard)
 
 
 def pan(window, home):
-    path, page = stored_run(home / "long", 100_000), window.view("run")
+    path, page = stored_run(home / "long", 100_000), window.screens.run
     watch = Stopwatch()
     window.open_run(path)
-    wait_until(lambda: page.record.step == 100_000)
+    wait_until(lambda: page.history.step == 100_000)
     print(f"100,000 steps opened: {watch}")
     plot = page.charts.plots["loss"]
     for width in (90_000, 5000):
@@ -160,7 +160,7 @@ def repeat(window, home):
             ask(window, "A dialog", "Opened and closed while a run trains.", "Yes")
             dialogs += 1
         assert not window.trainer.failure, window.trainer.failure
-        window.go("runs")
+        window.go(window.screens.runs)
         wait_until(lambda: not window.worker.pending)
         sizes.append(psutil.Process().memory_info().rss >> 20)
     print(f"Memory in MB after each of 20 runs, with {dialogs} dialogs meanwhile: {sizes}")

@@ -15,6 +15,7 @@ from PySide6.QtWidgets import QApplication
 
 from studio import __version__, paths
 from studio.errors import StudioError, explain
+from studio.gui.diagnostics import log_file
 from studio.gui.window import Window
 
 log = logging.getLogger(__name__)
@@ -23,10 +24,6 @@ log = logging.getLogger(__name__)
 def has_display() -> bool:
     names = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")
     return sys.platform != "linux" or any(map(os.environ.get, names))
-
-
-def log_file() -> Path:
-    return paths.data_dir() / "window.log"
 
 
 def prepare_process() -> None:

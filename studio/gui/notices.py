@@ -2,20 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QApplication, QSystemTrayIcon, QWidget
 
+from studio.errors import StudioError
 from studio.events import Monitor
 from studio.gui import theme
+from studio.gui.trainer import Trainer
 from studio.gui.widgets import Banner, column
+from studio.gui.worker import Worker
 from studio.jobs import queue
 from studio.runs.catalog import RunSummary, list_runs
 from studio.runs.folder import RunFolder
 from studio.runs.history import RunHistory
-
-if TYPE_CHECKING:
-    from studio.gui.window import Window
 
 Action = tuple[str, Callable[[], Any]]
 
@@ -26,14 +27,26 @@ def _unfinished(monitor: Monitor) -> tuple[list[RunSummary], int]:
 
 
 class Notices(QWidget):
-    def __init__(self, window: "Window") -> None:
-        super().__init__(window)
-        self._window = window
+    resume_requested = Signal(object)  # a run folder
+    open_requested = Signal(object)  # a run folder
+    queue_requested = Signal()
+
+    def __init__(
+        self, worker: Worker, trainer: Trainer, is_showing: Callable[[RunHistory], bool], parent: QWidget
+    ) -> None:
+        """`is_showing` says whether the user has that run's page before them."""
+        super().__init__(parent)
+        self._worker = worker
+        self._trainer = trainer
+        self._is_showing = is_showing
         self._tray: QSystemTrayIcon | None = None
         self.banner = Banner()
         column(self.banner, on=self).setContentsMargins(theme.MARGIN, theme.GAP, theme.MARGIN, 0)
         self.hide()
-        window.trainer.ended.connect(self._run_ended)
+        trainer.ended.connect(self._run_ended)
+
+    def show_error(self, error: StudioError) -> None:
+        self.post(str(error), "error")
 
     def post(
         self, text: str, tone: str = "info", actions: Sequence[Action] = (), dismissible: bool = True
@@ -44,9 +57,7 @@ class Notices(QWidget):
         self.show()
 
     def offer_recovery(self) -> None:
-        self._window.worker.submit(
-            _unfinished, on_done=self._offer, on_error=self._window.show_error, light=True
-        )
+        self._worker.submit(_unfinished, on_done=self._offer, on_error=self.show_error, light=True)
 
     def _act(self, action: Callable[[], Any]) -> None:
         self.hide()
@@ -58,7 +69,7 @@ class Notices(QWidget):
             entry = interrupted[0]
             text = f"“{entry.name}” was cut off while it was training. It can go on from its last checkpoint."
             actions = [
-                ("Resume", partial(self._window.resume, entry.path)),
+                ("Resume", partial(self.resume_requested.emit, entry.path)),
                 ("Not now", partial(self._decline, entry)),
             ]
             self.post(text, "warning", actions, dismissible=False)
@@ -68,35 +79,33 @@ class Notices(QWidget):
                 if waiting > 1
                 else "A run is waiting in the queue."
             )
-            self.post(text, "info", [("Show the queue", partial(self._window.go, "queue"))])
+            self.post(text, "info", [("Show the queue", self.queue_requested.emit)])
 
     def _decline(self, entry: RunSummary) -> None:
         """It stays resumable under Runs, and is not offered again."""
-        self._window.worker.submit(
+        self._worker.submit(
             lambda _: RunFolder(entry.path).update(state="stopped"),
             on_done=lambda _: self.offer_recovery(),
-            on_error=self._window.show_error,
+            on_error=self.show_error,
             light=True,
         )
 
-    def _run_ended(self, record: RunHistory) -> None:
-        window = self._window
-        if record.state not in ("finished", "failed"):
+    def _run_ended(self, history: RunHistory) -> None:
+        if history.state not in ("finished", "failed"):
             return
-        headline = f"“{record.name}” {record.state}."
-        loss = record.latest("eval_loss")
-        detail = record.error or ("" if loss is None else f"Its validation loss is {loss:.3f}.")
-        watching = window.current == "run" and window.view("run").record is record
-        if not watching or (window.trainer.working_queue and record.error):
-            actions = [("Open", partial(window.open_run, record.path))] if record.path else []
-            self.post(f"{headline} {detail}", "error" if record.error else "success", actions)
-        if not window.isActiveWindow():
+        headline = f"“{history.name}” {history.state}."
+        loss = history.latest("eval_loss")
+        detail = history.error or ("" if loss is None else f"Its validation loss is {loss:.3f}.")
+        if not self._is_showing(history) or (self._trainer.working_queue and history.error):
+            actions = [("Open", partial(self.open_requested.emit, history.path))] if history.path else []
+            self.post(f"{headline} {detail}", "error" if history.error else "success", actions)
+        if not self.isActiveWindow():
             self.tell_desktop(headline)
 
     def tell_desktop(self, headline: str) -> None:
-        QApplication.alert(self._window)
+        QApplication.alert(self.window())
         if QSystemTrayIcon.isSystemTrayAvailable():
-            self._tray = self._tray or QSystemTrayIcon(self._window.windowIcon(), self)
+            self._tray = self._tray or QSystemTrayIcon(self.window().windowIcon(), self)
             self._tray.show()
             # Desktops read a notification's body as markup, so the run's name goes in the title.
             self._tray.showMessage(headline, "Open Whetstone to see how it went.")

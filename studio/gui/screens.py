@@ -1,60 +1,128 @@
-"""Builds each screen and connects it to the window. The imports wait, so that the window opens quickly."""
+"""Every screen, built when it is first needed. The imports wait too, so that the window opens quickly."""
 
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
 
-from PySide6.QtWidgets import QWidget
+from PySide6.QtCore import Signal
+from PySide6.QtWidgets import QStackedWidget
+
+from studio.gui.actions.run_actions import RunActions
+from studio.gui.trainer import Trainer
+from studio.gui.widgets import Page
+from studio.gui.worker import Worker
 
 if TYPE_CHECKING:
-    from studio.gui.window import Window
+    from studio.gui.chat.view import ChatView
+    from studio.gui.compare.view import CompareView
+    from studio.gui.export.view import ExportView
+    from studio.gui.queue.view import QueueView
+    from studio.gui.run.view import RunView
+    from studio.gui.runs.view import RunsView
+    from studio.gui.settings.view import SettingsView
+    from studio.gui.tools.view import ToolsView
+    from studio.gui.wizard.wizard import Wizard
+
+Screen = TypeVar("Screen", bound=Page)
 
 
-def build(name: str, window: "Window") -> QWidget:
-    worker, trainer, actions = window.worker, window.trainer, window.run_actions
-    view: Any
-    match name:
-        case "wizard":
-            from studio.gui.wizard.wizard import Wizard
+class Screens(QStackedWidget):
+    """The signals pass on what a screen asks of the window."""
 
-            view = Wizard(worker)
-            view.start_requested.connect(window.start)
-            view.queue_requested.connect(window.enqueue)
-        case "run":
-            from studio.gui.views.run import RunView
+    start_requested = Signal(object)  # a RunConfig
+    queue_requested = Signal(object, object, bool)  # a RunConfig, a sweep's values, and whether to start
+    edit_requested = Signal(object)  # a RunConfig to open in the wizard
+    fix_requested = Signal(object, object)  # the same, and the error that it gave
+    new_requested = Signal()
+    open_requested = Signal(object)  # a run folder
+    chat_requested = Signal(str)
+    export_requested = Signal(str)
 
-            view = RunView(worker, trainer, actions)
-            view.fix_requested.connect(window.edit)
-        case "runs" | "queue":
-            from studio.gui.views.queue import QueueView
-            from studio.gui.views.runs import RunsView
+    def __init__(self, worker: Worker, trainer: Trainer, actions: RunActions) -> None:
+        super().__init__()
+        self._worker = worker
+        self._trainer = trainer
+        self._actions = actions
+        self.built: dict[str, Page] = {}
 
-            view = RunsView(worker, actions) if name == "runs" else QueueView(worker, trainer, actions)
-            view.open_requested.connect(window.open_run)
-            view.new_requested.connect(lambda: window.go("wizard"))
-            if name == "queue":
-                view.edit_requested.connect(window.edit)
-        case "compare":
-            from studio.gui.views.compare import CompareView
+    def named(self, name: str) -> Page:
+        return getattr(self, name)
 
-            view = CompareView(worker)
-        case "chat":
-            from studio.gui.chat import ChatView
+    @cached_property
+    def wizard(self) -> "Wizard":
+        from studio.gui.wizard.wizard import Wizard
 
-            view = ChatView(worker, window)
-            view.train_requested.connect(window.edit)
-        case "export":
-            from studio.gui.export import ExportView
+        wizard = Wizard(self._worker)
+        wizard.start_requested.connect(self.start_requested)
+        wizard.queue_requested.connect(self.queue_requested)
+        return self._add("wizard", wizard)
 
-            view = ExportView(worker, window)
-        case "tools":
-            from studio.gui.tools import ToolsView
+    @cached_property
+    def run(self) -> "RunView":
+        from studio.gui.run.view import RunView
 
-            view = ToolsView(worker, window)
-            view.train_requested.connect(window.edit)
-            view.start_requested.connect(window.start)
-            view.export_requested.connect(window.export)
-            view.chat_requested.connect(window.chat)
-        case "settings":
-            from studio.gui.views.settings import SettingsView
+        view = RunView(self._worker, self._trainer, self._actions)
+        view.fix_requested.connect(self.fix_requested)
+        return self._add("run", view)
 
-            view = SettingsView(worker)
-    return view
+    @cached_property
+    def runs(self) -> "RunsView":
+        from studio.gui.runs.view import RunsView
+
+        view = RunsView(self._worker, self._actions)
+        view.open_requested.connect(self.open_requested)
+        view.new_requested.connect(self.new_requested)
+        return self._add("runs", view)
+
+    @cached_property
+    def queue(self) -> "QueueView":
+        from studio.gui.queue.view import QueueView
+
+        view = QueueView(self._worker, self._trainer, self._actions)
+        view.open_requested.connect(self.open_requested)
+        view.new_requested.connect(self.new_requested)
+        view.edit_requested.connect(self.edit_requested)
+        return self._add("queue", view)
+
+    @cached_property
+    def compare(self) -> "CompareView":
+        from studio.gui.compare.view import CompareView
+
+        return self._add("compare", CompareView(self._worker))
+
+    @cached_property
+    def chat(self) -> "ChatView":
+        from studio.gui.chat.view import ChatView
+
+        view = ChatView(self._worker, self)
+        view.train_requested.connect(self.edit_requested)
+        self._trainer.starting.connect(view.release)
+        return self._add("chat", view)
+
+    @cached_property
+    def export(self) -> "ExportView":
+        from studio.gui.export.view import ExportView
+
+        return self._add("export", ExportView(self._worker, self))
+
+    @cached_property
+    def tools(self) -> "ToolsView":
+        from studio.gui.tools.view import ToolsView
+
+        view = ToolsView(self._worker, self)
+        view.train_requested.connect(self.edit_requested)
+        view.start_requested.connect(self.start_requested)
+        view.export_requested.connect(self.export_requested)
+        view.chat_requested.connect(self.chat_requested)
+        return self._add("tools", view)
+
+    @cached_property
+    def settings(self) -> "SettingsView":
+        from studio.gui.settings.view import SettingsView
+
+        return self._add("settings", SettingsView(self._worker))
+
+    def _add(self, name: str, screen: Screen) -> Screen:
+        screen.setObjectName(name)
+        self.built[name] = screen
+        self.addWidget(screen)
+        return screen

@@ -60,13 +60,13 @@ class Sidebar(QFrame):
         self.live.set_chosen(place == "live")
 
     def _show_run(self) -> None:
-        if record := self._trainer.record:
+        if history := self._trainer.history:
             share = (
-                f", {record.step / record.total_steps:.0%}"
-                if record.total_steps and self._trainer.task
+                f", {history.step / history.total_steps:.0%}"
+                if history.total_steps and self._trainer.task
                 else ""
             )
-            self.live.title.setText(record.name)
+            self.live.title.setText(history.name)
             self.live.text.setText(self._trainer.state.capitalize() + share)
-            self._bar.set(record.step, record.total_steps or 1)
+            self._bar.set(history.step, history.total_steps or 1)
             self.live.show()

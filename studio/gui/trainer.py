@@ -21,19 +21,19 @@ from studio.runs.history import RunHistory
 
 @dataclass(frozen=True)
 class _Loaded(Event):
-    record: RunHistory
+    history: RunHistory
 
 
 class Trainer(QObject):
     starting = Signal()  # before the job is queued: the moment to free memory
     changed = Signal()
-    ended = Signal(object)  # the Record
+    ended = Signal(object)  # the RunHistory
 
     def __init__(self, worker: Worker, parent: QObject | None = None) -> None:
         super().__init__(parent)
         self._worker = worker
         self.task: Task | None = None
-        self.record: RunHistory | None = None
+        self.history: RunHistory | None = None
         self.progress: Progress | None = None  # what the job is doing when it is not taking steps
         self.failure: StudioError | None = None
         self.item: queue.QueuedRun | None = None
@@ -75,58 +75,58 @@ class Trainer(QObject):
 
     @property
     def state(self) -> str:
-        """The record's, or while the job runs: preparing, running, pausing, paused, judging or stopping."""
-        assert self.record
+        """The history's, or while the job runs: preparing, running, pausing, paused, judging or stopping."""
+        assert self.history
         if self.task and self.task.monitor.cancelled:
             return "stopping"
-        if self.task and self.task.monitor.paused and self.record.state != "paused":
+        if self.task and self.task.monitor.paused and self.history.state != "paused":
             return "pausing"
-        return self.record.state
+        return self.history.state
 
-    def _submit(self, record: RunHistory, job: Callable[[Monitor], RunResult | None]) -> None:
+    def _submit(self, history: RunHistory, job: Callable[[Monitor], RunResult | None]) -> None:
         assert not self.task
         self.starting.emit()
-        record.state = "preparing"
-        record.name = default_name(record.config) if record.config else "Run"
-        self.record, self.failure, self.item = record, None, None
+        history.state = "preparing"
+        history.name = default_name(history.config) if history.config else "Run"
+        self.history, self.failure, self.item = history, None, None
         self.progress = Progress("Starting the engine")
         self.task = self._worker.submit(
             job,
             on_event=self._event,
             on_done=lambda result: self._end(result.state if result else "cancelled"),
             on_error=self._failed,
-            on_cancel=lambda: self._end("stopped" if self.record and self.record.path else "cancelled"),
+            on_cancel=lambda: self._end("stopped" if self.history and self.history.path else "cancelled"),
         )
         self.changed.emit()
 
     def _event(self, event: Event) -> None:
-        record = self.record
-        assert record
-        record.add(event)
+        history = self.history
+        assert history
+        history.add(event)
         match event:
             case Step():
                 self.progress = None
             case Progress():
                 self.progress = event
-                if record.state == "running" and self._has_result():
-                    record.state = "judging"
+                if history.state == "running" and self._has_result():
+                    history.state = "judging"
             case Paused():
-                record.state = "paused" if event.paused else "running"
+                history.state = "paused" if event.paused else "running"
             case RunStarted():
-                record.state, record.name = "running", summarize(event.run_dir).name
+                history.state, history.name = "running", summarize(event.run_dir).name
             case _Loaded():
-                self.record = event.record
-                self.record.state, self.record.error = "preparing", ""
+                self.history = event.history
+                self.history.state, self.history.error = "preparing", ""
             case queue.Taken():
-                self.item, record.name = event.item, event.item.name
+                self.item, history.name = event.item, event.item.name
                 with suppress(StudioError):  # The job reports it.
-                    record.config = RunConfig.parse(event.item.settings)
+                    history.config = RunConfig.parse(event.item.settings)
         self.changed.emit()
 
     def _failed(self, error: StudioError) -> None:
-        assert self.record
-        self.failure, self.record.error = error, str(error)
-        if not (self.item or self.record.config or self.record.path):  # The queue itself cannot be run.
+        assert self.history
+        self.failure, self.history.error = error, str(error)
+        if not (self.item or self.history.config or self.history.path):  # The queue itself cannot be run.
             self.working_queue = False
         with suppress(StudioError, OSError):
             # On a full disk the failure cannot be noted, and the same item would be tried for ever.
@@ -135,13 +135,13 @@ class Trainer(QObject):
         self._end("finished" if self._has_result() else "failed")
 
     def _has_result(self) -> bool:
-        return bool(self.record and self.record.path and (self.record.path / "artifact.json").exists())
+        return bool(self.history and self.history.path and (self.history.path / "artifact.json").exists())
 
     def _end(self, state: str) -> None:
-        record = self.record
-        assert record
-        record.state, self.task, self.progress = state, None, None
+        history = self.history
+        assert history
+        history.state, self.task, self.progress = state, None, None
         self.changed.emit()
-        self.ended.emit(record)
+        self.ended.emit(history)
         if self.working_queue and not self.task:
             self.start_queue()

@@ -1,28 +1,29 @@
 """The main window: builds each screen when it is first needed, and joins the screens up."""
 
 import gc
-from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from PySide6.QtCore import QSize, Signal
 from PySide6.QtGui import QCloseEvent, QKeySequence, QShortcut
-from PySide6.QtWidgets import QStackedWidget, QWidget
+from PySide6.QtWidgets import QWidget
 
 from studio import paths
 from studio.config import RunConfig
 from studio.config.settings import Settings
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.gui import focus, screens, theme
+from studio.gui import focus, theme
+from studio.gui.actions.run_actions import RunActions
 from studio.gui.notices import Notices
+from studio.gui.screens import Screen, Screens
 from studio.gui.sidebar import PLACES, Sidebar
 from studio.gui.trainer import Trainer
-from studio.gui.views.actions import RunActions
 from studio.gui.widgets import ProgressPanel, ask, column, row
 from studio.gui.worker import Worker
 from studio.jobs import queue
+from studio.runs.history import RunHistory
 
 
 def _load_engine(monitor: Monitor) -> None:
@@ -49,42 +50,62 @@ class Window(QWidget):
         self.trainer = Trainer(self.worker, self)
         self.run_actions = RunActions(self.worker, self)
         self.sidebar = Sidebar(self.trainer)
-        self.notices = Notices(self)
-        self.current = ""
-        self._views: dict[str, Any] = {}
+        self.notices = Notices(self.worker, self.trainer, self._is_showing, self)
+        self.screens = Screens(self.worker, self.trainer, self.run_actions)
         self._leaving = False
-        self._stack = QStackedWidget()
-        row(self.sidebar, (column(self.notices, (self._stack, 1), gap=0), 1), gap=0, on=self)
+        row(self.sidebar, (column(self.notices, (self.screens, 1), gap=0), 1), gap=0, on=self)
+        self._connect()
+        QShortcut(QKeySequence.StandardKey.Quit, self, self.close)
+        self.go(self.screens.wizard)
+        self.screens.setFocus()
+        if problem:
+            self.show_error(problem)
 
-        self.sidebar.chosen.connect(self._navigate)
-        self.trainer.starting.connect(self._make_room)
+    def _connect(self) -> None:
+        self.sidebar.chosen.connect(self.visit)
         self.worker.idle.connect(self._close_if_leaving)
+
+        screens = self.screens
+        screens.start_requested.connect(self.start)
+        screens.queue_requested.connect(self.enqueue)
+        screens.edit_requested.connect(self.edit)
+        screens.fix_requested.connect(self.edit)
+        screens.new_requested.connect(lambda: self.go(screens.wizard))
+        screens.open_requested.connect(self.open_run)
+        screens.chat_requested.connect(self.chat)
+        screens.export_requested.connect(self.export)
+
         actions = self.run_actions
         actions.failed.connect(self.show_error)
         actions.trashed.connect(self._trashed)
         actions.resume_requested.connect(self.resume)
         actions.chat_requested.connect(self.chat)
         actions.export_requested.connect(self.export)
-        actions.clone_requested.connect(lambda config: self.go("wizard").clone(config))
-        actions.continue_requested.connect(lambda config: self.go("wizard").build_on(config))
-        actions.compare_requested.connect(lambda folders: self.go("compare").show_runs(folders))
-        QShortcut(QKeySequence.StandardKey.Quit, self, self.close)
-        self.go("wizard")
-        self._stack.setFocus()
-        if problem:
-            self.show_error(problem)
+        actions.clone_requested.connect(lambda config: self.go(screens.wizard).clone(config))
+        actions.continue_requested.connect(lambda config: self.go(screens.wizard).build_on(config))
+        actions.compare_requested.connect(lambda folders: self.go(screens.compare).show_runs(folders))
 
-    def view(self, name: str) -> Any:
-        if name not in self._views:
-            self._views[name] = screens.build(name, self)
-            self._stack.addWidget(self._views[name])
-        return self._views[name]
+        self.notices.resume_requested.connect(actions.resume)
+        self.notices.open_requested.connect(self.open_run)
+        self.notices.queue_requested.connect(lambda: self.go(screens.queue))
 
-    def go(self, name: str) -> Any:
-        self.current = name
-        self._stack.setCurrentWidget(self.view(name))
-        self.sidebar.mark(name if name in PLACES else "runs")
-        return self.view(name)
+    @property
+    def current(self) -> str:
+        """The name of the screen that is showing."""
+        screen = self.screens.currentWidget()
+        return screen.objectName() if screen else ""
+
+    def go(self, screen: Screen) -> Screen:
+        self.screens.setCurrentWidget(screen)
+        self.sidebar.mark(self.current if self.current in PLACES else "runs")
+        return screen
+
+    def visit(self, place: str) -> None:
+        """Goes to a place in the sidebar."""
+        if place == "live":
+            self.show_live()
+        else:
+            self.go(self.screens.named(place))
 
     def warm_up(self) -> None:
         """What can wait until the window has been painted."""
@@ -113,35 +134,35 @@ class Window(QWidget):
         def added(_: object) -> None:
             if start or self.trainer.task:
                 self.trainer.start_queue()
-            self.go("queue").refresh()
+            self.go(self.screens.queue).refresh()
 
         def refused(error: StudioError) -> None:
             if start:  # The wizard has been cleared for the next run.
                 self.edit(config)
-            self.go("wizard").show_error(error)
+            self.go(self.screens.wizard).show_error(error)
 
         self.worker.submit(lambda _: queue.add(config, sweep), on_done=added, on_error=refused, light=True)
 
     def show_live(self) -> None:
-        self.go("run").show_live()
+        self.go(self.screens.run).show_live()
         self.sidebar.mark("live")
 
     def open_run(self, path: Path) -> None:
-        self.go("run").show_run(path)
+        self.go(self.screens.run).show_run(path)
 
     def edit(self, config: RunConfig, error: StudioError | None = None) -> None:
-        self.go("wizard").load(config)
+        self.go(self.screens.wizard).load(config)
         if error:
-            self.view("wizard").show_error(error)
+            self.screens.wizard.show_error(error)
 
     def chat(self, source: str) -> None:
-        self.go("chat").open_source(source)
+        self.go(self.screens.chat).open_source(source)
 
     def export(self, source: str) -> None:
-        self.go("export").open_source(source)
+        self.go(self.screens.export).open_source(source)
 
     def show_error(self, error: StudioError) -> None:
-        self.notices.post(str(error), "error")
+        self.notices.show_error(error)
 
     def leave(self) -> None:
         """Closes without asking, once the run in progress has saved its checkpoint."""
@@ -171,7 +192,7 @@ class Window(QWidget):
         if self.trainer.task:
             text = "A checkpoint is saved first, so that you can resume it from Runs."
             return ask(self, "Stop the run and quit?", text, "Save and quit")
-        views = [self._views[name] for name in ("export", "tools") if name in self._views]
+        views = [view for name, view in self.screens.built.items() if name in ("export", "tools")]
         if any(panel.task for view in views for panel in view.findChildren(ProgressPanel)):
             return ask(
                 self, "Cancel the work in progress and quit?", "Nothing half-written is left behind.", "Quit"
@@ -183,16 +204,12 @@ class Window(QWidget):
             self.hide()
             self.closed.emit()
 
-    def _navigate(self, place: str) -> None:
-        (self.show_live if place == "live" else partial(self.go, place))()
-
-    def _make_room(self) -> None:
-        if "chat" in self._views:
-            self._views["chat"].release()
+    def _is_showing(self, history: RunHistory) -> bool:
+        return self.current == "run" and self.screens.run.history is history
 
     def _trashed(self) -> None:
-        record = self.trainer.record
-        if record and record.path and not record.path.exists():
+        history = self.trainer.history
+        if history and history.path and not history.path.exists():
             self.sidebar.live.hide()
         if self.current == "run":
-            self.go("runs")
+            self.go(self.screens.runs)

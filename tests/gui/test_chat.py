@@ -7,7 +7,7 @@ from PySide6.QtCore import Qt
 from studio import jobs
 from studio.config.chat import ChatConfig, SamplingConfig
 from studio.events import Text
-from studio.gui.chat import ChatView
+from studio.gui.chat.view import ChatView
 from studio.jobs import feedback
 from studio.results.evaluation import Answer
 from tests import tiny

@@ -2,7 +2,7 @@ import pytest
 
 from studio.engine.gguf.tensor_map import TensorMap
 from studio.files import format_bytes
-from studio.gui.export import ExportView
+from studio.gui.export.view import ExportView
 from tests.export import support
 
 
@@ -23,14 +23,14 @@ def test_several_types_are_sized_exported_and_plotted(view, settle, dialogs):
     view.types.boxes["Q8_0"].click()
     view.export_button.click()
     settle()
-    small, large = view.outcome.result.models
-    assert (small.kind, large.kind) == ("Q4_K_M", "Q8_0") and view.outcome.verdict.property(
+    small, large = view.result_panel.result.models
+    assert (small.kind, large.kind) == ("Q4_K_M", "Q8_0") and view.result_panel.verdict.property(
         "tone"
     ) == "success"
-    points = view.outcome.plot.series
+    points = view.result_panel.plot.series
     assert points["Q8_0"].x[0] > points["Q4_K_M"].x[0] and points["Q8_0"].y[0] < points["Q4_K_M"].y[0]
-    view.outcome.open_button.click()
-    assert dialogs.opened[0].toLocalFile() == view.outcome.result.folder.as_posix()
+    view.result_panel.open_button.click()
+    assert dialogs.opened[0].toLocalFile() == view.result_panel.result.folder.as_posix()
 
 
 def test_replacing_an_export_is_asked_and_a_full_folder_gets_a_new_one(view, settle, dialogs, tmp_path):
@@ -60,8 +60,11 @@ def test_a_failed_check_is_not_shown_as_success(view, settle, monkeypatch):
     view.types.set_value(["Q4_0", "F16"])
     view.export_button.click()
     settle()
-    assert view.outcome.verdict.property("tone") == "error" and "Do not use" in view.outcome.verdict.text()
-    assert not view.outcome.upload_button.isEnabled() and not view.outcome.ollama_button.isEnabled()
+    assert (
+        view.result_panel.verdict.property("tone") == "error"
+        and "Do not use" in view.result_panel.verdict.text()
+    )
+    assert not view.result_panel.upload_button.isEnabled() and not view.result_panel.ollama_button.isEnabled()
 
 
 def test_a_model_without_gguf_or_a_wrong_path_is_explained(view, settle, tmp_path):
@@ -79,12 +82,12 @@ def test_the_result_goes_to_the_hub_and_to_ollama(view, settle, dialogs, monkeyp
     settle()
     dialogs.text = "tiny"
     with support.hub_stand_in(monkeypatch, tmp_path) as hub:
-        view.outcome.upload_button.click()
+        view.result_panel.upload_button.click()
         settle()
-    assert hub.repos["me/tiny"]["private"] and hub.url in view.outcome.notice.text()
+    assert hub.repos["me/tiny"]["private"] and hub.url in view.result_panel.notice.text()
     with support.ollama_server(tmp_path) as ollama:
         monkeypatch.setenv("OLLAMA_HOST", ollama.host)
         for _ in range(2):
-            view.outcome.ollama_button.click()
+            view.result_panel.ollama_button.click()
             settle()
         assert ollama.names() == ["tiny"] and dialogs.asked[-1] == "Replace it?"

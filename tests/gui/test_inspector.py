@@ -5,8 +5,9 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QTextCursor
 
 from studio.config import DataConfig
-from studio.gui.inspector import DataInspector, view
+from studio.gui.inspector import view
 from studio.gui.inspector.example import CUT_MARK
+from studio.gui.inspector.view import DataInspector
 from tests import tiny
 
 

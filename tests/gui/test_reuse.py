@@ -22,7 +22,8 @@ def earlier(run_config):
     folder = RunFolder(store_run(run_config(), "Earlier", changes=RESOLVED))
     folder.final.mkdir()
     adapter = {"r": 12, "lora_alpha": 24, "use_dora": True, "target_modules": ["v_proj", "q_proj"]}
-    (folder.final / "adapter_config.json").write_text(json.dumps(adapter))
+    (folder.final / "adapter_config.json").write_text(json.dumps(adapter | {"peft_type": "LORA"}))
+    (folder.final / "adapter_model.safetensors").touch()
     return folder
 
 
@@ -58,7 +59,7 @@ def test_another_objective_gets_its_own_learning_rate(earlier):
 
 
 def test_a_runs_own_file_opens_as_a_clone_and_the_form_follows(window, qtbot, settle, earlier):
-    wizard = window.view("wizard")
+    wizard = window.screens.wizard
     wizard.open_file(earlier.path / "run.toml")
     assert wizard.draft.config().output_dir is None
     wizard.go("method")
@@ -73,7 +74,7 @@ def test_a_runs_own_file_opens_as_a_clone_and_the_form_follows(window, qtbot, se
 
 
 def test_what_a_continued_adapter_fixes_is_shown_and_cannot_be_varied(window, settle, run_config, earlier):
-    wizard, config = window.view("wizard"), run_config({"model": str(earlier.path)})
+    wizard, config = window.screens.wizard, run_config({"model": str(earlier.path)})
     wizard.load(config, "method")
     rank = wizard.step("method").forms["tuning"].editor("rank")
     assert (rank.text(), rank.isEnabled()) == ("12", False)
@@ -96,17 +97,17 @@ def test_a_taken_folder_is_refused_when_queueing_and_the_settings_are_kept(
     queue.add(run_config())
     window.enqueue(run_config({"tuning.rank": 9}), {}, True)
     settle()
-    wizard = window.view("wizard")
+    wizard = window.screens.wizard
     assert len(queue.items()) == 1 and wizard.draft["tuning.rank"] == 9
     assert "Another run" in wizard.step("method").forms[""].rows["output_dir"].error.text()
 
 
 def test_a_queued_run_with_no_folder_opens_in_the_wizard(window, settle, run_config):
     queue.add(run_config({"tuning.rank": 9}))
-    table = window.go("queue").table
+    table = window.go(window.screens.queue).table
     settle()
     table.opened.emit(table.rows[0])
-    assert (window.current, window.view("wizard").draft["tuning.rank"]) == ("wizard", 9)
+    assert (window.current, window.screens.wizard.draft["tuning.rank"]) == ("wizard", 9)
     settle()
 
 

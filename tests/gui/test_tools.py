@@ -1,7 +1,7 @@
 import pytest
 from PySide6.QtCore import QPointF
 
-from studio.gui.tools import ToolsView
+from studio.gui.tools.view import ToolsView
 from tests import tiny
 
 

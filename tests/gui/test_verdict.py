@@ -3,7 +3,8 @@ from PySide6.QtWidgets import QLabel
 
 from studio import jobs
 from studio.events import Samples
-from studio.gui.verdict import SamplesView, VerdictView
+from studio.gui.verdict.samples import SamplesView
+from studio.gui.verdict.view import VerdictView
 from studio.results.evaluation import Scores, Verdict
 from studio.runs.folder import RunFolder
 
@@ -58,10 +59,11 @@ def test_a_run_is_measured_from_its_tab_and_shown_again_from_disk(
     assert {f"{verdict.base.loss:.3f}", f"{verdict.scores.loss:.3f}"} <= labels
 
     (tmp_path / "questions.jsonl").unlink()
+    (run_dir / "verdict.json").unlink()
     again.again_button.click()
     settle()
-    assert "questions.jsonl" in again.banner.text()
-    assert again.headline.isVisible()
+    assert not again.banner.text()
+    assert again.verdict.scores.loss == Verdict.load(run_dir).scores.loss == verdict.scores.loss
 
     (run_dir / "verdict.json").write_text("{")
     again.show_run(run_dir)

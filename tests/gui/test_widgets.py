@@ -10,7 +10,7 @@ from studio.config import TrainingConfig, TuningConfig
 from studio.errors import StudioError
 from studio.events import Log
 from studio.gui import theme
-from studio.gui.views.charts import smoothed
+from studio.gui.run.charts import smoothed
 from studio.gui.widgets import Button, Form, Icon, Label, ProgressPanel, SourcePicker
 from studio.gui.widgets.plot import Plot
 from tests.stored_runs import store_run

@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
+import grimp
 import pytest
 
 from studio import paths
@@ -16,14 +18,14 @@ LONG = {"training.max_steps": 100_000, "evaluation.samples": 0}
 
 
 def wait_for_steps(qtbot, window, steps):
-    qtbot.waitUntil(lambda: window.trainer.record.step >= steps or not window.trainer.task, timeout=120_000)
+    qtbot.waitUntil(lambda: window.trainer.history.step >= steps or not window.trainer.task, timeout=120_000)
     assert window.trainer.task, window.trainer.failure
 
 
 def test_click_through_the_wizard_train_and_export(
     window, qtbot, click, settle, dialogs, tiny_model, tmp_path
 ):
-    wizard = window.view("wizard")
+    wizard = window.screens.wizard
     click(wizard.step("goal").goals["example"])
     click(wizard.next_button)
     dialogs.path = tiny.write_jsonl(tmp_path / "boxes.jsonl", tiny.questions(40))
@@ -40,7 +42,7 @@ def test_click_through_the_wizard_train_and_export(
     click(wizard.next_button)
     settle()
 
-    page = window.view("run")
+    page = window.screens.run
     qtbot.waitUntil(lambda: page.badge.text() == "Finished")
     assert page.tabs.currentWidget() is page.verdict and page.verdict.verdict
     page.tabs.setCurrentWidget(page.charts)
@@ -53,33 +55,33 @@ def test_click_through_the_wizard_train_and_export(
 
     click(page.export_button)
     settle()
-    export = window.view("export")
+    export = window.screens.export
     export.choose("safetensors")
     click(export.export_button)
     settle()
-    assert (export.outcome.result.folder / "model.safetensors").is_file()
+    assert (export.result_panel.result.folder / "model.safetensors").is_file()
 
 
 def test_pause_stop_and_resume(window, qtbot, click, settle, run_config):
     window.start(run_config(LONG))
-    page = window.view("run")
+    page = window.screens.run
     wait_for_steps(qtbot, window, 2)
     qtbot.waitUntil(page.pause_button.isEnabled)
     page._redraw.start(60_000)  # as after a slow drawing, which a change of state must not wait for
     click(page.pause_button)
     qtbot.waitUntil(lambda: page.badge.text() == "Paused")
-    paused_at = page.record.step
+    paused_at = page.history.step
     qtbot.wait(200)
-    assert page.record.step == paused_at
+    assert page.history.step == paused_at
 
     click(page.stop_button)
     settle()
     qtbot.waitUntil(page.resume_button.isVisible)
     assert page.export_button.isVisible()
-    assert RunFolder(page.record.path).checkpoint(page.record.step).is_dir()
+    assert RunFolder(page.history.path).checkpoint(page.history.step).is_dir()
     click(page.resume_button)
     wait_for_steps(qtbot, window, paused_at + 3)
-    steps = list(window.trainer.record.curve("loss")[0])
+    steps = list(window.trainer.history.curve("loss")[0])
     assert steps == list(range(1, len(steps) + 1))
 
 
@@ -93,7 +95,7 @@ def test_closing_during_a_run_asks_then_saves(window, qtbot, dialogs, run_config
     dialogs.agree = True
     with qtbot.waitSignal(window.closed, timeout=60_000):
         window.close()
-    folder = RunFolder(window.trainer.record.path)
+    folder = RunFolder(window.trainer.history.path)
     assert dialogs.asked == ["Stop the run and quit?"] * 2
     assert folder.status().state == "stopped" and folder.checkpoint(folder.status().step).is_dir()
 
@@ -101,10 +103,10 @@ def test_closing_during_a_run_asks_then_saves(window, qtbot, dialogs, run_config
 def test_a_run_that_cannot_start_leads_back_to_the_setting(window, qtbot, click, settle, run_config):
     window.start(run_config({"tuning.targets": ["no_such_layer"]}))
     settle()
-    page = window.view("run")
+    page = window.screens.run
     qtbot.waitUntil(page.banner.isVisible)
     click(page.banner.buttons[0])
-    row = window.view("wizard").step("method").forms["tuning"].rows["targets"]
+    row = window.screens.wizard.step("method").forms["tuning"].rows["targets"]
     assert row.isVisible() and "no_such_layer" in row.error.text()
 
 
@@ -119,17 +121,17 @@ def test_a_replay_draws_what_the_live_run_drew(window, qtbot, settle, run_config
     teacher = {"objective.teacher": str(tiny_model)} if kind == "distill" else {}
     window.start(run_config({"objective.kind": kind, **teacher}))
     settle()
-    page = window.view("run")
+    page = window.screens.run
     qtbot.waitUntil(lambda: page.badge.text() == "Finished")
     live = curves()
     assert set(live) == {"loss", "learning_rate", "grad_norm", "tokens_per_s", "memory_bytes"} | shown
-    window.open_run(page.record.path)
+    window.open_run(page.history.path)
     settle()
-    assert page.record is not window.trainer.record and curves() == live
+    assert page.history is not window.trainer.history and curves() == live
 
 
 def test_a_sweep_from_the_wizard_is_queued_trained_and_ranked(window, qtbot, click, settle, run_config):
-    wizard = window.view("wizard")
+    wizard = window.screens.wizard
     wizard.load(run_config({"evaluation.samples": 0}))
     setting, values = wizard.step("review").sweep.lines[0]
     setting.set_value("training.learning_rate")
@@ -141,7 +143,7 @@ def test_a_sweep_from_the_wizard_is_queued_trained_and_ranked(window, qtbot, cli
     click(wizard.next_button)
     settle()
 
-    rows = window.view("queue").table.rows
+    rows = window.screens.queue.table.rows
     assert [(row.state, row.rank, row.item.name[-4:]) for row in rows] == [
         ("finished", 1, "5e-3"),
         ("finished", 2, "te 0"),
@@ -155,20 +157,33 @@ def test_the_demo_ends_on_an_answer_before_and_after(window, qtbot, settle, tiny
     RunConfig.load(sample).changed(small | {"evaluation.sample_tokens": 4}).save(sample)
     window.start_demo()
     settle()
-    samples = window.view("run").samples
+    samples = window.screens.run.samples
     qtbot.waitUntil(samples.isVisible)
     assert [heading.text() for heading in samples.cards[0].headings] == ["Before training", "After step 2"]
 
 
-def test_the_window_opens_and_closes_without_torch():
+def test_the_window_opens_and_closes_without_torch_or_the_other_screens():
     code = """
 import sys
 from PySide6.QtWidgets import QApplication
 from studio.cli.main import main
 from studio.gui.window import Window
 
-Window.warm_up = lambda window: (print(window.isVisible(), "torch" in sys.modules), window.close())
+def look(window):
+    screens = [name for name in sys.modules if name.startswith("studio.gui.") and name.endswith(".view")]
+    print(window.isVisible(), "torch" in sys.modules, screens)
+    window.close()
+
+Window.warm_up = look
 sys.exit(main([]))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (0, "True False\n"), done.stderr
+    assert (done.returncode, done.stdout) == (0, "True False []\n"), done.stderr
+
+
+def test_the_windows_modules_and_folders_import_each_other_one_way():
+    graph = grimp.build_graph("studio", cache_dir=None)
+    modules = graph.find_descendants("studio.gui")
+    imports = {module: graph.find_modules_directly_imported_by(module) & modules for module in modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(modules)
+    assert not graph.nominate_cycle_breakers("studio.gui")

@@ -19,7 +19,7 @@ GB = 2**30
 
 @pytest.fixture
 def wizard(window):
-    return window.view("wizard")
+    return window.screens.wizard
 
 
 def test_next_waits_for_data_and_a_dropped_file_is_taken(wizard, click, settle, tmp_path, tiny_model):
@@ -175,6 +175,7 @@ def test_when_it_does_not_fit_one_click_makes_it(wizard, click, settle, dialogs,
     monkeypatch.setattr(
         "studio.jobs.planning.list_devices", lambda: [Device("cpu", "CPU", "cpu", GB, needed)]
     )
+    monkeypatch.setattr("studio.engine.hardware.memory_held", lambda _: 0)
     wizard.load(config)
     settle()
     step = wizard.step("review")

@@ -32,7 +32,7 @@ def visit(window, click, settle):
     def visit(place):
         click(window.sidebar.buttons[place])
         settle()
-        return window.view(place)
+        return window.screens.named(place)
 
     return visit
 
@@ -47,7 +47,7 @@ def test_runs_are_listed_sorted_searched_and_opened(window, visit, qtbot, settle
     assert visit("runs").empty.isVisible()
     stored("Alpha", eval_loss=10.0)
     stored("Beta", eval_loss=9.0)
-    (stored("Gamma") / "status.json").write_text("{")
+    (stored("Gamma") / "run.toml").write_text("{")
     visit("queue")
     view = visit("runs")
     view.table.horizontalHeader().setSortIndicator(5, Qt.SortOrder.AscendingOrder)
@@ -62,18 +62,28 @@ def test_runs_are_listed_sorted_searched_and_opened(window, visit, qtbot, settle
     view.table.selectRow(0)
     qtbot.keyClick(view.table, Qt.Key.Key_Return)
     settle()
-    page = window.view("run")
+    page = window.screens.run
     assert page.title.text() == "Alpha" and list(page.charts.plots["loss"].series["raw"].y) == [3, 2, 1]
 
     window.open_run(Settings.load().runs_path / "run-2")
     settle()
-    assert page.badge.text() == "Damaged" and "status.json is damaged" in page.banner.text()
+    assert page.badge.text() == "Damaged" and "run.toml is not valid TOML" in page.banner.text()
+
+
+def test_a_run_whose_status_is_damaged_opens_and_can_be_resumed(window, settle, stored):
+    path = stored("Lost its status")
+    (path / "status.json").write_text("{")
+    window.open_run(path)
+    settle()
+    page = window.screens.run
+    assert (page.badge.text(), page.history.step) == ("Interrupted", 3)
+    assert page.resume_button.isVisible()
 
 
 def test_a_run_in_another_process_is_followed(window, qtbot, settle, stored):
     folder = RunFolder(stored("Elsewhere", state="running"))
     with folder.locked():
-        page = window.view("run")
+        page = window.screens.run
         page._watch.setInterval(20)
         window.open_run(folder.path)
         qtbot.waitUntil(lambda: page.badge.text() == "Running")
@@ -85,7 +95,7 @@ def test_a_run_in_another_process_is_followed(window, qtbot, settle, stored):
 def test_rename_clone_continue_and_export_a_checkpoint(window, settle, dialogs, stored):
     path = stored("Old", changes={"tuning.rank": 12})
     RunFolder(path).checkpoint(2).mkdir(parents=True)
-    menu, draft = window.run_actions.menu(path), window.view("wizard").draft
+    menu, draft = window.run_actions.menu(path), window.screens.wizard.draft
     dialogs.text = "New <b>"
     trigger(menu, "Rename")
     trigger(menu, "Clone")
@@ -123,7 +133,7 @@ def test_compare_overlays_curves_and_saves_them(window, visit, click, settle, di
     runs.table.selectAll()
     click(runs.compare_button)
     settle()
-    view = window.view("compare")
+    view = window.screens.compare
     assert {s.label: list(s.y) for s in view.plot.series.values()} == {"Wide": [1], "Narrow": [2]}
     assert [view.table.item(2, x).text() for x in range(3)] == ["tuning.rank", "64", "4"]
     assert view.table.rowCount() == 3
@@ -149,7 +159,7 @@ def test_a_queue_from_an_earlier_start_is_offered_and_reordered(window, click, s
     assert "3 runs are waiting" in window.notices.banner.text()
     click(window.notices.banner.buttons[0])
     settle()
-    view = window.view("queue")
+    view = window.screens.queue
     view.table.selectRow(2)
     for _ in range(2):
         click(view.up_button)

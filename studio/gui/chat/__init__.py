@@ -1,5 +1,1 @@
 """Talking to one model, or to two side by side."""
-
-from studio.gui.chat.view import ChatView
-
-__all__ = ["ChatView"]

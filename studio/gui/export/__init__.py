@@ -1,5 +1,1 @@
-"""The Export view."""
-
-from studio.gui.export.view import ExportView
-
-__all__ = ["ExportView"]
+"""The Export screen."""

@@ -10,7 +10,7 @@ from studio.config.export import DEFAULT_QUANT, ExportConfig
 from studio.errors import StudioError
 from studio.events import Event, Log, Monitor
 from studio.files import format_bytes
-from studio.gui.export.outcome import Outcome
+from studio.gui.export.result import ResultPanel
 from studio.gui.export.types import TypeList
 from studio.gui.widgets import (
     Banner,
@@ -82,11 +82,11 @@ class ExportView(Page):
             self.form.editor(name).changed.connect(self._look_up)
         self.banner, self.progress = Banner(), ProgressPanel(worker)
         self.progress.running_changed.connect(self._refresh)
-        self.outcome = Outcome(self.progress)
+        self.result_panel = ResultPanel(self.progress)
         self.results = QStackedWidget()
         waiting = "The files are loaded again and compared with the trained model. The verdict appears here."
         self.results.addWidget(EmptyState("circle-wavy-check", "Nothing exported yet", waiting))
-        self.results.addWidget(scrolling(column(self.outcome)))
+        self.results.addWidget(scrolling(column(self.result_panel)))
         self.out = PathPicker("A new folder", folder=True)
         self.out.setAccessibleName("Folder")
         self.out.changed.connect(self._folder_picked)
@@ -208,7 +208,7 @@ class ExportView(Page):
 
     def _done(self, result: ExportResult) -> None:
         self.results.setCurrentIndex(1)
-        self.outcome.show_result(result, self.options.name if self.options else "")
+        self.result_panel.show_result(result, self.options.name if self.options else "")
 
     def _failed(self, error: StudioError) -> None:
         if error.field == "overwrite":

@@ -1,5 +1,1 @@
 """The data inspector: every row, an example as the model sees it, token lengths and findings."""
-
-from studio.gui.inspector.view import DataInspector
-
-__all__ = ["DataInspector"]

@@ -54,7 +54,7 @@ class Sources(QWidget):
         self.changed.emit()
 
 
-class MergeTool(Tool):
+class MergeTool(Tool[MergeResult]):
     def __init__(self, worker: Worker) -> None:
         editors = {
             "sources": Sources(),

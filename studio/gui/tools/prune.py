@@ -50,10 +50,9 @@ def _perplexity(value: float) -> str:
     return f"{value:.1f}" if value < 1000 else f"{value:,.0f}" if value < 1e6 else f"{value:.1e}"
 
 
-class PruneTool(Tool):
+class PruneTool(Tool[PruneResult]):
     start_requested = Signal(object)
     train_requested = Signal(object)
-    result: PruneResult
 
     def __init__(self, worker: Worker) -> None:
         editors = {

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QScrollArea, QStackedWidget, QWidget
@@ -28,8 +28,10 @@ from studio.gui.widgets import (
     scrolling,
 )
 from studio.gui.worker import Worker
+from studio.results.compress import MergeResult, PruneResult
 
 SETTINGS_WIDTH = 456
+Result = TypeVar("Result", PruneResult, MergeResult)
 
 
 def output_picker() -> PathPicker:
@@ -44,16 +46,16 @@ def new_folder_for(source: str, suffix: str) -> str:
     )
 
 
-class Tool(QWidget):
+class Tool(QWidget, Generic[Result]):
     """A subclass fills `report`, and defines `start` and `show_result`."""
 
     export_requested = Signal(str)
     chat_requested = Signal(str)
+    result: Result  # once there is one; its buttons are hidden until then
 
     def __init__(self, worker: Worker, form: Form[Any], action: str, empty: EmptyState) -> None:
         super().__init__()
         self.form = form
-        self.result: Any = None
         self.banner, self.progress = Banner(), ProgressPanel(worker)
         self.start_button = Button(action, self.start, role="primary")
         self.progress.running_changed.connect(self._set_running)
@@ -82,7 +84,7 @@ class Tool(QWidget):
     def start(self) -> None:
         raise NotImplementedError
 
-    def show_result(self, result: Any) -> None:
+    def show_result(self, result: Result) -> None:
         raise NotImplementedError
 
     def run(self, job: Callable[[Monitor], Any]) -> None:
@@ -101,7 +103,7 @@ class Tool(QWidget):
         if isinstance(event, Log) and event.level == "warning":
             self.banner.show_message(event.text, "warning")
 
-    def _done(self, result: Any) -> None:
+    def _done(self, result: Result) -> None:
         self.result = result
         self.saved.setText(f"Saved to {result.path}")
         self.show_result(result)

@@ -24,19 +24,21 @@ from PySide6.QtWidgets import (
 from studio.gui import theme
 
 # A widget or layout, the same with a stretch factor, or None for empty space that stretches.
-Item = QWidget | QLayout | tuple[QWidget | QLayout, int] | None
+LayoutItem = QWidget | QLayout | tuple[QWidget | QLayout, int] | None
 Box = TypeVar("Box", bound=QBoxLayout)
 
 
-def row(*items: Item, gap: int = 8, margin: int = 0, on: QWidget | None = None) -> QHBoxLayout:
+def row(*items: LayoutItem, gap: int = 8, margin: int = 0, on: QWidget | None = None) -> QHBoxLayout:
     return _fill(QHBoxLayout(on) if on else QHBoxLayout(), items, gap, margin)
 
 
-def column(*items: Item, gap: int = theme.GAP, margin: int = 0, on: QWidget | None = None) -> QVBoxLayout:
+def column(
+    *items: LayoutItem, gap: int = theme.GAP, margin: int = 0, on: QWidget | None = None
+) -> QVBoxLayout:
     return _fill(QVBoxLayout(on) if on else QVBoxLayout(), items, gap, margin)
 
 
-def _fill(box: Box, items: tuple[Item, ...], gap: int, margin: int) -> Box:
+def _fill(box: Box, items: tuple[LayoutItem, ...], gap: int, margin: int) -> Box:
     box.setSpacing(gap)
     box.setContentsMargins(margin, margin, margin, margin)
     for item in items:

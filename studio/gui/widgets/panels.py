@@ -21,7 +21,7 @@ from studio.errors import StudioError
 from studio.events import Event, Monitor, Progress
 from studio.files import format_bytes
 from studio.gui import theme
-from studio.gui.widgets.basics import Badge, Button, Icon, Item, Label, as_tip, column, restyle, row
+from studio.gui.widgets.basics import Badge, Button, Icon, Label, LayoutItem, as_tip, column, restyle, row
 from studio.gui.worker import Task, Worker
 
 _TONE_ICONS = {"info": "info", "success": "check-circle", "warning": "warning", "error": "warning-circle"}
@@ -52,7 +52,7 @@ class Page(QWidget):
 
 
 class Card(QFrame):
-    def __init__(self, *items: Item, title: str = "", gap: int = theme.GAP) -> None:
+    def __init__(self, *items: LayoutItem, title: str = "", gap: int = theme.GAP) -> None:
         super().__init__()
         self.setProperty("role", "card")
         heading = [Label(title, "heading")] if title else []

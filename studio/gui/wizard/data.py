@@ -8,13 +8,13 @@ from PySide6.QtWidgets import QFrame, QWidget
 from studio.config import DataConfig
 from studio.config.data import HUB_DATASET
 from studio.errors import StudioError
-from studio.gui.inspector import DataInspector
+from studio.gui.inspector.view import DataInspector
 from studio.gui.widgets import Button, EmptyState, Icon, Label, choose_folder, column, restyle, row
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.dialogs import ask_text, choose_files
 from studio.gui.widgets.pickers import dropped_paths
 from studio.gui.wizard.draft import Draft
-from studio.gui.wizard.step import Step
+from studio.gui.wizard.step import WizardStep
 from studio.gui.worker import Worker
 from studio.results.data import DataReport
 
@@ -27,7 +27,7 @@ _WANTED = {
 _FORMATS = "JSONL, JSON, CSV, TSV, Excel, Parquet, text or Markdown. Your files are never changed."
 
 
-class DataStep(Step):
+class DataStep(WizardStep):
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__(draft, worker)
         self.setAcceptDrops(True)

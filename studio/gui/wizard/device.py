@@ -11,7 +11,7 @@ from studio.gui.widgets import Choice, Label, column, scrolling
 from studio.gui.wizard.draft import Draft
 from studio.gui.wizard.forecast import FITS, TOO_LARGE, Forecast
 from studio.gui.wizard.memory import MemoryBar
-from studio.gui.wizard.step import Step, grid
+from studio.gui.wizard.step import WizardStep, grid
 from studio.gui.worker import Worker
 from studio.results.plan import DevicePlan
 from studio.runs.history import format_duration
@@ -43,7 +43,7 @@ class DeviceCard(Choice):
         self.text.setText(text)
 
 
-class DeviceStep(Step):
+class DeviceStep(WizardStep):
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__(draft, worker)
         self.cards: dict[str, DeviceCard] = {}

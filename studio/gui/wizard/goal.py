@@ -7,7 +7,7 @@ from PySide6.QtCore import Signal
 from studio import paths
 from studio.gui.widgets import Choice, Label, column, scrolling
 from studio.gui.wizard.draft import Draft
-from studio.gui.wizard.step import Step, grid
+from studio.gui.wizard.step import WizardStep, grid
 from studio.gui.worker import Worker
 
 GOALS = {
@@ -38,7 +38,7 @@ SAMPLES = {
 }
 
 
-class GoalStep(Step):
+class GoalStep(WizardStep):
     open_requested = Signal(object)  # the path of a run file
 
     def __init__(self, draft: Draft, worker: Worker) -> None:

@@ -12,7 +12,7 @@ from studio.gui import theme
 from studio.gui.widgets import Card, Combo, Form, Label, PathPicker, column, row, scrolling
 from studio.gui.widgets.form import Lines, choice_label
 from studio.gui.wizard.draft import OBJECTIVES, Draft
-from studio.gui.wizard.step import Step
+from studio.gui.wizard.step import WizardStep
 from studio.gui.worker import Worker
 from studio.models.lineage import fixed_tuning
 
@@ -31,7 +31,7 @@ _ELSEWHERE = ("model", "device", "path", "teacher", "columns", "leave_out", "rol
 _CONTINUED = "The model's own adapter is trained further, so its rank, alpha and layers stay as they are."
 
 
-class MethodStep(Step):
+class MethodStep(WizardStep):
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__(draft, worker)
         self.advanced = QCheckBox("Show advanced settings")

@@ -14,7 +14,7 @@ from studio.files import format_bytes
 from studio.gui.widgets import Banner, Choice, Label, SourcePicker, column, row, scrolling, set_tip
 from studio.gui.wizard.draft import Draft, suggestions
 from studio.gui.wizard.forecast import size_up
-from studio.gui.wizard.step import Step, grid
+from studio.gui.wizard.step import WizardStep, grid
 from studio.gui.worker import Task, Worker
 from studio.models.families import gguf_obstacle
 from studio.models.hub import local_models
@@ -70,7 +70,7 @@ class _Field(QWidget):
         self.note.show_error(error)
 
 
-class ModelStep(Step):
+class ModelStep(WizardStep):
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__(draft, worker)
         self.cards: dict[str, Choice] = {}

@@ -22,7 +22,7 @@ from studio.gui.wizard.forecast import Forecast
 from studio.gui.wizard.goal import GOALS
 from studio.gui.wizard.memory import MemoryBar
 from studio.gui.wizard.model import look_up
-from studio.gui.wizard.step import Step
+from studio.gui.wizard.step import WizardStep
 from studio.gui.wizard.sweep import SweepCard
 from studio.gui.worker import Task, Worker
 from studio.results.plan import Plan
@@ -61,7 +61,7 @@ def summary(config: RunConfig, goal: str) -> dict[str, str]:
     return dict(zip(_LINES, lines, strict=True))
 
 
-class ReviewStep(Step):
+class ReviewStep(WizardStep):
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__(draft, worker)
         self._lookup: Task | None = None

@@ -11,7 +11,7 @@ from studio.gui.wizard.draft import Draft
 from studio.gui.worker import Worker
 
 
-class Step(QWidget):
+class WizardStep(QWidget):
     """Shows the draft on `enter`, and writes each edit straight back to it."""
 
     def __init__(self, draft: Draft, worker: Worker) -> None:

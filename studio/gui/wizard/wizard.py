@@ -3,7 +3,7 @@
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from PySide6.QtCore import Signal
 from PySide6.QtGui import QKeySequence, QShortcut
@@ -13,9 +13,13 @@ from studio.config import RunConfig
 from studio.errors import StudioError, explain
 from studio.gui.widgets import Button, Page, ask, choose_file, choose_save, row, rule
 from studio.gui.wizard.draft import Draft
-from studio.gui.wizard.step import Step
+from studio.gui.wizard.goal import GoalStep
+from studio.gui.wizard.step import WizardStep
 from studio.gui.worker import Worker
 from studio.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from studio.gui.wizard.review import ReviewStep
 
 STEPS = {
     "goal": ("What should it learn?", "Pick the one that matches the data you have."),
@@ -44,7 +48,7 @@ class Wizard(Page):
         super().__init__("", parent=parent)
         self.draft, self._worker = Draft(), worker
         self.current = _NAMES[0]
-        self._steps: dict[str, Step] = {}
+        self._steps: dict[str, WizardStep] = {}
         self._stack = QStackedWidget()
         self.crumbs = {}
         self.tools.setSpacing(2)
@@ -67,16 +71,20 @@ class Wizard(Page):
         QShortcut(QKeySequence.StandardKey.Open, self, self._open)
         QShortcut(QKeySequence.StandardKey.Save, self, self._save)
         QShortcut(QKeySequence("Ctrl+Return"), self, self._next)
-        self.step("goal").open_requested.connect(self.open_file)
+        cast(GoalStep, self.step("goal")).open_requested.connect(self.open_file)
         self._show("goal")
 
-    def step(self, name: str) -> Any:
+    def step(self, name: str) -> WizardStep:
         """Steps are built on first use, so that the window shows sooner."""
         if name not in self._steps:
             kind = getattr(import_module(f"studio.gui.wizard.{name}"), f"{name.capitalize()}Step")
             self._steps[name] = kind(self.draft, self._worker)
             self._stack.addWidget(self._steps[name])
         return self._steps[name]
+
+    @property
+    def review(self) -> "ReviewStep":
+        return cast("ReviewStep", self.step("review"))
 
     def go(self, name: str) -> None:
         """Moves to a step, unless one before it needs attention."""
@@ -118,7 +126,7 @@ class Wizard(Page):
 
     def _forget_sweep(self) -> None:
         if "review" in self._steps:
-            self.step("review").sweep.reset()
+            self.review.sweep.reset()
 
     def _passes(self, names: list[str]) -> bool:
         try:
@@ -152,8 +160,8 @@ class Wizard(Page):
             self.go(_NAMES[_NAMES.index(self.current) + 1])
 
     def _finish(self, *, queue: bool) -> None:
-        if self._passes(_NAMES[:-1]) and (sweep := self.step("review").sweep.values()) is not None:
-            config, plan = self.draft.config().anchored(Path.cwd()), self.step("review").forecast.plan
+        if self._passes(_NAMES[:-1]) and (sweep := self.review.sweep.values()) is not None:
+            config, plan = self.draft.config().anchored(Path.cwd()), self.review.forecast.plan
             warning = "It is not expected to fit", "The run will probably stop in its first seconds."
             if plan and not plan.chosen.fits and not ask(self, *warning, "Go on anyway"):
                 return

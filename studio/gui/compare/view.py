@@ -10,10 +10,10 @@ from PySide6.QtWidgets import QHeaderView
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.gui import theme
-from studio.gui.views.charts import METRICS, Metric, scaled, smoothed
-from studio.gui.views.table import figure
+from studio.gui.run.charts import METRICS, Metric, scaled, smoothed
 from studio.gui.widgets import Banner, Button, Combo, Page, ProgressPanel, Table, choose_save
 from studio.gui.widgets.plot import Plot
+from studio.gui.widgets.records import figure
 from studio.gui.worker import Worker
 from studio.runs import compare
 from studio.runs.history import RunHistory, format_duration
@@ -22,10 +22,15 @@ MAX_RUNS = 8  # one for each colour
 _METRICS = {"eval_loss": Metric("Validation loss", noisy=False), **METRICS, "loss": Metric("Training loss")}
 
 
+def _training_time(history: RunHistory) -> str:
+    seconds = history.latest("elapsed_s")
+    return format_duration(seconds) if seconds else "–"
+
+
 class CompareView(Page):
     def __init__(self, worker: Worker) -> None:
         super().__init__("Compare")
-        self.records: list[RunHistory] = []
+        self.histories: list[RunHistory] = []
         self.chooser = Combo()
         self.chooser.setAccessibleName("Metric")
         self.chooser.setFixedWidth(180)
@@ -43,11 +48,11 @@ class CompareView(Page):
 
     def show_runs(self, paths: Sequence[Path]) -> None:
         def load(monitor: Monitor) -> list[RunHistory]:
-            records: list[RunHistory] = []
+            histories: list[RunHistory] = []
             for path in paths[:MAX_RUNS]:
-                monitor.progress("Reading", len(records), len(paths[:MAX_RUNS]), "runs")
-                records.append(RunHistory.load(path))
-            return records
+                monitor.progress("Reading", len(histories), len(paths[:MAX_RUNS]), "runs")
+                histories.append(RunHistory.load(path))
+            return histories
 
         self._loaded([])
         self.banner.show_message(
@@ -55,12 +60,12 @@ class CompareView(Page):
         )
         self.progress.run(load, "Reading", on_done=self._loaded, on_error=self.banner.show_error, light=True)
 
-    def _loaded(self, records: list[RunHistory]) -> None:
-        self.records = records
-        known = {key for record in records for key in record.curves}
+    def _loaded(self, histories: list[RunHistory]) -> None:
+        self.histories = histories
+        known = {key for history in histories for key in history.curves}
         self.chooser.set_choices({key: metric.title for key, metric in _METRICS.items() if key in known})
         self.subtitle.setText(
-            f"{len(records)} runs, and the settings in which they differ" if records[1:] else ""
+            f"{len(histories)} runs, and the settings in which they differ" if histories[1:] else ""
         )
         for tool in (self.chooser, self.png_button, self.csv_button):
             tool.setEnabled(bool(known))
@@ -72,31 +77,31 @@ class CompareView(Page):
         if key := self.chooser.value():
             metric = _METRICS[key]
             self.plot.title.setText(f"{metric.title}, smoothed" if metric.noisy else metric.title)
-            for number, (name, record) in enumerate(
-                zip(compare.labels(self.records), self.records, strict=True)
+            for number, (name, history) in enumerate(
+                zip(compare.labels(self.histories), self.histories, strict=True)
             ):
-                steps, values = scaled(record, key, metric)
+                steps, values = scaled(history, key, metric)
                 values = smoothed(values) if metric.noisy else values
                 style = "dots" if key == "eval_loss" else "line"
                 self.plot.set_series(str(number), steps, values, label=name, colour=number, style=style)
 
     def _tabulate(self) -> None:
-        records = self.records
-        self.table.setColumnCount(len(records) + 1)
-        self.table.setHorizontalHeaderLabels(["", *compare.labels(records)])
+        histories = self.histories
+        self.table.setColumnCount(len(histories) + 1)
+        self.table.setHorizontalHeaderLabels(["", *compare.labels(histories)])
         header = self.table.horizontalHeader()
         header.setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
         header.setSectionResizeMode(0, QHeaderView.ResizeMode.ResizeToContents)
         header.setTextElideMode(Qt.TextElideMode.ElideLeft)
-        for number in range(len(records)):
+        for number in range(len(histories)):
             swatch = QPixmap(10, 10)
             swatch.fill(theme.colour(number))
             if item := self.table.horizontalHeaderItem(number + 1):
                 item.setIcon(swatch)
         rows = {
-            "Validation loss": [figure(record.latest("eval_loss")) for record in records],
-            "Training time": [format_duration(t) if (t := r.latest("elapsed_s")) else "–" for r in records],
-            **(compare.differences(records) if records else {}),
+            "Validation loss": [figure(history.latest("eval_loss")) for history in histories],
+            "Training time": [_training_time(history) for history in histories],
+            **(compare.differences(histories) if histories else {}),
         }
         self.table.set_rows(
             [[name, *("–" if v is None else v for v in values)] for name, values in rows.items()]
@@ -115,9 +120,9 @@ class CompareView(Page):
 
     def _save_metrics(self) -> None:
         if path := choose_save(self, "Save the metrics", "metrics.csv", "Tables (*.csv)"):
-            records = self.records
+            histories = self.histories
             self.progress.run(
-                lambda _: compare.write_csv(Path(path), records),
+                lambda _: compare.write_csv(Path(path), histories),
                 "Saving",
                 on_done=lambda _: self._saved(path),
                 on_error=self.banner.show_error,

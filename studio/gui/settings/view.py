@@ -1,50 +1,19 @@
 """Folders, theme, the Hub account, and help when something is wrong."""
 
-import platform
-from importlib import metadata
-from pathlib import Path
-
-from PySide6.QtCore import qVersion
 from PySide6.QtWidgets import QApplication
 
-from studio import __version__, files, paths
+from studio import __version__, paths
 from studio.config.settings import Settings
-from studio.devices import list_devices
 from studio.errors import StudioError, explain
 from studio.events import Monitor
 from studio.gui import theme
-from studio.gui.app import log_file
-from studio.gui.views.account import AccountCard
+from studio.gui.diagnostics import diagnostics
+from studio.gui.settings.account import AccountCard
 from studio.gui.widgets import Banner, Button, Card, Form, Label, Page, ProgressPanel, column, row, scrolling
 from studio.gui.worker import Worker
 from studio.models.hub import cache_dir
 from studio.results.doctor import Diagnosis
 from studio.runs.known import known_runs, remember
-
-_PACKAGES = {
-    "torch",
-    "transformers",
-    "peft",
-    "bitsandbytes",
-    "huggingface_hub",
-    "gguf",
-    "pyqtgraph",
-    "triton",
-}
-LOG_LINES = 80
-
-
-def diagnostics(monitor: Monitor) -> str:
-    """What a bug report needs. It holds no token, and the home folder is written as ~."""
-    versions = {d.name: d.version for d in metadata.distributions() if d.name in _PACKAGES}
-    lines = [
-        f"Whetstone {__version__}, Python {platform.python_version()}, Qt {qVersion()}, {platform.platform()}",
-        ", ".join(f"{name} {version}" for name, version in sorted(versions.items())),
-        *(f"{d.label}, {files.format_bytes(d.free_bytes)} free. {d.note}".strip() for d in list_devices()),
-    ]
-    if log_file().exists():
-        lines += ["", *log_file().read_text(encoding="utf-8", errors="replace").splitlines()[-LOG_LINES:]]
-    return "\n".join(lines).replace(str(Path.home()), "~")
 
 
 def _diagnose(monitor: Monitor) -> Diagnosis:
@@ -65,7 +34,7 @@ class SettingsView(Page):
         except StudioError as error:
             self.banner.show_error(error)
         self.account = AccountCard(worker)
-        self.progress, self.outcome = ProgressPanel(worker), Banner()
+        self.progress, self.message = ProgressPanel(worker), Banner()
         self.copy_button = Button("Copy diagnostics", self._copy, icon="copy")
         self.check_button = Button("Check installation", self._check, icon="first-aid-kit")
         self.report = Label(role="mono", wrap=True, selectable=True)
@@ -76,7 +45,7 @@ class SettingsView(Page):
             Label(about, "small", wrap=True),
             buttons,
             self.progress,
-            self.outcome,
+            self.message,
             self.report,
             title="If something is wrong",
         )
@@ -120,18 +89,18 @@ class SettingsView(Page):
             remember(path)
 
     def _copy(self) -> None:
-        self.progress.run(diagnostics, on_done=self._copied, on_error=self.outcome.show_error, light=True)
+        self.progress.run(diagnostics, on_done=self._copied, on_error=self.message.show_error, light=True)
 
     def _copied(self, text: str) -> None:
         QApplication.clipboard().setText("\n\n".join(filter(None, [text, self.report.text()])))
-        self.outcome.show_message("Copied to the clipboard.", "success")
+        self.message.show_message("Copied to the clipboard.", "success")
 
     def _check(self) -> None:
-        self.outcome.clear()
-        self.progress.run(_diagnose, "Checking", on_done=self._checked, on_error=self.outcome.show_error)
+        self.message.clear()
+        self.progress.run(_diagnose, "Checking", on_done=self._checked, on_error=self.message.show_error)
 
     def _checked(self, diagnosis: Diagnosis) -> None:
-        self.outcome.show_message(
+        self.message.show_message(
             *(("It can train.", "success") if diagnosis.passed else ("A check failed.", "error"))
         )
         self.report.setText(diagnosis.text())

@@ -20,21 +20,6 @@ from studio.runs import catalog
 from studio.runs.checkpoint import checkpoint_step
 from studio.runs.folder import RunFolder
 
-_TONES = {
-    "finished": "success",
-    "running": "info",
-    "preparing": "info",
-    "judging": "info",
-    "interrupted": "warning",
-    "paused": "warning",
-    "failed": "error",
-    "damaged": "error",
-}
-
-
-def state_badge(state: str) -> tuple[str, str]:
-    return state.capitalize(), _TONES.get(state, "neutral")
-
 
 class RunActions(QObject):
     changed = Signal()

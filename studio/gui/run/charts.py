@@ -51,8 +51,8 @@ def smoothed(values: NDArray[np.float64]) -> NDArray[np.float64]:
         return (sums[high] - sums[low]) / (counts[high] - counts[low])
 
 
-def scaled(record: RunHistory, key: str, metric: Metric) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    steps, values = record.curve(key)
+def scaled(history: RunHistory, key: str, metric: Metric) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    steps, values = history.curve(key)
     return np.asarray(steps, dtype=float), np.asarray(values, dtype=float) * metric.scale
 
 
@@ -111,10 +111,10 @@ class Charts(QWidget):
         for plot in self.plots.values():
             plot.clear()
 
-    def draw(self, record: RunHistory) -> None:
+    def draw(self, history: RunHistory) -> None:
         for key, plot in self.plots.items():
-            steps, values = scaled(record, key, METRICS[key])
-            checked = record.curve(f"eval_{key}")
+            steps, values = scaled(history, key, METRICS[key])
+            checked = history.curve(f"eval_{key}")
             name = "Training" if key == "loss" else ""
             if METRICS[key].noisy:
                 plot.set_series("raw", steps, values, style="faint")
@@ -122,11 +122,11 @@ class Charts(QWidget):
             plot.set_series("training", steps, values, label=name)
             if key == "loss" or len(checked[0]):
                 plot.set_series("validation", *checked, label=name and "Validation", colour=1, style="dots")
-        self.plots["loss"].set_marks(record.checkpoints, "Checkpoint")
-        rounds = [samples for samples in record.samples if samples.answers]
+        self.plots["loss"].set_marks(history.checkpoints, "Checkpoint")
+        rounds = [samples for samples in history.samples if samples.answers]
         self.glimpse.setVisible(bool(rounds))
         if rounds:
             self.glimpse.show_samples(rounds)
         for key in _OBJECTIVES:
-            self.plots[key].setVisible(key in record.curves)
-        self._beside.setVisible(any(key in record.curves for key in _OBJECTIVES))
+            self.plots[key].setVisible(key in history.curves)
+        self._beside.setVisible(any(key in history.curves for key in _OBJECTIVES))

@@ -24,7 +24,7 @@ def _cells(model: Exported) -> list[str]:
     return [model.kind, format_bytes(model.size_bytes), *texts, check.verdict.capitalize()]
 
 
-class Outcome(QWidget):
+class ResultPanel(QWidget):
     """The row selected in the table is the one that the verdict describes, and that goes to Ollama."""
 
     def __init__(self, progress: ProgressPanel) -> None:

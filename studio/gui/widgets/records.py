@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from PySide6.QtCore import (
     QAbstractTableModel,
@@ -18,27 +18,43 @@ from PySide6.QtGui import QFont, QKeyEvent, QPainter
 from PySide6.QtWidgets import QHeaderView, QStyledItemDelegate, QStyleOptionViewItem, QTableView
 
 from studio.gui import theme
-from studio.gui.views.actions import state_badge
 from studio.gui.widgets.basics import as_tip
 from studio.gui.widgets.panels import style_table
 
 Index = QModelIndex | QPersistentModelIndex
+Record = TypeVar("Record")
 STATUS = "Status"
+_TONES = {
+    "finished": "success",
+    "running": "info",
+    "preparing": "info",
+    "judging": "info",
+    "interrupted": "warning",
+    "paused": "warning",
+    "failed": "error",
+    "damaged": "error",
+}
+
+
+def state_badge(state: str) -> tuple[str, str]:
+    return state.capitalize(), _TONES.get(state, "neutral")
 
 
 @dataclass(frozen=True)
-class Column:
+class Column(Generic[Record]):
     title: str
     width: int  # 0 takes what is left
-    text: Callable[[Any], str]
-    order: Callable[[Any], Any] | None = None  # default: by the text
+    text: Callable[[Record], str]
+    order: Callable[[Record], Any] | None = None  # default: by the text
 
 
-class _Model(QAbstractTableModel):
-    def __init__(self, columns: Sequence[Column], tip: Callable[[Any], str], parent: QTableView) -> None:
+class _Model(QAbstractTableModel, Generic[Record]):
+    def __init__(
+        self, columns: Sequence[Column[Record]], tip: Callable[[Record], str], parent: QTableView
+    ) -> None:
         super().__init__(parent)
         self.columns, self.tip = columns, tip
-        self.rows: list[Any] = []
+        self.rows: list[Record] = []
 
     def rowCount(self, parent: Index | None = None) -> int:
         return len(self.rows)
@@ -82,7 +98,7 @@ class _Pill(QStyledItemDelegate):
         painter.restore()
 
 
-class RecordTable(QTableView):
+class RecordTable(QTableView, Generic[Record]):
     """`key` tells rows apart, so that the selection outlives a refresh."""
 
     opened = Signal(object)
@@ -90,9 +106,9 @@ class RecordTable(QTableView):
 
     def __init__(
         self,
-        columns: Sequence[Column],
-        key: Callable[[Any], Any],
-        tip: Callable[[Any], str],
+        columns: Sequence[Column[Record]],
+        key: Callable[[Record], Any],
+        tip: Callable[[Record], str],
         sort_by: int | None = None,
     ) -> None:
         super().__init__()
@@ -117,10 +133,10 @@ class RecordTable(QTableView):
         self.selectionModel().selectionChanged.connect(self.selected)
 
     @property
-    def rows(self) -> list[Any]:
+    def rows(self) -> list[Record]:
         return self._model.rows
 
-    def chosen(self) -> list[Any]:
+    def chosen(self) -> list[Record]:
         places = {
             y
             for part in self.selectionModel().selection().toList()
@@ -128,7 +144,7 @@ class RecordTable(QTableView):
         }
         return [self.rows[place] for place in sorted(places)]
 
-    def set_rows(self, rows: Sequence[Any]) -> None:
+    def set_rows(self, rows: Sequence[Record]) -> None:
         rows, header = list(rows), self.horizontalHeader()
         if self._sorted:
             column = self._model.columns[header.sortIndicatorSection()]

@@ -12,13 +12,15 @@ from PySide6.QtWidgets import QPlainTextEdit, QTabWidget, QWidget
 
 from studio.errors import StudioError
 from studio.gui import theme
+from studio.gui.actions.run_actions import RunActions
+from studio.gui.run.charts import Charts
 from studio.gui.trainer import Trainer
-from studio.gui.verdict import SamplesView, VerdictView
-from studio.gui.views.actions import RunActions, state_badge
-from studio.gui.views.charts import Charts
+from studio.gui.verdict.samples import SamplesView
+from studio.gui.verdict.view import VerdictView
 from studio.gui.widgets import Badge, Banner, Button, Card, Label, Page, Stat, column, restyle, row
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.panels import ProgressBar, describe
+from studio.gui.widgets.records import state_badge
 from studio.gui.worker import Task, Worker
 from studio.runs.catalog import RESUMABLE, method_name
 from studio.runs.folder import RunFolder
@@ -34,7 +36,7 @@ class RunView(Page):
     def __init__(self, worker: Worker, trainer: Trainer, actions: RunActions) -> None:
         super().__init__("")
         self._worker, self._trainer, self._actions = worker, trainer, actions
-        self.record = RunHistory()
+        self.history = RunHistory()
         self._live = False
         self._loading: Task | None = None
         self._drawn: object = None
@@ -85,13 +87,13 @@ class RunView(Page):
         self.verdict.export_requested.connect(actions.export_requested)
 
     def show_live(self) -> None:
-        assert self._trainer.record
+        assert self._trainer.history
         self._stop_loading()
         self._live = True
-        self._adopt(self._trainer.record)
+        self._adopt(self._trainer.history)
 
     def show_run(self, path: Path) -> None:
-        if self._trainer.task and self._trainer.record and self._trainer.record.path == path:
+        if self._trainer.task and self._trainer.history and self._trainer.history.path == path:
             self.show_live()
             return
         self._live = False
@@ -109,7 +111,7 @@ class RunView(Page):
             self._loading.abandon()
 
     def _reload(self) -> None:
-        path = self.record.path
+        path = self.history.path
         if not path or not self.isVisible() or (self._live and self._trainer.task):
             return
         self._stop_loading()
@@ -119,22 +121,22 @@ class RunView(Page):
         )
 
     def _damaged(self, error: StudioError) -> None:
-        self.record.state, self.record.error = "damaged", str(error)
+        self.history.state, self.history.error = "damaged", str(error)
         self._draw()
 
-    def _adopt(self, record: RunHistory) -> None:
-        if record is not self.record:
-            if not record.path or record.path != self.record.path:
+    def _adopt(self, history: RunHistory) -> None:
+        if history is not self.history:
+            if not history.path or history.path != self.history.path:
                 self.charts.clear()
                 self.samples.clear()
                 self.tabs.setCurrentWidget(self.charts)
             self.log.clear()
-            self.record, self._drawn, self._state = record, None, ""
+            self.history, self._drawn, self._state = history, None, ""
             self._logged = self._sampled = 0
         self._draw()
 
     def _trainer_changed(self) -> None:
-        if self._live and self._trainer.record is not self.record:
+        if self._live and self._trainer.history is not self.history:
             self.show_live()
         elif self._live and self._trainer.state != self._state:  # However slow the last drawing was.
             self._redraw.start(0)
@@ -144,26 +146,26 @@ class RunView(Page):
     def _draw(self) -> None:
         if not self.isVisible():
             return
-        began, record = time.perf_counter(), self.record
-        state = self._trainer.state if self._live else record.state
+        began, history = time.perf_counter(), self.history
+        state = self._trainer.state if self._live else history.state
         if state != self._state:
             self._state = state
             self._show_state(state)
         self._show_progress(state)
         size = (
-            sum(len(steps) for steps, _ in record.curves.values()),
-            len(record.checkpoints),
-            len(record.samples),
+            sum(len(steps) for steps, _ in history.curves.values()),
+            len(history.checkpoints),
+            len(history.samples),
         )
         if size != self._drawn and self.charts.isVisible():
             self._drawn = size
-            self.charts.draw(record)
-        for samples in record.samples[self._sampled :]:
+            self.charts.draw(history)
+        for samples in history.samples[self._sampled :]:
             self.samples.add(samples)
-        for line in record.log[self._logged :]:
+        for line in history.log[self._logged :]:
             self.log.appendPlainText(f"Warning: {line.text}" if line.level == "warning" else line.text)
-        self._logged, self._sampled = len(record.log), len(record.samples)
-        warnings = sum(line.level == "warning" for line in record.log)
+        self._logged, self._sampled = len(history.log), len(history.samples)
+        warnings = sum(line.level == "warning" for line in history.log)
         self.tabs.setTabText(3, f"Log ({warnings} warning{'s' * (warnings > 1)})" if warnings else "Log")
         # Drawing takes its time from training, so a long run is redrawn less often.
         self._redraw.setInterval(max(REDRAW_MS, round(30_000 * (time.perf_counter() - began))))
@@ -171,9 +173,9 @@ class RunView(Page):
             self._watch.start()
 
     def _show_state(self, state: str) -> None:
-        record = self.record
+        history = self.history
         active = self._live and self._trainer.task is not None
-        folder = RunFolder(record.path) if record.path and state not in ("loading", "damaged") else None
+        folder = RunFolder(history.path) if history.path and state not in ("loading", "damaged") else None
         has_weights = bool(folder and not active and (folder.final.exists() or folder.checkpoints()))
         self.badge.set(*state_badge(state))
         self.pause_button.setVisible(active and state != "judging")
@@ -191,16 +193,16 @@ class RunView(Page):
         self.export_button.setVisible(has_weights)
         restyle(self.export_button, role="normal" if state in RESUMABLE else "primary")
         self.export_button.set("Export", "export")  # Its icon takes the colour of the role.
-        self.more_button.setVisible(bool(record.path) and not active)
+        self.more_button.setVisible(bool(history.path) and not active)
         self.tabs.setTabEnabled(2, bool(folder))
         if folder:
             self.verdict.show_run(folder.path)
         self.banner.clear()
-        if record.error or state == "cancelled":
-            fixable = self._live and record.config and not record.path
-            fix = partial(self.fix_requested.emit, record.config, self._trainer.failure)
+        if history.error or state == "cancelled":
+            fixable = self._live and history.config and not history.path
+            fix = partial(self.fix_requested.emit, history.config, self._trainer.failure)
             text, tone = (
-                (record.error, "error") if record.error else ("The run had not begun to train.", "info")
+                (history.error, "error") if history.error else ("The run had not begun to train.", "info")
             )
             self.banner.show_message(text, tone, [("Change settings", fix)] if fixable else [])
         elif state == "interrupted":
@@ -208,42 +210,42 @@ class RunView(Page):
                 "Whetstone ended while this run was training. Its checkpoints are safe.", "warning"
             )
         elif state == "finished" and self._live and self.charts.isVisible():
-            if record.samples and record.config and record.config.evaluation.prompts:
+            if history.samples and history.config and history.config.evaluation.prompts:
                 self.tabs.setCurrentWidget(self.samples)  # Whoever chose prompts wants to see their answers.
             elif self.verdict.verdict:
                 self.tabs.setCurrentWidget(self.verdict)
 
     def _show_progress(self, state: str) -> None:
-        record, config = self.record, self.record.config
-        self.title.setText(record.name)
+        history, config = self.history, self.history.config
+        self.title.setText(history.name)
         if config:
             method = method_name(config.objective.kind, config.tuning.kind, config.tuning.base_bits)
             self.subtitle.setText(f"{method}  ·  {short_path(config.model)}")
         else:
-            self.subtitle.setText(str(record.path or ""))
+            self.subtitle.setText(str(history.path or ""))
         doing = self._trainer.progress if self._live and state != "paused" else None
-        epoch = record.latest("epoch")
-        place = f"Step {record.step:,} of {record.total_steps:,}" if record.total_steps else ""
+        epoch = history.latest("epoch")
+        place = f"Step {history.step:,} of {history.total_steps:,}" if history.total_steps else ""
         place += f", epoch {epoch:.1f}" if epoch else ""
         self.stage.setText("  ·  ".join(filter(None, [place, describe(doing) if doing else ""])))
         if doing and state == "preparing":
             self.bar.set(doing.done, doing.total)
         else:
-            self.bar.set(record.step, record.total_steps or 1)
-        left = record.seconds_left() if state in ("running", "pausing", "paused") else None
+            self.bar.set(history.step, history.total_steps or 1)
+        left = history.seconds_left() if state in ("running", "pausing", "paused") else None
         self.stats["Time"].name.setText("Time left" if left else "Training time")
         figures: dict[str, tuple[float | None, Callable[[float], str]]] = {
-            "Loss": (record.latest("loss"), "{:.3f}".format),
-            "Validation loss": (record.latest("eval_loss"), "{:.3f}".format),
-            "Tokens a second": (record.speed(), "{:,.0f}".format),
-            "Time": (left or record.latest("elapsed_s"), format_duration),
+            "Loss": (history.latest("loss"), "{:.3f}".format),
+            "Validation loss": (history.latest("eval_loss"), "{:.3f}".format),
+            "Tokens a second": (history.speed(), "{:,.0f}".format),
+            "Time": (left or history.latest("elapsed_s"), format_duration),
         }
         for name, (value, written) in figures.items():
             self.stats[name].set("–" if value is None else written(value))
 
     def _with_path(self, action: Callable[[Path], Any]) -> Callable[[], Any]:
-        return lambda: self.record.path and action(self.record.path)
+        return lambda: self.history.path and action(self.history.path)
 
     def _more(self) -> None:
-        if self.record.path:
-            self._actions.pop_up(self.record.path, self.more_button)
+        if self.history.path:
+            self._actions.pop_up(self.history.path, self.more_button)

@@ -10,16 +10,16 @@ from PySide6.QtGui import QHideEvent, QShowEvent
 from PySide6.QtWidgets import QWidget
 
 from studio.config import RunConfig
+from studio.gui.actions.run_actions import RunActions
 from studio.gui.trainer import Trainer
-from studio.gui.views.actions import RunActions
-from studio.gui.views.table import STATUS, Column, RecordTable, figure
 from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
+from studio.gui.widgets.records import STATUS, Column, RecordTable, figure
 from studio.gui.worker import Task, Worker
 from studio.jobs import queue
 from studio.jobs.queue import Standing
 
 REFRESH_MS = 2000
-_COLUMNS = (
+_COLUMNS: tuple[Column[Standing], ...] = (
     Column("Run", 0, lambda s: s.item.name),
     Column(STATUS, 130, lambda s: s.state),
     Column("Validation loss", 140, lambda s: figure(s.eval_loss)),

@@ -8,14 +8,14 @@ from PySide6.QtGui import QHideEvent, QKeySequence, QShortcut, QShowEvent
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from studio.files import format_bytes
-from studio.gui.views.actions import RunActions
-from studio.gui.views.table import STATUS, Column, RecordTable, figure
+from studio.gui.actions.run_actions import RunActions
 from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
+from studio.gui.widgets.records import STATUS, Column, RecordTable, figure
 from studio.gui.worker import Task, Worker
 from studio.runs.catalog import RunSummary, list_runs
 
 REFRESH_MS = 5000  # Runs from the command line come and go too.
-_COLUMNS = (
+_COLUMNS: tuple[Column[RunSummary], ...] = (
     Column("Name", 0, attrgetter("name")),
     Column(STATUS, 104, attrgetter("state")),
     Column("Method", 108, attrgetter("method")),

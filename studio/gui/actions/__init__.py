@@ -1,0 +1,1 @@
+"""What can be done with a run, on whichever screen it is shown."""

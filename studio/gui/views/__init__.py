@@ -1,1 +1,0 @@
-"""The screens about runs, and Settings."""
