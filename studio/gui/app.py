@@ -39,6 +39,13 @@ def prepare_process() -> None:
         logging.getLogger("studio.gui").addHandler(handler)
 
 
+def _stop_signals() -> list[signal.Signals]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    return numbers
+
+
 def run(demo: bool = False) -> int:
     """Opens the window and returns when it has closed. With `demo`, a sample run starts at once."""
     if not has_display():
@@ -63,7 +70,7 @@ def run(demo: bool = False) -> int:
         window.show_error(known or fault)
 
     sys.excepthook = report
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _stop_signals():
         signal.signal(number, lambda *_: window.leave())
     window.show()
     QTimer.singleShot(200, window, window.start_demo if demo else window.warm_up)

@@ -12,7 +12,7 @@ from studio.events import Monitor
 from studio.gui import theme
 from studio.gui.trainer import Trainer
 from studio.gui.widgets import Banner, column
-from studio.gui.worker import Worker
+from studio.gui.worker import Lane, Worker
 from studio.jobs import queue
 from studio.runs.catalog import RunSummary, list_runs
 from studio.runs.folder import RunFolder
@@ -57,7 +57,7 @@ class Notices(QWidget):
         self.show()
 
     def offer_recovery(self) -> None:
-        self._worker.submit(_unfinished, on_done=self._offer, on_error=self.show_error, light=True)
+        self._worker.submit(_unfinished, on_done=self._offer, on_error=self.show_error, lane=Lane.QUICK)
 
     def _act(self, action: Callable[[], Any]) -> None:
         self.hide()
@@ -87,7 +87,7 @@ class Notices(QWidget):
             lambda _: RunFolder(entry.path).update(state="stopped"),
             on_done=lambda _: self.offer_recovery(),
             on_error=self.show_error,
-            light=True,
+            lane=Lane.QUICK,
         )
 
     def _run_ended(self, history: RunHistory) -> None:

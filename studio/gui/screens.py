@@ -54,6 +54,7 @@ class Screens(QStackedWidget):
         wizard = Wizard(self._worker)
         wizard.start_requested.connect(self.start_requested)
         wizard.queue_requested.connect(self.queue_requested)
+        self._trainer.changed.connect(lambda: wizard.set_training(self._trainer.task is not None))
         return self._add("wizard", wizard)
 
     @cached_property

@@ -2,26 +2,29 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QObject, Signal
 
-from studio import jobs
-from studio.config import RunConfig
+from studio.config import ResumeConfig, RunConfig
 from studio.errors import StudioError
 from studio.events import Event, Monitor, Paused, Progress, RunStarted, Step
-from studio.gui.worker import Task, Worker
+from studio.gui.worker import Lane, Task, Worker
 from studio.jobs import queue
+from studio.jobs.job import Job
 from studio.results.training import RunResult
 from studio.runs.catalog import summarize
-from studio.runs.folder import default_name
+from studio.runs.folder import RunFolder, default_name
 from studio.runs.history import RunHistory
 
 
-@dataclass(frozen=True)
-class _Loaded(Event):
-    history: RunHistory
+def occupied() -> StudioError:
+    return StudioError("Another run is training.", "Wait for it to end, or stop it first.")
+
+
+def _train_next(monitor: Monitor) -> RunResult | None:
+    return queue.run_next(lambda config, watched: Job("train", config)(watched), monitor)
 
 
 class Trainer(QObject):
@@ -35,25 +38,34 @@ class Trainer(QObject):
         self.task: Task | None = None
         self.history: RunHistory | None = None
         self.progress: Progress | None = None  # what the job is doing when it is not taking steps
+        self.request: ResumeConfig | None = None  # if the run is a resumed one
+        self.has_begun = False  # whether the job has come as far as training
         self.failure: StudioError | None = None
         self.item: queue.QueuedRun | None = None
         self.working_queue = False
 
     def start(self, config: RunConfig) -> None:
-        self._submit(RunHistory(config), lambda monitor: jobs.train(config, monitor))
+        self._begin(RunHistory(config))
+        self._submit(Job("train", config))
 
-    def resume(self, path: Path) -> None:
-        def job(monitor: Monitor) -> RunResult:
-            monitor.emit(_Loaded(RunHistory.load(path)))
-            return jobs.resume(path, monitor)
-
-        self._submit(RunHistory(path=path), job)
+    def resume(self, request: ResumeConfig) -> None:
+        path = Path(request.run_dir)
+        self._begin(RunHistory(path=path), request)
+        self.task = self._worker.submit(
+            lambda _: RunHistory.load(path),
+            on_done=partial(self._replayed, request),
+            on_error=self._failed,
+            on_cancel=self._cancelled,
+            lane=Lane.QUICK,
+        )
+        self.changed.emit()
 
     def start_queue(self) -> None:
         """Works through the queue, once the run in progress has ended."""
         self.working_queue = self.task is not None or any(item.waiting for item in queue.items())
         if self.working_queue and not self.task:
-            self._submit(RunHistory(), lambda monitor: queue.run_next(jobs.train, monitor))
+            self._begin(RunHistory())
+            self._submit(_train_next)
         self.changed.emit()
 
     def hold_queue(self) -> None:
@@ -83,19 +95,35 @@ class Trainer(QObject):
             return "pausing"
         return self.history.state
 
-    def _submit(self, history: RunHistory, job: Callable[[Monitor], RunResult | None]) -> None:
+    def _begin(self, history: RunHistory, request: ResumeConfig | None = None) -> None:
         assert not self.task
         self.starting.emit()
         history.state = "preparing"
         history.name = default_name(history.config) if history.config else "Run"
-        self.history, self.failure, self.item = history, None, None
+        self.history = history
+        self.request = request
+        self.has_begun = False
+        self.failure = None
+        self.item = None
         self.progress = Progress("Starting the engine")
+
+    def _replayed(self, request: ResumeConfig, history: RunHistory) -> None:
+        assert self.task
+        history.state = "preparing"
+        history.error = ""
+        self.history = history
+        if self.task.monitor.cancelled:
+            self._cancelled()
+        else:
+            self._submit(Job("resume", request))
+
+    def _submit(self, job: Callable[[Monitor], RunResult | None]) -> None:
         self.task = self._worker.submit(
             job,
             on_event=self._event,
             on_done=lambda result: self._end(result.state if result else "cancelled"),
             on_error=self._failed,
-            on_cancel=lambda: self._end("stopped" if self.history and self.history.path else "cancelled"),
+            on_cancel=self._cancelled,
         )
         self.changed.emit()
 
@@ -113,10 +141,8 @@ class Trainer(QObject):
             case Paused():
                 history.state = "paused" if event.paused else "running"
             case RunStarted():
+                self.has_begun = True
                 history.state, history.name = "running", summarize(event.run_dir).name
-            case _Loaded():
-                self.history = event.history
-                self.history.state, self.history.error = "preparing", ""
             case queue.Taken():
                 self.item, history.name = event.item, event.item.name
                 with suppress(StudioError):  # The job reports it.
@@ -134,8 +160,16 @@ class Trainer(QObject):
                 self.working_queue = False
         self._end("finished" if self._has_result() else "failed")
 
+    def _cancelled(self) -> None:
+        assert self.history
+        if self._has_result():  # Training it further had not begun.
+            self._end("finished")
+        else:
+            self._end("stopped" if self.history.path else "cancelled")
+
     def _has_result(self) -> bool:
-        return bool(self.history and self.history.path and (self.history.path / "artifact.json").exists())
+        assert self.history
+        return bool(self.history.path and RunFolder(self.history.path).has_finished())
 
     def _end(self, state: str) -> None:
         history = self.history

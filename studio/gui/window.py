@@ -1,7 +1,6 @@
 """The main window: builds each screen when it is first needed, and joins the screens up."""
 
 import gc
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,8 @@ from PySide6.QtCore import QSize, Signal
 from PySide6.QtGui import QCloseEvent, QKeySequence, QShortcut
 from PySide6.QtWidgets import QWidget
 
-from studio import paths
-from studio.config import RunConfig
+from studio import paths, staging
+from studio.config import ResumeConfig, RunConfig
 from studio.config.settings import Settings
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -19,16 +18,17 @@ from studio.gui.actions.run_actions import RunActions
 from studio.gui.notices import Notices
 from studio.gui.screens import Screen, Screens
 from studio.gui.sidebar import PLACES, Sidebar
-from studio.gui.trainer import Trainer
+from studio.gui.trainer import Trainer, occupied
 from studio.gui.widgets import ProgressPanel, ask, column, row
-from studio.gui.worker import Worker
+from studio.gui.worker import Lane, Worker
 from studio.jobs import queue
+from studio.jobs.job import import_engine
 from studio.runs.history import RunHistory
 
 
 def _load_engine(monitor: Monitor) -> None:
     """Imports torch while the user is still choosing."""
-    import_module("studio.jobs.training")
+    import_engine()
     gc.freeze()  # Its objects live for ever, and walking them would stall the window.
 
 
@@ -110,29 +110,31 @@ class Window(QWidget):
     def warm_up(self) -> None:
         """What can wait until the window has been painted."""
         self.notices.offer_recovery()
-        self.worker.submit(_load_engine)
+        self._prepare()
 
     def start_demo(self) -> None:
-        self.worker.submit(_load_engine)
+        self._prepare()
         self.start(RunConfig.load(paths.samples_dir() / "sft.toml"))
 
     def start(self, config: RunConfig) -> None:
+        if self._leaving:  # The wizard may have been waiting for its estimate.
+            return
         if self.trainer.task:
             self.enqueue(config, {}, True)
         else:
             self.trainer.start(config)
             self.show_live()
 
-    def resume(self, path: Path) -> None:
+    def resume(self, request: ResumeConfig) -> None:
         if self.trainer.task:
-            self.show_error(StudioError("Another run is training.", "Wait for it to end, or stop it first."))
+            self.show_error(occupied())
         else:
-            self.trainer.resume(path)
+            self.trainer.resume(request)
             self.show_live()
 
     def enqueue(self, config: RunConfig, sweep: dict[str, list[Any]], start: bool) -> None:
         def added(_: object) -> None:
-            if start or self.trainer.task:
+            if (start or self.trainer.task) and not self._leaving:
                 self.trainer.start_queue()
             self.go(self.screens.queue).refresh()
 
@@ -141,7 +143,9 @@ class Window(QWidget):
                 self.edit(config)
             self.go(self.screens.wizard).show_error(error)
 
-        self.worker.submit(lambda _: queue.add(config, sweep), on_done=added, on_error=refused, light=True)
+        self.worker.submit(
+            lambda _: queue.add(config, sweep), on_done=added, on_error=refused, lane=Lane.QUICK
+        )
 
     def show_live(self) -> None:
         self.go(self.screens.run).show_live()
@@ -187,6 +191,10 @@ class Window(QWidget):
         event.ignore()
         if not self._leaving and self._may_leave():
             self.leave()
+
+    def _prepare(self) -> None:
+        self.worker.submit(_load_engine)
+        self.worker.submit(lambda _: staging.sweep(), lane=Lane.SLOW)
 
     def _may_leave(self) -> bool:
         if self.trainer.task:

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from PySide6.QtCore import QObject, QThread, QTimer, Signal
@@ -14,9 +15,21 @@ from PySide6.QtCore import QObject, QThread, QTimer, Signal
 from studio import garbage
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, Monitor, Progress
+from studio.jobs.job import Job
 
 log = logging.getLogger(__name__)
 STACK_BYTES = 16 * 2**20  # macOS gives a thread 512 KB, too little to import torch.
+
+
+class Lane(Enum):
+    """Work waits only behind other work in its own lane."""
+
+    WEIGHTS = auto()  # whatever loads or builds a model: torch has state that all threads share
+    SLOW = auto()  # as long as the data is large: reading, tokenizing, planning, uploading
+    QUICK = auto()  # listings and small files
+
+
+_THREADS = {Lane.WEIGHTS: 1, Lane.SLOW: 3, Lane.QUICK: 2}
 
 
 @dataclass(eq=False)
@@ -24,7 +37,7 @@ class Task:
     """A submitted job. Exactly one of `on_done`, `on_error` and `on_cancel` ends it."""
 
     job: Callable[[Monitor], Any] | None
-    light: bool
+    lane: Lane
     callbacks: dict[str, Callable[..., Any] | None]
     monitor: Monitor = field(default_factory=Monitor)
     finished: bool = False
@@ -41,7 +54,7 @@ class Task:
 _Message = tuple[Task, str, tuple[Any, ...]]
 
 
-class _Lane(QThread):
+class _Thread(QThread):
     def __init__(self, tasks: "queue.SimpleQueue[Task | None]", outbox: deque[_Message], parent: QObject):
         super().__init__(parent)
         self.tasks = tasks
@@ -50,13 +63,13 @@ class _Lane(QThread):
 
     def run(self) -> None:
         while task := self.tasks.get():
-            kind, arguments = _outcome(task)
-            if kind != "done" and not task.light:
+            kind, arguments = _attempt(task)
+            if kind != "done" and task.lane is Lane.WEIGHTS:
                 garbage.collect()  # Until now, the exception's frames held on to the job's model.
             self._outbox.append((task, kind, arguments))
 
 
-def _outcome(task: Task) -> tuple[str, tuple[Any, ...]]:
+def _attempt(task: Task) -> tuple[str, tuple[Any, ...]]:
     job, task.job = task.job, None
     assert job
     try:
@@ -74,19 +87,18 @@ def _outcome(task: Task) -> tuple[str, tuple[Any, ...]]:
 
 
 class Worker(QObject):
-    """One thread for all torch work, in order, and two for light work that must not wait behind it."""
-
     idle = Signal()
 
     def __init__(self, parent: QObject | None = None) -> None:
         super().__init__(parent)
         self._outbox: deque[_Message] = deque()
         self._tasks: list[Task] = []
-        self._heavy: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._light: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._lanes = [_Lane(tasks, self._outbox, self) for tasks in (self._heavy, self._light, self._light)]
-        for lane in self._lanes:
-            lane.start()
+        self._lanes = {lane: queue.SimpleQueue[Task | None]() for lane in Lane}
+        self._threads = [
+            _Thread(self._lanes[lane], self._outbox, self) for lane in Lane for _ in range(_THREADS[lane])
+        ]
+        for thread in self._threads:
+            thread.start()
         self._post = QTimer(self, interval=25)
         self._post.timeout.connect(self._deliver)
         # A collection on another thread would destroy the window's objects there.
@@ -99,8 +111,8 @@ class Worker(QObject):
 
     @property
     def busy(self) -> bool:
-        """Whether torch work is running or waiting."""
-        return any(not task.light for task in self._tasks)
+        """Whether work on weights is running or waiting."""
+        return any(task.lane is Lane.WEIGHTS for task in self._tasks)
 
     @property
     def pending(self) -> int:
@@ -114,15 +126,20 @@ class Worker(QObject):
         on_done: Callable[[Any], Any] | None = None,
         on_error: Callable[[StudioError], Any] | None = None,
         on_cancel: Callable[[], Any] | None = None,
-        light: bool = False,
+        lane: Lane = Lane.WEIGHTS,
     ) -> Task:
-        """Queues `job(monitor)`. The callbacks are called on the window's thread."""
-        task = Task(job, light, {"event": on_event, "done": on_done, "error": on_error, "cancel": on_cancel})
+        """Queues `job(monitor)`. The callbacks are called on the window's thread.
+
+        `lane` is for a plain function: a `Job` says itself whether it loads weights.
+        """
+        if isinstance(job, Job):
+            lane = Lane.WEIGHTS if job.loads_weights else Lane.SLOW
+        task = Task(job, lane, {"event": on_event, "done": on_done, "error": on_error, "cancel": on_cancel})
         task.monitor = Monitor(lambda event: self._outbox.append((task, "event", (event,))))
-        if self.busy and not light:
+        if self.busy and lane is Lane.WEIGHTS:
             task.monitor.emit(Progress("Waiting for other work to finish"))
         self._tasks.append(task)
-        (self._light if light else self._heavy).put(task)
+        self._lanes[lane].put(task)
         self._post.start()
         return task
 
@@ -134,10 +151,10 @@ class Worker(QObject):
         """Cancels everything and waits for the threads: Qt aborts if one outlives its object."""
         for task in self._tasks:
             task.abandon()
-        for lane in self._lanes:
-            lane.tasks.put(None)
-        for lane in self._lanes:
-            while not lane.wait(20):
+        for thread in self._threads:
+            thread.tasks.put(None)
+        for thread in self._threads:
+            while not thread.wait(20):
                 self._collect_as_asked()
         self._post.stop()
         self._collector.stop()

@@ -34,6 +34,13 @@ def plan(config: RunConfig, monitor: Monitor | None = None) -> Plan:
     return plan_for(config, data.train.lengths, monitor, setup.shared_share(config, data), devices)
 
 
+def memory_held(device: Device) -> int:
+    """For the window, which reaches the engine only through jobs."""
+    from studio.engine import hardware
+
+    return hardware.memory_held(device)
+
+
 def plan_for(
     config: RunConfig,
     lengths: np.ndarray,

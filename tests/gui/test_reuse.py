@@ -124,8 +124,9 @@ def test_the_command_goes_on_past_a_full_disk(run_config, monkeypatch):
 
 def test_the_queue_waits_when_a_failure_cannot_be_noted(window, qtbot, run_config, monkeypatch):
     queue.add(run_config())
-    monkeypatch.setattr("studio.jobs.train", full_disk)
+    monkeypatch.setattr("studio.jobs.training.train", full_disk)
     monkeypatch.setattr("studio.files.write_json", full_disk)
-    with qtbot.waitSignal(window.trainer.ended):
+    with qtbot.waitSignal(window.trainer.ended, timeout=60_000):
         window.trainer.start_queue()
+    assert "disk is full" in str(window.trainer.failure)
     assert not window.trainer.task and not window.trainer.working_queue

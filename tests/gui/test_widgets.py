@@ -13,6 +13,7 @@ from studio.gui import theme
 from studio.gui.run.charts import smoothed
 from studio.gui.widgets import Button, Form, Icon, Label, ProgressPanel, SourcePicker
 from studio.gui.widgets.plot import Plot
+from studio.gui.worker import Lane
 from tests.stored_runs import store_run
 
 
@@ -58,7 +59,7 @@ def test_light_work_passes_a_busy_worker_and_cancel_ends_it(qtbot, worker, settl
     seen = []
     qtbot.addWidget(panel := ProgressPanel(worker))
     panel.run(endless, on_cancel=lambda: seen.append("cancelled"))
-    worker.submit(lambda _: "light", on_done=seen.append, light=True)
+    worker.submit(lambda _: "light", on_done=seen.append, lane=Lane.QUICK)
     worker.submit(lambda _: "stale", on_done=seen.append).abandon()
     qtbot.waitUntil(lambda: seen == ["light"] and panel.bar.value() == 750)
     assert panel.label.text() == "Copying: 12.0 GB of 16.0 GB"

@@ -13,13 +13,7 @@ from studio.jobs import queue
 from studio.runs.catalog import list_runs
 from studio.runs.folder import RunFolder
 from tests import tiny
-
-LONG = {"training.max_steps": 100_000, "evaluation.samples": 0}
-
-
-def wait_for_steps(qtbot, window, steps):
-    qtbot.waitUntil(lambda: window.trainer.history.step >= steps or not window.trainer.task, timeout=120_000)
-    assert window.trainer.task, window.trainer.failure
+from tests.gui.support import LONG, wait_for_steps
 
 
 def test_click_through_the_wizard_train_and_export(
@@ -179,6 +173,53 @@ sys.exit(main([]))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "True False []\n"), done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGHUP")
+def test_a_closed_terminal_saves_a_checkpoint_and_leaves(run_config, tmp_path):
+    config = run_config(LONG)
+    config.save(tmp_path / "long.toml")
+    code = """
+import os, signal, sys
+from studio.cli.main import main
+from studio.config import RunConfig
+from studio.gui.window import Window
+
+def train(window):
+    def hang_up():
+        if window.trainer.history.step and window.trainer.state == "running":
+            os.kill(os.getpid(), signal.SIGHUP)
+
+    window.start(RunConfig.load(sys.argv[1]))
+    window.trainer.changed.connect(hang_up)
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+Window.warm_up = train
+sys.exit(main([]))
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", code, tmp_path / "long.toml"], capture_output=True, text=True
+    )
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
+    folder = RunFolder(config.output_dir)
+    assert folder.status().state == "stopped" and folder.checkpoint(folder.status().step).is_dir()
+
+
+def test_what_a_killed_write_left_is_removed_at_the_start(window, settle, tmp_path):
+    code = """
+import os, sys
+from pathlib import Path
+from studio import staging
+
+with staging.claimed(Path(sys.argv[1])) as staged:
+    staged.mkdir()
+    os._exit(0)
+"""
+    subprocess.run([sys.executable, "-c", code, tmp_path / "export"], check=True)
+    [left] = tmp_path.glob(".export.*")
+    window.warm_up()
+    settle()
+    assert not left.exists()
 
 
 def test_the_windows_modules_and_folders_import_each_other_one_way():

@@ -8,7 +8,7 @@ from studio import jobs, paths
 from studio.config import RunConfig
 from studio.config.base import setting_names
 from studio.devices import Device
-from studio.gui.wizard import device, forecast, method
+from studio.gui.wizard import badges, device, method
 from studio.gui.wizard.draft import Draft, suggestions
 from studio.planning.sizes import ModelSizes
 from studio.runs.compare import flatten
@@ -136,6 +136,7 @@ def test_ticking_gpus_uses_them_together(wizard, click, settle, run_config, monk
     devices += [Device(f"cuda:{n}", f"GPU:{n}", "cuda", 24 * GB, (20 + n) * GB) for n in (0, 1)]
     devices += [Device("cuda:2", "GPU:2", "cuda", GB, GB, usable=False, note="Too old for this torch.")]
     monkeypatch.setattr(device, "list_devices", lambda: devices)
+    monkeypatch.setattr("studio.jobs.planning.list_devices", lambda: devices)
     wizard.load(run_config({"device": "auto"}), "device")
     settle()
     cards = wizard.step("device").cards
@@ -162,11 +163,11 @@ def test_the_listed_shapes_have_the_published_sizes():
 
 def test_each_listed_model_says_whether_it_fits(wizard, settle, run_config, monkeypatch):
     card = Device("cuda:0", "GPU:0", "cuda", 6 * GB, 6 * GB, capability=(8, 6))
-    monkeypatch.setattr(forecast, "list_devices", lambda: [card])
+    monkeypatch.setattr(badges, "list_devices", lambda: [card])
     wizard.load(run_config({"device": "auto", "data.max_length": 512, "training.precision": "auto"}), "model")
     settle()
-    badges = [card.badge.text() for card in wizard.step("model").cards.values()]
-    assert badges == ["Fits"] * 4 + ["Fits in 4 bits", "Too large"]
+    shown = [card.badge.text() for card in wizard.step("model").cards.values()]
+    assert shown == ["Fits"] * 4 + ["Fits in 4 bits", "Too large"]
 
 
 def test_when_it_does_not_fit_one_click_makes_it(wizard, click, settle, dialogs, run_config, monkeypatch):
@@ -218,3 +219,18 @@ def test_tab_follows_the_layout(window, wizard, qtbot, settle, run_config):
     for widget in expected:
         qtbot.keyClick(window.focusWidget(), Qt.Key.Key_Tab)
         assert window.focusWidget() is widget
+
+
+def test_a_preset_may_be_typed_in_any_case_and_an_unknown_one_is_refused(wizard, click, settle, run_config):
+    wizard.load(run_config(), "goal")
+    click(wizard.step("goal").goals["text"])
+    click(wizard.crumbs["model"])
+    step = wizard.step("model")
+    step.model.picker.choose("new:Huge")
+    settle()
+    assert "no size preset" in step.model.note.text()
+    step.model.picker.choose("new:Tiny")
+    assert step.cards["new:tiny"].chosen
+    click(wizard.crumbs["review"])
+    settle()
+    assert wizard.step("review").forecast.plan

@@ -19,6 +19,7 @@ from studio.jobs import queue
 from studio.runs.catalog import list_runs
 from studio.runs.folder import RunFolder
 from studio.runs.metrics import Recorder
+from tests.gui.support import trigger
 from tests.stored_runs import step, store_run
 
 
@@ -35,12 +36,6 @@ def visit(window, click, settle):
         return window.screens.named(place)
 
     return visit
-
-
-def trigger(menu, *texts):
-    [action] = [action for action in menu.actions() if action.text().startswith(texts[0])]
-    assert action.isEnabled()
-    trigger(action.menu(), *texts[1:]) if texts[1:] else action.trigger()
 
 
 def test_runs_are_listed_sorted_searched_and_opened(window, visit, qtbot, settle, stored):
@@ -182,7 +177,7 @@ def test_after_a_crash_it_offers_to_resume(window, click, settle, stored, monkey
         assert "Cut off" in window.notices.banner.text()
         click(window.notices.banner.buttons[answer])
         settle()
-    assert resumed == [path]
+    assert [request.run_dir for request in resumed] == [str(path)]
     assert list_runs()[0].state == "stopped" and window.notices.isHidden()
 
 

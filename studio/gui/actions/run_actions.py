@@ -8,13 +8,14 @@ from typing import Any
 from PySide6.QtCore import QFile, QObject, QPoint, Signal
 from PySide6.QtWidgets import QMenu, QWidget
 
+from studio.config import ResumeConfig
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.files import format_bytes
 from studio.gui.widgets import ask, reveal
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.dialogs import ask_text
-from studio.gui.worker import Worker
+from studio.gui.worker import Lane, Worker
 from studio.models.lineage import provide_for_heirs
 from studio.runs import catalog
 from studio.runs.checkpoint import checkpoint_step
@@ -25,7 +26,7 @@ class RunActions(QObject):
     changed = Signal()
     trashed = Signal()
     failed = Signal(object)
-    resume_requested = Signal(object)
+    resume_requested = Signal(object)  # a ResumeConfig
     chat_requested = Signal(str)
     export_requested = Signal(str)
     clone_requested = Signal(object)  # the RunConfig in the run's folder
@@ -37,7 +38,7 @@ class RunActions(QObject):
         self._worker, self._window = worker, window
 
     def resume(self, path: Path) -> None:
-        self.resume_requested.emit(path)
+        self.resume_requested.emit(ResumeConfig(run_dir=str(path)))
 
     def chat(self, path: Path) -> None:
         self.chat_requested.emit(str(path))
@@ -109,7 +110,7 @@ class RunActions(QObject):
             self._do(partial(_trash, [entry.path for entry in chosen]), lambda _: self.trashed.emit())
 
     def _do(self, job: Callable[[Monitor], Any], then: Callable[[Any], Any]) -> None:
-        self._worker.submit(job, on_done=then, on_error=self.failed.emit, light=True)
+        self._worker.submit(job, on_done=then, on_error=self.failed.emit, lane=Lane.QUICK)
 
 
 def _trash(paths: Sequence[Path], monitor: Monitor) -> None:

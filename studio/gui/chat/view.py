@@ -19,6 +19,7 @@ from studio.gui.widgets.panels import Banner, Card, EmptyState, Page, describe, 
 from studio.gui.widgets.pickers import SourcePicker
 from studio.gui.worker import Task, Worker
 from studio.jobs import feedback
+from studio.jobs.job import import_engine
 from studio.models.lineage import base_of, short_name
 from studio.results.evaluation import Answer
 
@@ -40,6 +41,7 @@ class _Models:
         if not self._chat or self._chat.config != config:
             self.release(monitor)
             monitor.progress("Loading the model")
+            import_engine()
             self._chat = jobs.Chat(config, monitor)
         return self._chat.reply(messages, sampling, monitor)
 

@@ -14,7 +14,7 @@ from studio.gui.run.charts import METRICS, Metric, scaled, smoothed
 from studio.gui.widgets import Banner, Button, Combo, Page, ProgressPanel, Table, choose_save
 from studio.gui.widgets.plot import Plot
 from studio.gui.widgets.records import figure
-from studio.gui.worker import Worker
+from studio.gui.worker import Lane, Worker
 from studio.runs import compare
 from studio.runs.history import RunHistory, format_duration
 
@@ -58,7 +58,9 @@ class CompareView(Page):
         self.banner.show_message(
             f"These are the first {MAX_RUNS} of the runs chosen." if paths[MAX_RUNS:] else ""
         )
-        self.progress.run(load, "Reading", on_done=self._loaded, on_error=self.banner.show_error, light=True)
+        self.progress.run(
+            load, "Reading", on_done=self._loaded, on_error=self.banner.show_error, lane=Lane.SLOW
+        )
 
     def _loaded(self, histories: list[RunHistory]) -> None:
         self.histories = histories
@@ -126,5 +128,5 @@ class CompareView(Page):
                 "Saving",
                 on_done=lambda _: self._saved(path),
                 on_error=self.banner.show_error,
-                light=True,
+                lane=Lane.SLOW,
             )

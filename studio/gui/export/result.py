@@ -11,6 +11,7 @@ from studio.files import format_bytes
 from studio.gui.widgets import Banner, Button, Combo, Label, ProgressPanel, Table, ask, column, reveal, row
 from studio.gui.widgets.dialogs import ask_text
 from studio.gui.widgets.plot import Plot
+from studio.gui.worker import Lane
 from studio.jobs import publishing
 from studio.results.export import Exported, ExportResult
 
@@ -119,5 +120,5 @@ class ResultPanel(QWidget):
             lambda monitor: job(monitor, overwrite),
             on_done=lambda value: self.notice.show_message(say(value), "success"),
             on_error=refused,
-            light=True,
+            lane=Lane.SLOW,
         )

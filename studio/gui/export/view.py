@@ -1,14 +1,15 @@
 """Choose a destination, see the sizes, and export."""
 
+import os
 from itertools import count
 from typing import Any
 
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
-from studio import jobs, paths
-from studio.config.export import DEFAULT_QUANT, ExportConfig
+from studio import paths
+from studio.config.export import DEFAULT_QUANT, FORMATS, ExportConfig
 from studio.errors import StudioError
-from studio.events import Event, Log, Monitor
+from studio.events import Event, Log
 from studio.files import format_bytes
 from studio.gui.export.result import ResultPanel
 from studio.gui.export.types import TypeList
@@ -31,6 +32,7 @@ from studio.gui.widgets import (
     scrolling,
 )
 from studio.gui.worker import Task, Worker
+from studio.jobs.job import Job
 from studio.results.export import METADATA, ExportOptions, ExportResult
 
 _DESTINATIONS = {
@@ -41,16 +43,13 @@ _DESTINATIONS = {
 _ROWS = ("precision", "weighting", "check", "data", "calibration_tokens", "device", "trust_remote_code")
 
 
-def _look_up(config: ExportConfig, monitor: Monitor) -> tuple[ExportOptions, dict[str, str]]:
-    """The options, and a folder that is not taken yet for each format."""
-    from studio.jobs.exporting import export_options
-
-    options = export_options(config, monitor)
-    folders = {}
-    for kind in (*_DESTINATIONS, "gguf-adapter"):
-        paths = (options.folder / f"{options.name}-{kind}{f'-{n}' * (n > 1)}" for n in count(1))
-        folders[kind] = str(next(path for path in paths if not path.exists()))
-    return options, folders
+def _free_folders(options: ExportOptions) -> dict[str, str]:
+    """For each format, a folder that is not taken yet."""
+    folders: dict[str, str] = {}
+    for kind in FORMATS:
+        numbered = (options.folder / f"{options.name}-{kind}{f'-{n}' * (n > 1)}" for n in count(1))
+        folders[kind] = str(next(path for path in numbered if not os.path.lexists(path)))
+    return folders
 
 
 class ExportView(Page):
@@ -58,6 +57,7 @@ class ExportView(Page):
         super().__init__("Export", "Take your model to another program. Every export is checked.", parent)
         self._worker = worker
         self._looking: Task | None = None
+        self._waits = False  # whether the look-up is behind other work
         self._destination = "gguf"
         self._folders: dict[str, str] = {}
         self.options: ExportOptions | None = None
@@ -130,7 +130,7 @@ class ExportView(Page):
             self.banner.clear()
             self.results.setCurrentIndex(0)
             self.progress.run(
-                lambda monitor: jobs.export(config, monitor),
+                Job("export", config),
                 "Waiting to export",
                 on_event=self._event,
                 on_done=self._done,
@@ -152,19 +152,26 @@ class ExportView(Page):
     def _look_up(self) -> None:
         if self._looking:
             self._looking.abandon()
+        else:
+            self._waits = self._worker.busy
         self._looking = None
         self.banner.clear()
         if source := self.source.value():
             settings = {name: self.form.editor(name).value() for name in ("precision", "trust_remote_code")}
             config = ExportConfig.parse({"source": source, "format": "safetensors", "out": ".", **settings})
+            # The sizes come from a model without weights. Building one changes torch's default dtype for
+            # every thread, so it cannot go on beside training.
             self._looking = self._worker.submit(
-                lambda monitor: _look_up(config, monitor), on_done=self._found, on_error=self._not_found
+                Job("export_options", config), on_done=self._found, on_error=self._not_found
             )
         self._refresh()
 
-    def _found(self, found: tuple[ExportOptions, dict[str, str]]) -> None:
-        new, suggested = self.options is None, self.out.value() in self._folders.values()
-        (self.options, self._folders), self._looking = found, None
+    def _found(self, options: ExportOptions) -> None:
+        new = self.options is None
+        suggested = self.out.value() in self._folders.values()
+        self.options = options
+        self._folders = _free_folders(options)
+        self._looking = None
         if suggested:
             self.out.set_value(None)
         if new and self.types.value() == (DEFAULT_QUANT,):
@@ -193,7 +200,10 @@ class ExportView(Page):
             self.out.set_value(self._folders.get(kind) if self.options else None)
         kinds = {"gguf": self.types.value(), "safetensors": ("fp32", "bf16", "fp16")}.get(kind, (kind,))
         total = sum(sizes.get(one, 0) for one in kinds)
-        self.total.setText("Working out sizes…" if self._looking else format_bytes(total) if total else "")
+        if self._looking:
+            self.total.setText("Waiting for other work to finish…" if self._waits else "Working out sizes…")
+        else:
+            self.total.setText(format_bytes(total) if total else "")
         if kind in obstacles:
             self.banner.show_message(obstacles[kind], "warning")
         elif self.banner.text() in obstacles.values():

@@ -1,12 +1,22 @@
 """The inspector. It shows the first rows at once, then their tokens, then all of the data."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QModelIndex, Qt, QTimer, Signal
-from PySide6.QtWidgets import QCheckBox, QHeaderView, QLineEdit, QMenu, QSplitter, QTableView, QWidget
+from PySide6.QtWidgets import (
+    QCheckBox,
+    QHBoxLayout,
+    QHeaderView,
+    QLineEdit,
+    QMenu,
+    QSplitter,
+    QTableView,
+    QWidget,
+)
 
 from studio.config import DataConfig
 from studio.data.rows import counted
@@ -29,7 +39,7 @@ from studio.gui.widgets import (
     scrolling,
 )
 from studio.gui.widgets.panels import style_table
-from studio.gui.worker import Task, Worker
+from studio.gui.worker import Lane, Task, Worker
 from studio.results.data import DataReport, Finding
 
 if TYPE_CHECKING:
@@ -51,15 +61,25 @@ _ENCODINGS = {
 }
 
 
-def _inspect(data: DataConfig, view: Any, objective: str, first: int | None, monitor: Monitor) -> Any:
-    """An `Inspection`, or the raw table of data whose columns the user must choose."""
+@dataclass(frozen=True)
+class _RawTable:
+    """Data whose columns the user must choose."""
+
+    reason: str
+    names: list[str]
+    cells: list[list[str]]
+
+
+def _inspect(
+    data: DataConfig, view: "TokenView | None", objective: str, first: int | None, monitor: Monitor
+) -> "Inspection | _RawTable":
     from studio.data.scan import ColumnsNeeded
     from studio.jobs.inspection import inspect
 
     try:
         return inspect(data, monitor, view, objective, first)
     except ColumnsNeeded as needed:
-        return needed.reason, needed.names, needed.rows
+        return _RawTable(needed.reason, needed.names, needed.rows)
 
 
 def _load_view(model: str, tokenizer: str | None, trusted: bool, monitor: Monitor) -> "TokenView":
@@ -95,7 +115,7 @@ class DataInspector(QWidget):
         body = row((column(self._build_tools(), (split, 1), gap=6), 1), self._side, gap=12)
         column(self.mapping, self.banner, (body, 1), self.progress, gap=10, on=self)
 
-    def _build_tools(self) -> Any:
+    def _build_tools(self) -> QHBoxLayout:
         self.shape, self.counts = Badge(), Label(role="muted", elide=True)
         self.search = QLineEdit(placeholderText="Search", clearButtonEnabled=True)
         self.search.setAccessibleName("Search")
@@ -172,7 +192,7 @@ class DataInspector(QWidget):
                 "Saving",
                 on_done=lambda _: self.banner.show_message(done, "success"),
                 on_error=self.banner.show_error,
-                light=True,
+                lane=Lane.SLOW,
             )
 
     def _change(self, changes: Mapping[str, Any]) -> None:
@@ -192,15 +212,14 @@ class DataInspector(QWidget):
             on_done=self._was_read,
             on_error=self._failed,
             on_cancel=self._cancelled,
-            light=True,
+            lane=Lane.SLOW,
         )
 
-    def _was_read(self, result: Any) -> None:
-        if isinstance(result, tuple):
-            reason, names, cells = result
-            self._failed(StudioError(reason, "Choose the columns above."), "info")
-            self.mapping.show_mapping(names, self._data.columns)
-            self.rows.show_cells(names, cells)
+    def _was_read(self, result: "Inspection | _RawTable") -> None:
+        if isinstance(result, _RawTable):
+            self._failed(StudioError(result.reason, "Choose the columns above."), "info")
+            self.mapping.show_mapping(result.names, self._data.columns)
+            self.rows.show_cells(result.names, result.cells)
             self._size_columns()
             return
         self._show(result)
@@ -211,6 +230,7 @@ class DataInspector(QWidget):
                 on_done=self._view_loaded,
                 on_error=self._view_failed,
                 on_cancel=self._cancelled,
+                lane=Lane.SLOW,
             )
         elif not result.report.complete:
             self._read(None)
@@ -263,7 +283,7 @@ class DataInspector(QWidget):
         """Starts a small job in place of the last one of that name."""
         self._drop(name)
         self._tasks[name] = self._worker.submit(
-            job, on_done=on_done, on_error=self.banner.show_error, light=True
+            job, on_done=on_done, on_error=self.banner.show_error, lane=Lane.QUICK
         )
 
     def _drop(self, *names: str) -> None:

@@ -14,7 +14,7 @@ from studio.gui.actions.run_actions import RunActions
 from studio.gui.trainer import Trainer
 from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
 from studio.gui.widgets.records import STATUS, Column, RecordTable, figure
-from studio.gui.worker import Task, Worker
+from studio.gui.worker import Lane, Task, Worker
 from studio.jobs import queue
 from studio.jobs.queue import Standing
 
@@ -69,7 +69,10 @@ class QueueView(Page):
         if self._listing:
             self._listing.abandon()
         self._listing = self._worker.submit(
-            lambda _: queue.standings(), on_done=self._listed, on_error=self.banner.show_error, light=True
+            lambda _: queue.standings(),
+            on_done=self._listed,
+            on_error=self.banner.show_error,
+            lane=Lane.QUICK,
         )
 
     def showEvent(self, event: QShowEvent) -> None:
@@ -122,7 +125,10 @@ class QueueView(Page):
 
     def _edit(self, change: Callable[[], Any]) -> None:
         self._worker.submit(
-            lambda _: change(), on_done=lambda _: self.refresh(), on_error=self.banner.show_error, light=True
+            lambda _: change(),
+            on_done=lambda _: self.refresh(),
+            on_error=self.banner.show_error,
+            lane=Lane.QUICK,
         )
 
     def _move(self, places: int) -> None:

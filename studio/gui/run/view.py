@@ -21,7 +21,7 @@ from studio.gui.widgets import Badge, Banner, Button, Card, Label, Page, Stat, c
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.panels import ProgressBar, describe
 from studio.gui.widgets.records import state_badge
-from studio.gui.worker import Task, Worker
+from studio.gui.worker import Lane, Task, Worker
 from studio.runs.catalog import RESUMABLE, method_name
 from studio.runs.folder import RunFolder
 from studio.runs.history import RunHistory, format_duration
@@ -117,7 +117,7 @@ class RunView(Page):
         self._stop_loading()
         self._live = False
         self._loading = self._worker.submit(
-            lambda _: RunHistory.load(path), on_done=self._adopt, on_error=self._damaged, light=True
+            lambda _: RunHistory.load(path), on_done=self._adopt, on_error=self._damaged, lane=Lane.QUICK
         )
 
     def _damaged(self, error: StudioError) -> None:

@@ -11,7 +11,7 @@ from studio.files import format_bytes
 from studio.gui.actions.run_actions import RunActions
 from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
 from studio.gui.widgets.records import STATUS, Column, RecordTable, figure
-from studio.gui.worker import Task, Worker
+from studio.gui.worker import Lane, Task, Worker
 from studio.runs.catalog import RunSummary, list_runs
 
 REFRESH_MS = 5000  # Runs from the command line come and go too.
@@ -86,7 +86,7 @@ class RunsView(Page):
         if self._listing:
             self._listing.abandon()
         self._listing = self._worker.submit(
-            lambda _: list_runs(), on_done=self._listed, on_error=self.banner.show_error, light=True
+            lambda _: list_runs(), on_done=self._listed, on_error=self.banner.show_error, lane=Lane.QUICK
         )
 
     def showEvent(self, event: QShowEvent) -> None:

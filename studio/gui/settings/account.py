@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QLineEdit
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.gui.widgets import Banner, Button, Card, Label, ProgressPanel, row
-from studio.gui.worker import Worker
+from studio.gui.worker import Lane, Worker
 
 
 def _signed_in(monitor: Monitor) -> bool:
@@ -57,11 +57,13 @@ class AccountCard(Card):
         self.body.addWidget(self.progress)
         self.body.addWidget(self.banner)
         self._show(False)
-        worker.submit(_signed_in, on_done=self._show, light=True)
+        worker.submit(_signed_in, on_done=self._show, lane=Lane.QUICK)
 
     def _run(self, job: Callable[[Monitor], bool]) -> None:
         self.banner.clear()
-        self.progress.run(job, "One moment", on_done=self._show, on_error=self.banner.show_error, light=True)
+        self.progress.run(
+            job, "One moment", on_done=self._show, on_error=self.banner.show_error, lane=Lane.QUICK
+        )
 
     def _sign_in(self) -> None:
         if token := self.token.text().strip():

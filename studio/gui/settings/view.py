@@ -1,5 +1,7 @@
 """Folders, theme, the Hub account, and help when something is wrong."""
 
+from contextlib import suppress
+
 from PySide6.QtWidgets import QApplication
 
 from studio import __version__, paths
@@ -10,7 +12,8 @@ from studio.gui import theme
 from studio.gui.diagnostics import diagnostics
 from studio.gui.settings.account import AccountCard
 from studio.gui.widgets import Banner, Button, Card, Form, Label, Page, ProgressPanel, column, row, scrolling
-from studio.gui.worker import Worker
+from studio.gui.worker import Lane, Worker
+from studio.jobs.job import import_engine
 from studio.models.hub import cache_dir
 from studio.results.doctor import Diagnosis
 from studio.runs.known import known_runs, remember
@@ -19,6 +22,8 @@ from studio.runs.known import known_runs, remember
 def _diagnose(monitor: Monitor) -> Diagnosis:
     from studio.jobs.doctor import diagnose
 
+    with suppress(Exception):  # The check says what is wrong with it.
+        import_engine()
     return diagnose(monitor)
 
 
@@ -89,7 +94,9 @@ class SettingsView(Page):
             remember(path)
 
     def _copy(self) -> None:
-        self.progress.run(diagnostics, on_done=self._copied, on_error=self.message.show_error, light=True)
+        self.progress.run(
+            diagnostics, on_done=self._copied, on_error=self.message.show_error, lane=Lane.QUICK
+        )
 
     def _copied(self, text: str) -> None:
         QApplication.clipboard().setText("\n\n".join(filter(None, [text, self.report.text()])))

@@ -3,12 +3,12 @@
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QWidget
 
-from studio import jobs
 from studio.config.compress import MergeConfig
 from studio.files import format_bytes
 from studio.gui.tools.tool import Tool, new_folder_for, output_picker
 from studio.gui.widgets import Button, EmptyState, Form, Label, SourcePicker, Stat, Table, column, row, rule
 from studio.gui.worker import Worker
+from studio.jobs.job import Job
 from studio.results.compress import MergeResult
 
 _ORDER = ("sources", "method", "weights", "t", "density", "drop", "scale", "base", "out")
@@ -80,7 +80,7 @@ class MergeTool(Tool[MergeResult]):
         values = self.form.values()
         out = values["out"] or new_folder_for(next(iter(values["sources"]), ""), values["method"])
         if config := self.form.parse(out=out):
-            self.run(lambda monitor: jobs.merge(config, monitor))
+            self.run(Job("merge", config))
 
     def show_result(self, result: MergeResult) -> None:
         self.parameters.set(f"{result.parameters:,}")

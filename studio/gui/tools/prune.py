@@ -3,7 +3,6 @@
 from PySide6.QtCore import Signal, SignalInstance
 from PySide6.QtWidgets import QLineEdit
 
-from studio import jobs
 from studio.config import DataConfig
 from studio.config.compress import PruneConfig
 from studio.files import format_bytes
@@ -23,6 +22,7 @@ from studio.gui.widgets import (
     rule,
 )
 from studio.gui.worker import Worker
+from studio.jobs.job import Job
 from studio.results.compress import PruneResult
 
 _ORDER = ("source", "method", "pattern", "sparsity", "data", "out")
@@ -96,7 +96,7 @@ class PruneTool(Tool[PruneResult]):
         if pattern := values.get("pattern"):
             others["sparsity"] = PruneConfig(source="-", out="-", pattern=pattern).target
         if config := self.form.parse(**others):
-            self.run(lambda monitor: jobs.prune(config, monitor))
+            self.run(Job("prune", config))
 
     def show_result(self, result: PruneResult) -> None:
         before, after = result.perplexity_before, result.perplexity_after

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -11,7 +10,7 @@ from PySide6.QtWidgets import QScrollArea, QStackedWidget, QWidget
 
 from studio import paths
 from studio.errors import StudioError
-from studio.events import Event, Log, Monitor
+from studio.events import Event, Log
 from studio.gui import theme
 from studio.gui.widgets import (
     Banner,
@@ -28,6 +27,7 @@ from studio.gui.widgets import (
     scrolling,
 )
 from studio.gui.worker import Worker
+from studio.jobs.job import Job
 from studio.results.compress import MergeResult, PruneResult
 
 SETTINGS_WIDTH = 456
@@ -87,7 +87,7 @@ class Tool(QWidget, Generic[Result]):
     def show_result(self, result: Result) -> None:
         raise NotImplementedError
 
-    def run(self, job: Callable[[Monitor], Any]) -> None:
+    def run(self, job: Job) -> None:
         self.banner.clear()
         self.progress.run(job, on_event=self._note, on_done=self._done, on_error=self.show_error)
 

@@ -1,6 +1,5 @@
 """A run's verdict: what happened, the figures behind it, and answers before and after."""
 
-from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import Qt, Signal
@@ -8,7 +7,6 @@ from PySide6.QtWidgets import QGridLayout, QWidget
 
 from studio.config.evaluation import VerdictConfig
 from studio.errors import StudioError
-from studio.events import Monitor
 from studio.gui import theme
 from studio.gui.verdict.answers import AnswersCard, empty
 from studio.gui.widgets.basics import Button, Icon, Label, column, row, set_tip
@@ -26,10 +24,6 @@ _LOOKS = {
     "unknown": ("question", "muted"),
 }
 _CHANGES = {1: ("check", "success", "Better"), -1: ("warning", "warning", "Worse")}
-
-
-def _judge(run_dir: Path, monitor: Monitor) -> Verdict:
-    return Job("judge", VerdictConfig(run_dir=str(run_dir)))(monitor)
 
 
 class VerdictView(QWidget):
@@ -94,7 +88,7 @@ class VerdictView(QWidget):
         self.banner.clear()
         self._measuring = self._run_dir
         self.progress.run(
-            partial(_judge, self._run_dir),
+            Job("judge", VerdictConfig(run_dir=str(self._run_dir))),
             "Measuring",
             on_done=self._measured,
             on_error=self.banner.show_error,

@@ -22,7 +22,7 @@ from studio.events import Event, Monitor, Progress
 from studio.files import format_bytes
 from studio.gui import theme
 from studio.gui.widgets.basics import Badge, Button, Icon, Label, LayoutItem, as_tip, column, restyle, row
-from studio.gui.worker import Task, Worker
+from studio.gui.worker import Lane, Task, Worker
 
 _TONE_ICONS = {"info": "info", "success": "check-circle", "warning": "warning", "error": "warning-circle"}
 
@@ -244,7 +244,7 @@ class ProgressPanel(QWidget):
         on_done: Callable[[Any], Any] | None = None,
         on_error: Callable[[StudioError], Any] | None = None,
         on_cancel: Callable[[], Any] | None = None,
-        light: bool = False,
+        lane: Lane = Lane.WEIGHTS,
     ) -> Task:
         """As `Worker.submit`. A job that this panel was still running is abandoned."""
 
@@ -272,7 +272,7 @@ class ProgressPanel(QWidget):
             on_done=ending(on_done),
             on_error=ending(on_error),
             on_cancel=ending(on_cancel),
-            light=light,
+            lane=lane,
         )
         self._show(Progress(label))
         self.cancel_button.setEnabled(True)

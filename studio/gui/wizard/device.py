@@ -8,11 +8,12 @@ from studio.devices import Device, best_device, list_devices
 from studio.errors import StudioError
 from studio.files import format_bytes
 from studio.gui.widgets import Choice, Label, column, scrolling
+from studio.gui.wizard.badges import FITS, TOO_LARGE
 from studio.gui.wizard.draft import Draft
-from studio.gui.wizard.forecast import FITS, TOO_LARGE, Forecast
+from studio.gui.wizard.forecast import Forecast
 from studio.gui.wizard.memory import MemoryBar
 from studio.gui.wizard.step import WizardStep, grid
-from studio.gui.worker import Worker
+from studio.gui.worker import Lane, Worker
 from studio.results.plan import DevicePlan
 from studio.runs.history import format_duration
 
@@ -56,8 +57,11 @@ class DeviceStep(WizardStep):
     def enter(self) -> None:
         self.forecast.refresh()
         self.worker.submit(
-            lambda _: list_devices(), on_done=self._found, on_error=self.show_error, light=True
+            lambda _: list_devices(), on_done=self._found, on_error=self.show_error, lane=Lane.QUICK
         )
+
+    def leave(self) -> None:
+        self.forecast.abandon()
 
     def check(self) -> None:
         for name in self._chosen() if self.cards else []:
@@ -69,6 +73,8 @@ class DeviceStep(WizardStep):
     def _chosen(self) -> list[str]:
         if self.draft["device"] != "auto":
             return self.draft["device"].split(",")
+        if self.forecast.plan:  # It knows what memory a run in progress will give back.
+            return [self.forecast.plan.chosen.device]
         return [best_device([card.device for card in self.cards.values()]).id] if self.cards else []
 
     def _found(self, devices: list[Device]) -> None:

@@ -7,15 +7,15 @@ from functools import partial
 from PySide6.QtWidgets import QWidget
 
 from studio.config.compress import PRESETS
-from studio.config.run import NEW_MODEL
+from studio.config.run import NEW_MODEL, preset_of
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.files import format_bytes
 from studio.gui.widgets import Banner, Choice, Label, SourcePicker, column, row, scrolling, set_tip
+from studio.gui.wizard.badges import size_up
 from studio.gui.wizard.draft import Draft, suggestions
-from studio.gui.wizard.forecast import size_up
 from studio.gui.wizard.step import WizardStep, grid
-from studio.gui.worker import Task, Worker
+from studio.gui.worker import Lane, Task, Worker
 from studio.models.families import gguf_obstacle
 from studio.models.hub import local_models
 from studio.models.lookup import resolve
@@ -27,7 +27,7 @@ MAX_DOWNLOADED = 6
 
 def look_up(name: str, monitor: Monitor) -> str | None:
     """Fetches the model's small files, and says why GGUF is unavailable for it, if it is."""
-    if name.startswith(NEW_MODEL):
+    if preset_of(name):
         return None
     config = resolve(name, monitor, weights=False).source.config()
     return gguf_obstacle(config) if config else None
@@ -62,7 +62,7 @@ class _Field(QWidget):
                 partial(look_up, name),
                 on_done=lambda obstacle: warn(obstacle if obstacle and exported else ""),
                 on_error=self.show_error,
-                light=True,
+                lane=Lane.QUICK,
             )
 
     def show_error(self, error: StudioError) -> None:
@@ -91,7 +91,7 @@ class ModelStep(WizardStep):
         self.model.title.setText("Student" if distilling else "Model")
         self.model.show_model(self.draft["model"])
         self._fill(self._downloaded)
-        self.worker.submit(lambda _: dict(local_models()), on_done=self._found, light=True)
+        self.worker.submit(lambda _: dict(local_models()), on_done=self._found, lane=Lane.QUICK)
 
     def choose(self, name: str) -> None:
         self.draft.set_model(name)
@@ -152,12 +152,15 @@ class ModelStep(WizardStep):
         if self._sizing:
             self._sizing.abandon()
         job = partial(size_up, copy.copy(self.draft), list(self.cards))
-        self._sizing = self.worker.submit(job, on_done=self._sized, light=True)
+        self._sizing = self.worker.submit(job, on_done=self._sized, lane=Lane.SLOW)
 
     def _sized(self, badges: dict[str, tuple[str, str]]) -> None:
         for name, badge in badges.items():
             self.cards[name].badge.set(*badge)
 
     def _mark(self) -> None:
+        chosen = self.draft["model"]
+        if self.draft.is_new_model:  # A preset's name may be typed in any case.
+            chosen = chosen.lower().replace(" ", "")
         for name, card in self.cards.items():
-            card.set_chosen(name == self.draft["model"])
+            card.set_chosen(name == chosen)

@@ -3,6 +3,7 @@
 import os
 import shlex
 import subprocess
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from studio.gui.wizard.memory import MemoryBar
 from studio.gui.wizard.model import look_up
 from studio.gui.wizard.step import WizardStep
 from studio.gui.wizard.sweep import SweepCard
-from studio.gui.worker import Task, Worker
+from studio.gui.worker import Lane, Task, Worker
 from studio.results.plan import Plan
 from studio.runs.history import format_duration
 
@@ -65,6 +66,7 @@ class ReviewStep(WizardStep):
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__(draft, worker)
         self._lookup: Task | None = None
+        self._waiting: Callable[[], None] | None = None
         self.lines = {name: Label(wrap=name != "Saved in", elide=name == "Saved in") for name in _LINES}
         table = QGridLayout()
         table.setHorizontalSpacing(theme.PAD)
@@ -91,6 +93,8 @@ class ReviewStep(WizardStep):
             Label(role="muted", wrap=True),
         )
         self.forecast.planned.connect(self._planned)
+        self.forecast.ended.connect(self._go_on)
+        self.forecast.cancelled.connect(self._stop_waiting)
         self.forecast.offer_taken.connect(self.enter)
         self.needs = {name: Stat(name) for name in ("Time, about", "Memory", "Disk, at most", "Download")}
         stats = row(*((stat, 1) for stat in self.needs.values()))
@@ -100,6 +104,7 @@ class ReviewStep(WizardStep):
         column(self.banner, scrolling(row((left, 1), (right, 1), gap=theme.GAP)), on=self)
 
     def enter(self) -> None:
+        self._stop_waiting()
         try:
             config = self.draft.config()
             lines = summary(config, self.draft.goal)
@@ -118,8 +123,34 @@ class ReviewStep(WizardStep):
         self._lookup = self.worker.submit(
             partial(look_up, config.model),
             on_done=lambda obstacle: self.gguf.show_message(obstacle or "", "warning"),
-            light=True,
+            lane=Lane.QUICK,
         )
+
+    def leave(self) -> None:
+        self._stop_waiting()
+        self.forecast.abandon()
+
+    def once_estimated(self, action: Callable[[], None], note: str) -> None:
+        """Calls `action` when it is known whether the run fits, and shows `note` until then.
+
+        The wait costs little: most of it is tokenizing, which the run then finds done.
+        """
+        if self.forecast.is_working:
+            self._waiting = action
+            self.banner.show_message(note, "info", [("Don't wait", self._go_on)])
+        else:
+            action()
+
+    def _go_on(self) -> None:
+        action = self._waiting
+        self._stop_waiting()
+        if action:
+            action()
+
+    def _stop_waiting(self) -> None:
+        if self._waiting:
+            self._waiting = None
+            self.banner.clear()
 
     def _planned(self, plan: Plan | None) -> None:
         self.bar.setVisible(bool(plan))

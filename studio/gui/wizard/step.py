@@ -22,6 +22,9 @@ class WizardStep(QWidget):
     def enter(self) -> None:
         raise NotImplementedError
 
+    def leave(self) -> None:
+        """The wizard goes to another step, so work for this one is no longer wanted."""
+
     def check(self) -> None:
         """Raises a `StudioError` when the user cannot go on yet."""
 

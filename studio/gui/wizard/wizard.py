@@ -13,6 +13,7 @@ from studio.config import RunConfig
 from studio.errors import StudioError, explain
 from studio.gui.widgets import Button, Page, ask, choose_file, choose_save, row, rule
 from studio.gui.wizard.draft import Draft
+from studio.gui.wizard.forecast import shortfall
 from studio.gui.wizard.goal import GoalStep
 from studio.gui.wizard.step import WizardStep
 from studio.gui.worker import Worker
@@ -37,6 +38,7 @@ _STEP_OF_FIELD = {
     "objective.teacher": "model",
     "device": "device",
 }
+_MUST_WAIT = "Another run is training, so Start puts this one in the queue."
 RUN_FILES = "Run files (*.toml)"
 
 
@@ -48,6 +50,7 @@ class Wizard(Page):
         super().__init__("", parent=parent)
         self.draft, self._worker = Draft(), worker
         self.current = _NAMES[0]
+        self._is_training = False
         self._steps: dict[str, WizardStep] = {}
         self._stack = QStackedWidget()
         self.crumbs = {}
@@ -119,6 +122,10 @@ class Wizard(Page):
         except (StudioError, OSError) as error:
             self.step(self.current).banner.show_message(f"{Path(path).name} was not opened. {error}", "error")
 
+    def set_training(self, is_training: bool) -> None:
+        self._is_training = is_training
+        self._show_subtitle()
+
     def show_error(self, error: StudioError) -> None:
         """Goes to the setting at fault."""
         self._show(_STEP_OF_FIELD.get(error.field, "method") if error.field else "review")
@@ -138,13 +145,14 @@ class Wizard(Page):
         return True
 
     def _show(self, name: str) -> None:
+        self.step(self.current).leave()
         self.current = name
         step = self.step(name)
         step.banner.clear()
         step.enter()
         self._stack.setCurrentWidget(step)
         self.title.setText(STEPS[name][0])
-        self.subtitle.setText(STEPS[name][1])
+        self._show_subtitle()
         for other, crumb in self.crumbs.items():
             crumb.setChecked(other == name)
         self.back_button.setVisible(name != "goal")
@@ -153,6 +161,10 @@ class Wizard(Page):
         self.queue_button.setVisible(name == "review")
         self.next_button.set(*(("Start", "play") if name == "review" else ("Next", None)))
 
+    def _show_subtitle(self) -> None:
+        must_wait = self.current == "review" and self._is_training
+        self.subtitle.setText(_MUST_WAIT if must_wait else STEPS[self.current][1])
+
     def _next(self) -> None:
         if self.current == "review":
             self._finish(queue=False)
@@ -160,17 +172,29 @@ class Wizard(Page):
             self.go(_NAMES[_NAMES.index(self.current) + 1])
 
     def _finish(self, *, queue: bool) -> None:
-        if self._passes(_NAMES[:-1]) and (sweep := self.review.sweep.values()) is not None:
-            config, plan = self.draft.config().anchored(Path.cwd()), self.review.forecast.plan
-            warning = "It is not expected to fit", "The run will probably stop in its first seconds."
-            if plan and not plan.chosen.fits and not ask(self, *warning, "Go on anyway"):
-                return
-            if queue or sweep:
-                self.queue_requested.emit(config, sweep, not queue)
-            else:
-                self.start_requested.emit(config)
-            if not queue:  # After queueing, a variation is the likely next run.
-                self.reset()
+        if self._passes(_NAMES[:-1]) and self.review.sweep.values() is not None:
+            what = "is queued" if queue or self._is_training else "starts"
+            note = f"The run {what} as soon as the estimate shows that it fits."
+            self.review.once_estimated(partial(self._submit, queue=queue), note)
+
+    def _submit(self, *, queue: bool) -> None:
+        sweep = self.review.sweep.values()
+        if sweep is None or not self._accepts_fit():
+            return
+        config = self.draft.config().anchored(Path.cwd())
+        if queue or sweep:
+            self.queue_requested.emit(config, sweep, not queue)
+        else:
+            self.start_requested.emit(config)
+        if not queue:  # After queueing, a variation is the likely next run.
+            self.reset()
+
+    def _accepts_fit(self) -> bool:
+        plan = self.review.forecast.plan
+        if not plan or plan.chosen.fits:
+            return True
+        text = f"{shortfall(plan)} It will probably stop in its first seconds."
+        return ask(self, "It is not expected to fit", text, "Go on anyway")
 
     def _open(self) -> None:
         if path := choose_file(self, "Open a run file", RUN_FILES):
