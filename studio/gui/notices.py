@@ -93,7 +93,10 @@ class Notices(QWidget):
     def _run_ended(self, history: RunHistory) -> None:
         if history.state not in ("finished", "failed"):
             return
-        headline = f"“{history.name}” {history.state}."
+        is_unchanged = history.state == "finished" and not self._trainer.has_begun
+        if is_unchanged and not history.error:
+            return
+        headline = f"“{history.name}” {'is unchanged' if is_unchanged else history.state}."
         loss = history.latest("eval_loss")
         detail = history.error or ("" if loss is None else f"Its validation loss is {loss:.3f}.")
         if not self._is_showing(history) or (self._trainer.working_queue and history.error):

@@ -14,6 +14,7 @@ from studio.config.settings import Settings
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.gui import focus, theme
+from studio.gui.actions.condition import is_removed
 from studio.gui.actions.run_actions import RunActions
 from studio.gui.notices import Notices
 from studio.gui.screens import Screen, Screens
@@ -48,7 +49,7 @@ class Window(QWidget):
         self.resize(QSize(1280, 800).boundedTo(self.screen().availableSize()))
         self.worker = worker or Worker(self)
         self.trainer = Trainer(self.worker, self)
-        self.run_actions = RunActions(self.worker, self)
+        self.run_actions = RunActions(self.worker, self.trainer, self)
         self.sidebar = Sidebar(self.trainer)
         self.notices = Notices(self.worker, self.trainer, self._is_showing, self)
         self.screens = Screens(self.worker, self.trainer, self.run_actions)
@@ -217,7 +218,7 @@ class Window(QWidget):
 
     def _trashed(self) -> None:
         history = self.trainer.history
-        if history and history.path and not history.path.exists():
+        if history and history.path and is_removed(history.path):
             self.sidebar.live.hide()
         if self.current == "run":
             self.go(self.screens.runs)

@@ -74,6 +74,7 @@ class ExportOptions:
     sizes: Mapping[str, int]
     obstacles: Mapping[str, str]
     default_quant: str
+    base_bits: int = 16  # of the base that the adapter was trained on
 
 
 def modelfile_name(kind: str, first: bool) -> str:

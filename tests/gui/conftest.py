@@ -5,6 +5,7 @@ from PySide6.QtWidgets import QFileDialog
 from studio.gui import theme
 from studio.gui.widgets import dialogs as dialog_module
 from studio.gui.worker import Worker
+from tests.stored_runs import store_run
 
 
 @pytest.fixture(autouse=True)
@@ -26,11 +27,11 @@ def settle(qtbot, worker):
 
 
 class Dialogs:
-    """Set `agree`, `text` or `path` before the click; `asked` and `opened` record what came up."""
+    """Set `agree`, `text` or `path` before the click; the lists record what came up."""
 
     def __init__(self):
         self.agree, self.text, self.path = True, "", ""
-        self.asked, self.opened = [], []
+        self.asked, self.texts, self.problems, self.opened = [], [], [], []
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +42,9 @@ def dialogs(monkeypatch):
     def question(dialog):
         answers.asked.append(dialog.title)
         dialog.field.setText(answers.text)
-        return answers.agree
+        answers.texts.append(dialog.text)
+        answers.problems.append(dialog.problem.text())
+        return answers.agree and dialog.yes.isEnabled()
 
     monkeypatch.setattr(dialog_module.Question, "exec", question)
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(answers.path), ""))
@@ -79,3 +82,18 @@ def click(qtbot):
         qtbot.mouseClick(widget, Qt.MouseButton.LeftButton)
 
     return click
+
+
+@pytest.fixture
+def stored(run_config):
+    return lambda name, **details: store_run(run_config(), name, **details)
+
+
+@pytest.fixture
+def visit(window, click, settle):
+    def visit(place):
+        click(window.sidebar.buttons[place])
+        settle()
+        return window.screens.named(place)
+
+    return visit

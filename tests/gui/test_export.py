@@ -1,8 +1,11 @@
 import pytest
 
+from studio import jobs
 from studio.engine.gguf.tensor_map import TensorMap
 from studio.files import format_bytes
 from studio.gui.export.view import ExportView
+from studio.runs.folder import RunFolder
+from tests import tiny
 from tests.export import support
 
 
@@ -91,3 +94,59 @@ def test_the_result_goes_to_the_hub_and_to_ollama(view, settle, dialogs, monkeyp
             view.result_panel.ollama_button.click()
             settle()
         assert ollama.names() == ["tiny"] and dialogs.asked[-1] == "Replace it?"
+
+
+def cells(view):
+    table = view.result_panel.table
+    return {table.horizontalHeaderItem(x).text(): table.item(0, x).text() for x in range(table.columnCount())}
+
+
+def test_it_shows_the_training_kept_and_that_the_run_is_unfinished(view, settle, run_config):
+    folder = RunFolder(jobs.train(run_config({"evaluation.samples": 0})).run_dir)
+    folder.drop_result()
+    folder.update(state="stopped", total_steps=9)
+    view.open_source(str(folder.path))
+    settle()
+    view.choose("safetensors")
+    view.export_button.click()
+    settle()
+    panel = view.result_panel
+    assert cells(view)["Training kept"] == "100%"
+    assert panel.basis.text() == panel.result.models[0].check.basis and "for the base" in panel.basis.text()
+    view.form.editor("precision").changed.emit(0)
+    settle()
+    assert panel.warnings.isVisible() and "step 4 of 9" in panel.warnings.text()
+
+
+def test_it_says_when_a_small_update_is_written_in_fp32(view, settle, run_config, tmp_path):
+    base = tiny.save(tmp_path / "base")
+    tiny.model().bfloat16().save_pretrained(base)
+    small = {"model": str(base), "training.precision": "bf16", "training.learning_rate": 1e-5}
+    view.open_source(str(jobs.train(run_config(small | {"evaluation.samples": 0})).run_dir))
+    settle()
+    view.choose("safetensors")
+    view.export_button.click()
+    settle()
+    assert cells(view)["Type"] == "fp32"
+    assert view.result_panel.warnings.isVisible() and "written in fp32" in view.result_panel.warnings.text()
+
+
+def test_the_bits_of_the_base_are_offered_only_for_merging_qlora(view, settle, run_config):
+    view.form.show_advanced(True)
+    line = view.form.rows["base_bits"]
+    assert not line.isVisible()
+    view.open_source(str(jobs.train(run_config({"tuning.base_bits": 4, "evaluation.samples": 0})).run_dir))
+    settle()
+    offered = {}
+    for destination in ("adapter", "gguf", "safetensors"):
+        view.choose(destination)
+        offered[destination] = line.isVisible()
+    assert offered == {"adapter": False, "gguf": True, "safetensors": True}
+
+    divergences = []
+    for bits in ("auto", 16):
+        line.editor.set_value(bits)
+        view.export_button.click()
+        settle()
+        divergences.append(view.result_panel.result.models[0].check.kl_divergence)
+    assert divergences[0] < divergences[1] / 10

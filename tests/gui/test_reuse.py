@@ -111,6 +111,33 @@ def test_a_queued_run_with_no_folder_opens_in_the_wizard(window, settle, run_con
     settle()
 
 
+def test_a_clone_with_another_seed_holds_out_the_same_examples(window, qtbot, settle, earlier):
+    wizard = window.screens.wizard
+    wizard.clone(earlier.config())
+    wizard.go("method")
+    step = wizard.step("method")
+    step.advanced.setChecked(True)
+    split_seed = step.forms["data"].editor("split_seed")
+    assert split_seed.isVisible() and wizard.draft.config().data.split_seed is None
+    qtbot.keyClicks(step.forms["training"].editor("seed"), "1")
+    config = wizard.draft.config()
+    assert (config.training.seed, config.split_seed, split_seed.text()) == (142, 42, "42")
+
+    split_seed.selectAll()
+    qtbot.keyClick(split_seed, Qt.Key.Key_Delete)
+    assert wizard.draft.config().split_seed == 142
+    settle()
+
+
+@pytest.mark.parametrize("changes", [{"data.split_seed": 0}, {"training.seed": 0}])
+def test_clone_and_continue_keep_the_split(earlier, changes):
+    draft = Draft()
+    for take in (draft.clone, draft.build_on):
+        take(earlier.config().changed(changes))
+        draft.set_files(["rows.jsonl"])
+        assert draft.config().split_seed == 0
+
+
 def full_disk(*_, **__):
     raise OSError(errno.ENOSPC, "No space left on device")
 

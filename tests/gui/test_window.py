@@ -142,6 +142,7 @@ def test_a_sweep_from_the_wizard_is_queued_trained_and_ranked(window, qtbot, cli
         ("finished", 1, "5e-3"),
         ("finished", 2, "te 0"),
     ]
+    assert not window.screens.queue.unranked.isVisible()
     assert "finished" in window.notices.banner.text() and window.notices.isVisible()
 
 

@@ -2,11 +2,9 @@
 
 import csv
 import json
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QImage
 from PySide6.QtWidgets import QApplication
@@ -14,28 +12,14 @@ from PySide6.QtWidgets import QApplication
 from studio import __version__, paths
 from studio.config.settings import Settings
 from studio.gui import theme
+from studio.gui.widgets import PathPicker
 from studio.gui.window import Window
 from studio.jobs import queue
 from studio.runs.catalog import list_runs
 from studio.runs.folder import RunFolder
 from studio.runs.metrics import Recorder
 from tests.gui.support import trigger
-from tests.stored_runs import step, store_run
-
-
-@pytest.fixture
-def stored(run_config):
-    return lambda name, **details: store_run(run_config(), name, **details)
-
-
-@pytest.fixture
-def visit(window, click, settle):
-    def visit(place):
-        click(window.sidebar.buttons[place])
-        settle()
-        return window.screens.named(place)
-
-    return visit
+from tests.stored_runs import step
 
 
 def test_runs_are_listed_sorted_searched_and_opened(window, visit, qtbot, settle, stored):
@@ -105,20 +89,6 @@ def test_rename_clone_continue_and_export_a_checkpoint(window, settle, dialogs, 
     window.run_actions.export_requested.connect(exported.append)
     trigger(menu, "Export", "Step 2")
     assert exported == [str(path / "checkpoints" / "step-2")] and window.current == "export"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a test have a trash of its own")
-def test_a_run_goes_to_the_trash_only_when_agreed(visit, click, settle, dialogs, stored, home, monkeypatch):
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("XDG_DATA_HOME", str(home))
-    path = stored("Unwanted")
-    view = visit("runs")
-    view.table.selectRow(0)
-    for dialogs.agree in (False, True):
-        assert path.exists()
-        click(view.trash_button)
-        settle()
-    assert view.empty.isVisible() and (home / "Trash" / "files" / path.name / "metrics.jsonl").exists()
 
 
 def test_compare_overlays_curves_and_saves_them(window, visit, click, settle, dialogs, stored, tmp_path):
@@ -238,3 +208,57 @@ def test_signing_in_and_out(visit, qtbot, click, settle, monkeypatch, tmp_path):
     click(card.out_button)
     settle()
     assert not (tmp_path / "token").exists() and card.token.isVisible()
+
+
+def test_the_queue_says_why_a_sweep_has_no_ranks(window, qtbot, click, settle, run_config):
+    wizard = window.screens.wizard
+    wizard.load(run_config({"objective.kind": "dpo", "training.max_steps": 1, "evaluation.samples": 0}))
+    sweep = wizard.step("review").sweep
+    setting, values = sweep.lines[0]
+    setting.set_value("objective.beta")
+    setting.changed.emit(1)
+    qtbot.keyClicks(values, "0.1, 0.5")
+    assert "not ranked" in sweep.note.text()
+    click(wizard.next_button)
+    settle()
+    view = window.screens.queue
+    assert [(row.state, row.rank) for row in view.table.rows] == [("finished", None)] * 2
+    assert view.unranked.isVisible() and "measure different things" in view.unranked.text()
+
+
+def test_a_name_that_starts_with_a_tilde_is_only_a_name(
+    window, visit, settle, run_config, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~draft.csv").write_text("prompt,response\n" + "".join(f"Q{n},A{n}\n" for n in range(9)))
+    wizard = window.screens.wizard
+    wizard.load(run_config(), "data")
+    wizard.step("data").use(["~draft.csv"])
+    settle()
+    assert wizard.step("data").inspector.counts.text() == "9 of 9 usable"
+    wizard.go("review")
+    settle()
+    assert wizard.step("review").forecast.plan
+
+    for place in ("export", "tools", "chat", "settings"):
+        visit(place)
+    for picker in window.findChildren(PathPicker):
+        picker.choose("~draft.csv")
+        settle()
+    screens = window.screens
+    screens.chat.compare.setChecked(True)
+    screens.chat.composer.setPlainText("Hello")
+    for act in (
+        screens.chat.send,
+        screens.export.export,
+        screens.tools.prune.start,
+        screens.tools.merge.start,
+    ):
+        act()
+    wizard.load(wizard.draft.config())
+    settle()
+    assert "is not a model" in screens.chat.banner.text()
+    window.start(wizard.draft.config().anchored(tmp_path))
+    settle()
+    assert "~draft.csv" in str(window.trainer.failure)
+    assert not [line for line in caplog.records if line.name.startswith("studio.gui")]

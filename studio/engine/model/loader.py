@@ -52,7 +52,7 @@ def explained(model: TrainedModel) -> Iterator[None]:
             remedy = "Use 4 bits for the base model, or a smaller model."
         elif "trust_remote_code" in str(error):
             cause = f"{model.name} needs to run Python code of its own."
-            remedy = tokenizers.HOW_TO_TRUST
+            raise StudioError(cause, tokenizers.HOW_TO_TRUST, field="trust_remote_code") from None
         elif "ignore_mismatched_sizes" in str(error):
             cause = f"The weights of {model.name} don't have the sizes that its config.json gives."
             remedy = "Put the model's own config.json beside them."

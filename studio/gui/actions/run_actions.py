@@ -3,23 +3,26 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from PySide6.QtCore import QFile, QObject, QPoint, Signal
+from PySide6.QtCore import QObject, QPoint, Signal
 from PySide6.QtWidgets import QMenu, QWidget
 
-from studio.config import ResumeConfig
+from studio.config import ResumeConfig, RunConfig
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.files import format_bytes
+from studio.gui.actions import trash
+from studio.gui.actions.condition import can_resume, is_removed, removed
+from studio.gui.actions.further import ask_new_length
+from studio.gui.trainer import Trainer, occupied
 from studio.gui.widgets import ask, reveal
-from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.dialogs import ask_text
 from studio.gui.worker import Lane, Worker
-from studio.models.lineage import provide_for_heirs
 from studio.runs import catalog
 from studio.runs.checkpoint import checkpoint_step
 from studio.runs.folder import RunFolder
+
+Result = TypeVar("Result")
 
 
 class RunActions(QObject):
@@ -33,12 +36,20 @@ class RunActions(QObject):
     continue_requested = Signal(object)  # the RunConfig of the run to build on
     compare_requested = Signal(object)  # run folders
 
-    def __init__(self, worker: Worker, window: QWidget) -> None:
+    def __init__(self, worker: Worker, trainer: Trainer, window: QWidget) -> None:
         super().__init__(window)
-        self._worker, self._window = worker, window
+        self._worker = worker
+        self._trainer = trainer
+        self._window = window
 
     def resume(self, path: Path) -> None:
         self.resume_requested.emit(ResumeConfig(run_dir=str(path)))
+
+    def train_further(self, path: Path) -> None:
+        if self._trainer.task:
+            self.failed.emit(occupied())
+        else:
+            self._do(lambda _: RunFolder(path).config(), partial(self._ask_length, path))
 
     def chat(self, path: Path) -> None:
         self.chat_requested.emit(str(path))
@@ -57,21 +68,30 @@ class RunActions(QObject):
         if name := ask_text(self._window, "Rename the run", "Its folder keeps its own name.", "Rename", old):
             self._do(lambda _: RunFolder(path).rename(name), lambda _: self.changed.emit())
 
-    def trash(self, paths: Sequence[Path]) -> None:
-        self._do(lambda _: catalog.list_runs(), partial(self._confirm_trash, paths))
+    def move_to_trash(self, paths: Sequence[Path]) -> None:
+        if paths:
+            self._do(lambda _: [trash.Share.of(path) for path in paths], self._confirm_trash)
 
     def menu(self, path: Path) -> QMenu:
-        entry, folder, menu = catalog.summarize(path), RunFolder(path), QMenu(self._window)
-        sound, idle = entry.state != "damaged", entry.state != "running"
+        entry = catalog.summarize(path)
+        folder = RunFolder(path)
+        menu = QMenu(self._window)
+        sound = entry.state != "damaged"
+        idle = entry.state != "running"
         checkpoints = folder.checkpoints()
         has_weights = folder.final.exists() or bool(checkpoints)
 
-        def add(text: str, action: Callable[[], Any], enabled: bool = True, to: QMenu = menu) -> None:
+        def add(text: str, action: Callable[[], object], enabled: bool = True, to: QMenu = menu) -> None:
             item = to.addAction(text)
             item.setEnabled(enabled)
             item.triggered.connect(lambda: action())
 
-        add("Resume", partial(self.resume, path), entry.state in catalog.RESUMABLE)
+        add("Resume", partial(self.resume, path), can_resume(folder, entry.state))
+        add(
+            "Train further…",
+            partial(self.train_further, path),
+            entry.state == "finished" and bool(checkpoints),
+        )
         for text, action in (("Chat with", self.chat), ("Export", self.export)):
             choices = menu.addMenu(text)
             choices.setEnabled(has_weights)
@@ -89,37 +109,31 @@ class RunActions(QObject):
         menu.addSeparator()
         add("Rename…", partial(self.rename, path), sound)
         add("Open folder", partial(reveal, path))
-        add("Move to trash…", partial(self.trash, [path]), idle)
+        add("Move to trash…", partial(self.move_to_trash, [path]), idle)
         return menu
 
     def pop_up(self, path: Path, at: QWidget | QPoint) -> None:
+        if is_removed(path):
+            self._failed(removed(path))
+            return
         menu = self.menu(path)
         if isinstance(at, QWidget):
             at = at.mapToGlobal(QPoint(at.width() - menu.sizeHint().width(), at.height() + 4))
         menu.exec(at)
         menu.deleteLater()
 
-    def _confirm_trash(self, paths: Sequence[Path], entries: list[catalog.RunSummary]) -> None:
-        chosen = [entry for entry in entries if entry.path in paths]
-        if not chosen:
-            return
-        what = f"{len(chosen)} runs" if chosen[1:] else f"“{chosen[0].name}”"
-        where = "Their folders go" if chosen[1:] else f"The folder {short_path(chosen[0].path)} goes"
-        text = f"{where}, with everything inside: {format_bytes(sum(e.size for e in chosen))}."
-        if ask(self._window, f"Move {what} to the trash?", text, "Move to trash", danger=True):
-            self._do(partial(_trash, [entry.path for entry in chosen]), lambda _: self.trashed.emit())
+    def _ask_length(self, path: Path, config: RunConfig) -> None:
+        if request := ask_new_length(self._window, catalog.summarize(path).name, config):
+            self.resume_requested.emit(request)
 
-    def _do(self, job: Callable[[Monitor], Any], then: Callable[[Any], Any]) -> None:
-        self._worker.submit(job, on_done=then, on_error=self.failed.emit, lane=Lane.QUICK)
+    def _confirm_trash(self, shares: list[trash.Share]) -> None:
+        if ask(self._window, *trash.question(shares), "Move to trash", danger=True):
+            paths = [share.path for share in shares]
+            self._do(partial(trash.move, paths), lambda _: self.trashed.emit())
 
+    def _do(self, job: Callable[[Monitor], Result], then: Callable[[Result], object]) -> None:
+        self._worker.submit(job, on_done=then, on_error=self._failed, lane=Lane.QUICK)
 
-def _trash(paths: Sequence[Path], monitor: Monitor) -> None:
-    for path in paths:
-        if RunFolder(path).in_use():
-            raise StudioError(f"{path.name} is still training.", "Stop it first.")
-        provide_for_heirs(RunFolder(path), monitor)
-        path = RunFolder(path).set_apart()
-        if not QFile(str(path)).moveToTrash():
-            raise StudioError(
-                f"{path} could not be moved to the trash.", "Open its folder and delete it there."
-            )
+    def _failed(self, error: StudioError) -> None:
+        self.failed.emit(error)
+        self.changed.emit()  # The run may be gone, or some of several may have been moved.

@@ -120,6 +120,10 @@ class ChatView(Page):
     def open_source(self, source: str) -> None:
         """Starts a new chat with this model."""
         self.new_chat()
+        if (
+            source != self.source.value()
+        ):  # Trust was given to another model, and its box may be out of sight.
+            self.loading.set_values({"trust_remote_code": False})
         self.source.set_value(source)
         self.other.set_value(None)
         self._compare_toggled()

@@ -1,6 +1,6 @@
 """A finished export: its verdict, size against quality, and where to send it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from PySide6.QtWidgets import QWidget
@@ -16,11 +16,18 @@ from studio.jobs import publishing
 from studio.results.export import Exported, ExportResult
 
 _TONES = {"passed": "success", "degraded": "warning", "failed": "error", "skipped": "info"}
+_HEADERS = ("Type", "Size", "Training kept", "Same token", "KL", "Perplexity", "Check")
 
 
 def _cells(model: Exported) -> list[str]:
     check = model.check
-    figures = ((check.kl_divergence, ".4f"), (check.top_token_agreement, ".1%"), (check.perplexity, ".2f"))
+    kept = None if check.effect_kept is None else max(check.effect_kept, 0)  # Noise can take it below zero.
+    figures = (
+        (kept, ".0%"),
+        (check.top_token_agreement, ".1%"),
+        (check.kl_divergence, ".4f"),
+        (check.perplexity, ".2f"),
+    )
     texts = ["–" if value is None else format(value, form) for value, form in figures]
     return [model.kind, format_bytes(model.size_bytes), *texts, check.verdict.capitalize()]
 
@@ -32,8 +39,8 @@ class ResultPanel(QWidget):
         super().__init__()
         self._progress, self._name = progress, ""
         self.result: ExportResult | None = None
-        self.verdict, self.notice = Banner(), Banner()
-        self.table = Table(["Type", "Size", "KL", "Same token", "Perplexity", "Check"], stretch=5)
+        self.verdict, self.warnings, self.notice = Banner(), Banner(), Banner()
+        self.table = Table(_HEADERS, stretch=len(_HEADERS) - 1)
         self.table.itemSelectionChanged.connect(self._show_selected)
         self.basis = Label(role="small", wrap=True)
         self.plot = Plot("Size against KL: lower is better", "MB", x_label="Size (MB)")
@@ -45,11 +52,22 @@ class ResultPanel(QWidget):
         self.visibility.setAccessibleName("Visibility on the Hub")
         self.visibility.setMinimumContentsLength(5)
         actions = row(self.open_button, self.ollama_button, None, self.visibility, self.upload_button)
-        column(self.verdict, actions, self.notice, self.table, self.basis, (self.plot, 100), None, on=self)
+        column(
+            self.verdict,
+            self.warnings,
+            actions,
+            self.notice,
+            self.table,
+            self.basis,
+            (self.plot, 100),
+            None,
+            on=self,
+        )
         progress.running_changed.connect(self._show_selected)
 
-    def show_result(self, result: ExportResult, name: str) -> None:
+    def show_result(self, result: ExportResult, name: str, warnings: Sequence[str]) -> None:
         self.result, self._name = result, name
+        self.warnings.show_message("\n".join(warnings), "warning")
         self.notice.clear()
         self.table.set_rows([_cells(model) for model in result.models])
         rows = self.table.verticalHeader().length()
@@ -71,10 +89,7 @@ class ResultPanel(QWidget):
         check = model.check
         prefix = f"{model.kind} · " if len(self.result.models) > 1 else ""
         self.verdict.show_message(prefix + check.summary, _TONES[check.verdict])
-        basis = f"Compared on {check.tokens:,} tokens of {check.measured_on}. " * bool(check.tokens)
-        if check.trained_perplexity:
-            basis += f"Perplexity before export: {check.trained_perplexity:.2f}."
-        self.basis.setText(basis)
+        self.basis.setText(check.basis)
         self.ollama_button.setEnabled(idle and check.verdict != "failed")
         self.upload_button.setEnabled(idle and self.result.verdict != "failed")
 

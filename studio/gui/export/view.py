@@ -40,7 +40,16 @@ _DESTINATIONS = {
     "safetensors": ("transformers or vLLM", "The whole model, as safetensors.", "stack"),
     "adapter": ("Adapter only", "Just what was learned. It needs the base model.", "puzzle-piece"),
 }
-_ROWS = ("precision", "weighting", "check", "data", "calibration_tokens", "device", "trust_remote_code")
+_ROWS = (
+    "precision",
+    "weighting",
+    "check",
+    "base_bits",
+    "data",
+    "calibration_tokens",
+    "device",
+    "trust_remote_code",
+)
 
 
 def _free_folders(options: ExportOptions) -> dict[str, str]:
@@ -60,6 +69,7 @@ class ExportView(Page):
         self._waits = False  # whether the look-up is behind other work
         self._destination = "gguf"
         self._folders: dict[str, str] = {}
+        self._warnings: list[str] = []
         self.options: ExportOptions | None = None
         self.source = SourcePicker()
         self.source.setAccessibleName("Model")
@@ -111,8 +121,12 @@ class ExportView(Page):
             self.banner.show_message(
                 "Wait for this export to finish, or cancel it, before choosing another model."
             )
-        else:
-            self.source.choose(source)
+            return
+        if (
+            source != self.source.value()
+        ):  # Trust was given to another model, and its box may be out of sight.
+            self.form.set_values({"trust_remote_code": False})
+        self.source.choose(source)
 
     def choose(self, destination: str) -> None:
         self._destination = destination
@@ -128,6 +142,7 @@ class ExportView(Page):
             self.banner.show_message("Choose a folder to save in.", "error")
         elif config := self.form.parse(**values, out=self.out.value(), quants=self.types.value()):
             self.banner.clear()
+            self._warnings = []
             self.results.setCurrentIndex(0)
             self.progress.run(
                 Job("export", config),
@@ -182,8 +197,10 @@ class ExportView(Page):
 
     def _not_found(self, error: StudioError) -> None:
         self.options = self._looking = None
-        self.banner.show_error(error)
         self._refresh()
+        self.banner.show_error(error)
+        if error.field == "trust_remote_code":
+            self.form.show_advanced(True)
 
     def _refresh(self) -> None:
         sizes, obstacles = (self.options.sizes, self.options.obstacles) if self.options else ({}, {})
@@ -196,6 +213,7 @@ class ExportView(Page):
         self.types.show_sizes(sizes)
         self.adapter_kind.setVisible(self._destination == "adapter")
         self.form.set_values({"format": kind})
+        self.form.offer("base_bits", bool(self.options and self.options.base_bits != 16))
         if self.out.value() in (None, *self._folders.values()):
             self.out.set_value(self._folders.get(kind) if self.options else None)
         kinds = {"gguf": self.types.value(), "safetensors": ("fp32", "bf16", "fp16")}.get(kind, (kind,))
@@ -214,11 +232,13 @@ class ExportView(Page):
 
     def _event(self, event: Event) -> None:
         if isinstance(event, Log) and event.level == "warning":
-            self.banner.show_message(f"{self.banner.text()} {event.text}".strip(), "warning")
+            self._warnings.append(event.text)
+            self.banner.show_message("\n".join(self._warnings), "warning")
 
     def _done(self, result: ExportResult) -> None:
+        self.banner.clear()  # The warnings stay with the result that they are about.
         self.results.setCurrentIndex(1)
-        self.result_panel.show_result(result, self.options.name if self.options else "")
+        self.result_panel.show_result(result, self.options.name if self.options else "", self._warnings)
 
     def _failed(self, error: StudioError) -> None:
         if error.field == "overwrite":

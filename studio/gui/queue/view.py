@@ -25,6 +25,10 @@ _COLUMNS: tuple[Column[Standing], ...] = (
     Column("Validation loss", 140, lambda s: figure(s.eval_loss)),
     Column("Place in its sweep", 150, lambda s: "Best" if s.rank == 1 else str(s.rank or "")),
 )
+_UNRANKED = (
+    "A sweep is not ranked when its runs' validation losses measure different things: the runs differ in "
+    "their held-out examples, or in a setting that defines the loss, such as DPO's beta. Judge them by their answers."
+)
 _UNDER_WAY = ("preparing", "running")
 
 
@@ -48,9 +52,10 @@ class QueueView(Page):
         self.compare_button = Button("Compare", self._compare, icon="chart-line")
         self.clear_button = Button("Clear ended runs", lambda: self._remove(self._ended()), role="quiet")
         self.banner, self.hint = Banner(), Label(role="small", wrap=True)
+        self.unranked = Banner()
         self._list = QWidget()
         tools = self.up_button, self.down_button, self.remove_button, self.compare_button
-        column(row(*tools, None, self.clear_button), (self.table, 1), self.hint, on=self._list)
+        column(row(*tools, None, self.clear_button), self.unranked, (self.table, 1), self.hint, on=self._list)
         text = "On a new run's last step, choose “Add to queue”, or give a setting several values to try them all."
         start = Button("New run", self.new_requested.emit, role="primary")
         self.empty = EmptyState("queue", "Nothing is waiting", text, start)
@@ -87,6 +92,7 @@ class QueueView(Page):
         self.table.set_rows(
             [replace(s, state="preparing") if s.item.id == taken and s.item.waiting else s for s in standings]
         )
+        self.unranked.show_message(_UNRANKED if queue.has_unranked_sweep(standings) else "")
         self._list.setVisible(bool(standings))
         self.empty.setVisible(not standings)
         self._arrange()

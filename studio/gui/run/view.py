@@ -11,7 +11,8 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QPlainTextEdit, QTabWidget, QWidget
 
 from studio.errors import StudioError
-from studio.gui import theme
+from studio.gui import theme, trust
+from studio.gui.actions.condition import can_resume, has_damaged_result, is_removed, removed
 from studio.gui.actions.run_actions import RunActions
 from studio.gui.run.charts import Charts
 from studio.gui.trainer import Trainer
@@ -22,12 +23,13 @@ from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.panels import ProgressBar, describe
 from studio.gui.widgets.records import state_badge
 from studio.gui.worker import Lane, Task, Worker
-from studio.runs.catalog import RESUMABLE, method_name
+from studio.runs.catalog import method_name
 from studio.runs.folder import RunFolder
 from studio.runs.history import RunHistory, format_duration
 
 REDRAW_MS = 100
-WATCH_MS = 3000  # for a run that another process is training
+WATCH_MS = 3000  # for a run that another process is training, or that is removed
+_UNREADABLE = ("loading", "damaged", "removed")
 
 
 class RunView(Page):
@@ -80,7 +82,7 @@ class RunView(Page):
         self._redraw = QTimer(self, singleShot=True, interval=REDRAW_MS)
         self._redraw.timeout.connect(self._draw)
         self._watch = QTimer(self, singleShot=True, interval=WATCH_MS)
-        self._watch.timeout.connect(self._reload)
+        self._watch.timeout.connect(self._look_again)
         trainer.changed.connect(self._trainer_changed)
         actions.changed.connect(self._reload)
         self.verdict.chat_requested.connect(actions.chat_requested)
@@ -105,6 +107,18 @@ class RunView(Page):
     def showEvent(self, event: QShowEvent) -> None:
         self._draw()
 
+    @property
+    def _is_active(self) -> bool:
+        """Whether the run that is shown is the one that this window is training."""
+        return self._live and self._trainer.task is not None
+
+    def _look_again(self) -> None:
+        path, state = self.history.path, self.history.state
+        if path and (state == "running" or is_removed(path) != (state == "removed")):
+            self._reload()
+        elif self.isVisible():
+            self._watch.start()
+
     def _stop_loading(self) -> None:
         self._watch.stop()
         if self._loading:
@@ -112,7 +126,7 @@ class RunView(Page):
 
     def _reload(self) -> None:
         path = self.history.path
-        if not path or not self.isVisible() or (self._live and self._trainer.task):
+        if not path or not self.isVisible() or self._is_active:
             return
         self._stop_loading()
         self._live = False
@@ -121,7 +135,11 @@ class RunView(Page):
         )
 
     def _damaged(self, error: StudioError) -> None:
-        self.history.state, self.history.error = "damaged", str(error)
+        path = self.history.path
+        assert path
+        state, error = ("removed", removed(path)) if is_removed(path) else ("damaged", error)
+        self.history.state = state
+        self.history.error = str(error)
         self._draw()
 
     def _adopt(self, history: RunHistory) -> None:
@@ -169,14 +187,15 @@ class RunView(Page):
         self.tabs.setTabText(3, f"Log ({warnings} warning{'s' * (warnings > 1)})" if warnings else "Log")
         # Drawing takes its time from training, so a long run is redrawn less often.
         self._redraw.setInterval(max(REDRAW_MS, round(30_000 * (time.perf_counter() - began))))
-        if state == "running" and not self._live:
+        if not self._is_active and state != "loading":
             self._watch.start()
 
     def _show_state(self, state: str) -> None:
         history = self.history
-        active = self._live and self._trainer.task is not None
-        folder = RunFolder(history.path) if history.path and state not in ("loading", "damaged") else None
+        active = self._is_active
+        folder = RunFolder(history.path) if history.path and state not in _UNREADABLE else None
         has_weights = bool(folder and not active and (folder.final.exists() or folder.checkpoints()))
+        resumable = bool(folder and can_resume(folder, state))
         self.badge.set(*state_badge(state))
         self.pause_button.setVisible(active and state != "judging")
         self.pause_button.setEnabled(state not in ("preparing", "stopping"))
@@ -188,32 +207,50 @@ class RunView(Page):
         self.stop_button.set(
             *(("Skip the verdict", "skip-forward") if state == "judging" else ("Stop", "stop"))
         )
-        self.resume_button.setVisible(bool(folder) and state in RESUMABLE)
+        self.resume_button.setVisible(resumable)
         self.chat_button.setVisible(has_weights)
         self.export_button.setVisible(has_weights)
-        restyle(self.export_button, role="normal" if state in RESUMABLE else "primary")
+        restyle(self.export_button, role="normal" if resumable else "primary")
         self.export_button.set("Export", "export")  # Its icon takes the colour of the role.
-        self.more_button.setVisible(bool(history.path) and not active)
+        self.more_button.setVisible(bool(history.path) and not active and state != "removed")
         self.tabs.setTabEnabled(2, bool(folder))
         if folder:
-            self.verdict.show_run(folder.path)
-        self.banner.clear()
-        if history.error or state == "cancelled":
-            fixable = self._live and history.config and not history.path
-            fix = partial(self.fix_requested.emit, history.config, self._trainer.failure)
-            text, tone = (
-                (history.error, "error") if history.error else ("The run had not begun to train.", "info")
-            )
-            self.banner.show_message(text, tone, [("Change settings", fix)] if fixable else [])
-        elif state == "interrupted":
-            self.banner.show_message(
-                "Whetstone ended while this run was training. Its checkpoints are safe.", "warning"
-            )
-        elif state == "finished" and self._live and self.charts.isVisible():
+            self.verdict.show_run(folder.path, is_training=active)
+        self._show_banner(state, folder)
+        if state == "preparing":  # A run that is trained further may have been left on its verdict.
+            self.tabs.setCurrentWidget(self.charts)
+        elif state == "finished" and self._live and not history.error and self.charts.isVisible():
             if history.samples and history.config and history.config.evaluation.prompts:
                 self.tabs.setCurrentWidget(self.samples)  # Whoever chose prompts wants to see their answers.
             elif self.verdict.verdict:
                 self.tabs.setCurrentWidget(self.verdict)
+
+    def _show_banner(self, state: str, folder: RunFolder | None) -> None:
+        history = self.history
+        failure = self._trainer.failure if self._live and state != "removed" else None
+        request = self._trainer.request
+        never_began = self._live and history.config and not history.path
+        fix = partial(self.fix_requested.emit, history.config, failure)
+        remedies = [("Change settings", fix)] if never_began else []
+        if failure and request and failure.field == trust.SETTING:
+            allowed = request.changed({trust.SETTING: True})
+            trust.offer_trust(self.banner, failure, partial(self._actions.resume_requested.emit, allowed))
+        elif failure and state == "finished" and not self._trainer.has_begun:
+            self.banner.show_message(f"The run is unchanged. {failure}", "error")
+        elif history.error:
+            self.banner.show_message(history.error, "error", remedies)
+        elif state == "cancelled":
+            self.banner.show_message("The run had not begun to train.", "info", remedies)
+        elif state == "interrupted":
+            text = "Whetstone ended while this run was training. Its checkpoints are safe."
+            self.banner.show_message(text, "warning")
+        elif folder and has_damaged_result(folder, state):
+            remedy = (
+                "Resume rebuilds it from a checkpoint." if folder.checkpoints() else "Restore it from a copy."
+            )
+            self.banner.show_message(f"This run's result is damaged. {remedy}", "warning")
+        else:
+            self.banner.clear()
 
     def _show_progress(self, state: str) -> None:
         history, config = self.history, self.history.config

@@ -129,7 +129,7 @@ class RunsView(Page):
         self._actions.compare_requested.emit([e.path for e in self.table.chosen() if e.state != "damaged"])
 
     def _trash(self) -> None:
-        self._actions.trash([entry.path for entry in self.table.chosen()])
+        self._actions.move_to_trash([entry.path for entry in self.table.chosen()])
 
     def _more(self) -> None:
         self._actions.pop_up(self.table.chosen()[0].path, self.more_button)

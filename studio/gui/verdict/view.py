@@ -1,13 +1,14 @@
 """A run's verdict: what happened, the figures behind it, and answers before and after."""
 
+from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QGridLayout, QWidget
 
 from studio.config.evaluation import VerdictConfig
-from studio.errors import StudioError
-from studio.gui import theme
+from studio.errors import StudioError, explain
+from studio.gui import theme, trust
 from studio.gui.verdict.answers import AnswersCard, empty
 from studio.gui.widgets.basics import Button, Icon, Label, column, row, set_tip
 from studio.gui.widgets.panels import Banner, Card, EmptyState, ProgressPanel, scrolling
@@ -34,6 +35,7 @@ class VerdictView(QWidget):
     def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
         super().__init__(parent)
         self._run_dir = self._measuring = Path()
+        self._is_training = False
         self.verdict: Verdict | None = None
         self.cards: list[AnswersCard] = []
         self.banner = Banner()
@@ -67,36 +69,40 @@ class VerdictView(QWidget):
         self._measurable = False
         self._arrange()
 
-    def show_run(self, run_dir: str | Path) -> None:
-        """Shows the verdict that the run folder holds. Call it again when the run has ended."""
+    def show_run(self, run_dir: str | Path, *, is_training: bool = False) -> None:
+        """Shows the verdict that the run folder holds. Call it again whenever the run's state changes."""
         self._run_dir = Path(run_dir)
+        self._is_training = is_training
         self.banner.clear()
-        self.verdict, self._measurable = None, False
+        self.verdict = None
+        self._measurable = False
         try:
             folder = RunFolder(self._run_dir)
-            self._measurable = folder.status().state != "running" and (
-                folder.final.exists() or bool(folder.checkpoints())
-            )
+            is_idle = not is_training and folder.status().state != "running"
+            self._measurable = is_idle and (folder.final.exists() or bool(folder.checkpoints()))
             self.verdict = Verdict.load(self._run_dir)
-        except StudioError as error:
-            self.banner.show_error(error)
+        except (StudioError, OSError) as error:
+            self.banner.show_message(str(explain(error) or error), "error")
         if self.verdict:
             self._fill(self.verdict)
         self._arrange()
 
-    def measure(self) -> None:
+    def measure(self, trusted: bool = False) -> None:
         self.banner.clear()
         self._measuring = self._run_dir
-        self.progress.run(
-            Job("judge", VerdictConfig(run_dir=str(self._run_dir))),
-            "Measuring",
-            on_done=self._measured,
-            on_error=self.banner.show_error,
-        )
+        config = VerdictConfig(run_dir=str(self._run_dir), trust_remote_code=trusted)
+        self.progress.run(Job("judge", config), "Measuring", on_done=self._measured, on_error=self._failed)
 
     def _measured(self, verdict: Verdict) -> None:
         if self._measuring == self._run_dir:
-            self.show_run(self._run_dir)
+            self.show_run(self._run_dir, is_training=self._is_training)
+
+    def _failed(self, error: StudioError) -> None:
+        # Trust must not be offered on the page of another run than the one that asked for it.
+        if error.field == trust.SETTING and self._measuring == self._run_dir:
+            trust.offer_trust(self.banner, error, partial(self.measure, trusted=True))
+        else:
+            self.banner.show_error(error)
 
     def _best(self) -> str:
         assert self.verdict and self.verdict.use_step

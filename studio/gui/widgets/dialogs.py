@@ -1,44 +1,87 @@
 """Questions and file choosers. Tests answer them through the `dialogs` fixture."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import QDesktopServices
 from PySide6.QtWidgets import QDialog, QFileDialog, QLineEdit, QWidget
 
-from studio.gui.widgets.basics import Button, Label, column, row
+from studio.gui.widgets.basics import Button, Label, column, restyle, row
+
+WIDTH = 440
 
 
 class Question(QDialog):
-    def __init__(self, parent: QWidget, title: str, text: str, action: str, danger: bool = False) -> None:
+    """With `danger`, Enter refuses."""
+
+    def __init__(
+        self,
+        parent: QWidget,
+        title: str,
+        text: str,
+        action: str,
+        danger: bool = False,
+        refusal: str = "Cancel",
+    ) -> None:
         super().__init__(parent)
         self.setWindowTitle("Whetstone")
         self.setWindowModality(Qt.WindowModality.WindowModal)
-        self.setFixedWidth(440)
+        self.setFixedWidth(WIDTH)
         self.title = title
+        self.text = text
         self.field = QLineEdit(self)
+        self.field.setAccessibleName(title)
         self.field.hide()
-        yes = Button(action, self.accept, role="danger" if danger else "primary")
-        no = Button("Cancel", self.reject)
-        (no if danger else yes).setDefault(True)
+        self.problem = Label(role="error", wrap=True, parent=self)
+        self.problem.hide()
+        self.yes = Button(action, self.accept, role="danger" if danger else "primary")
+        no = Button(refusal, self.reject)
+        (no if danger else self.yes).setDefault(True)
         texts = Label(title, "heading", wrap=True), Label(text, "muted", wrap=True)
-        column(*texts, self.field, row(None, no, yes), margin=22, gap=14, on=self)
+        column(*texts, self.field, self.problem, row(None, no, self.yes), margin=22, gap=14, on=self)
+        self._fit()
+
+    def show_problem(self, text: str) -> None:
+        self.problem.setText(text)
+        self.problem.setVisible(bool(text))
+        restyle(self.field, invalid=bool(text))
+        self.yes.setEnabled(not text)
+        self._fit()
+
+    def _fit(self) -> None:
+        """Qt would size wrapped text for a width of its own choosing."""
+        self.ensurePolished()
+        self.setFixedHeight(self.heightForWidth(WIDTH))
 
 
-def ask(parent: QWidget, title: str, text: str, action: str, *, danger: bool = False) -> bool:
-    """Whether the user chose `action` rather than Cancel."""
-    question = Question(parent, title, text, action, danger)
+def ask(
+    parent: QWidget, title: str, text: str, action: str, *, danger: bool = False, refusal: str = "Cancel"
+) -> bool:
+    """Whether the user chose `action` rather than `refusal`."""
+    question = Question(parent, title, text, action, danger, refusal)
     agreed = bool(question.exec())
     question.deleteLater()
     return agreed
 
 
-def ask_text(parent: QWidget, title: str, text: str, action: str, value: str = "") -> str | None:
+def ask_text(
+    parent: QWidget,
+    title: str,
+    text: str,
+    action: str,
+    value: str = "",
+    *,
+    problem: Callable[[str], str] = lambda _: "",
+) -> str | None:
+    """`problem` says what is wrong with an answer, which then cannot be given."""
     question = Question(parent, title, text, action)
     question.field.setText(value)
     question.field.selectAll()
     question.field.show()
     question.field.setFocus()
+    question.field.textChanged.connect(lambda typed: question.show_problem(problem(typed.strip())))
+    question.show_problem(problem(value))
     answer = question.field.text().strip() if question.exec() else None
     question.deleteLater()
     return answer

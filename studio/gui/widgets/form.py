@@ -134,6 +134,7 @@ class _Row(QWidget):
         hints: Any = info.json_schema_extra or {}
         self.advanced: bool = hints.get("advanced", False)
         self.only: list[str] = hints.get("only", [])
+        self.offered = True
         self.title = info.title or ""
         self.editor = editor
         self.error = Label(role="error", wrap=True)
@@ -242,13 +243,18 @@ class Form(QWidget, Generic[S]):
         for line in self.rows.values():
             line.set_error("")
 
+    def offer(self, name: str, offered: bool) -> None:
+        """A row that is not offered is hidden, and its setting keeps its default."""
+        self.rows[name].offered = offered
+        self._arrange()
+
     def show_advanced(self, shown: bool) -> None:
         self._advanced = shown
         self._arrange()
 
     def _applies(self, line: _Row) -> bool:
         kind = self.editor(self._selector).value() if self._selector in self.rows else self._kind
-        return not line.only or kind is None or kind in line.only
+        return line.offered and (not line.only or kind is None or kind in line.only)
 
     def _arrange(self) -> None:
         for line in self.rows.values():

@@ -56,6 +56,7 @@ class Draft:
         self.file = "run.toml"  # where it was last saved
         self._suited_batch: int | None = None
         self._cloned: dict[str, Any] = {}
+        self._cloned_seed: int | None = None  # while it is what chooses a clone's held-out examples
         self.longest: int | None = None  # tokens in the longest example, once the data has been inspected
         self.values: dict[str, Any] = {"model": suggestions(self.goal)[0].name}
 
@@ -76,6 +77,10 @@ class Draft:
             if not all(_same(self[cause], before[cause]) for cause in _CHOSEN_FOR[key]):
                 del self._cloned[key]
                 self.values.pop(key, None)
+        if self._cloned_seed is not None and not _same(self["training.seed"], self._cloned_seed):
+            # With other examples held out, its validation loss could not be compared with the original's.
+            self.values.setdefault("data.split_seed", self._cloned_seed)
+            self._cloned_seed = None
 
     def load(self, config: RunConfig) -> None:
         self.reset()
@@ -89,16 +94,23 @@ class Draft:
     def clone(self, stored: RunConfig) -> None:
         """Loads the settings in a run's folder, where every "auto" has been resolved."""
         self.load(stored)
-        self.update({}, without=_AFRESH)
+        self.update({}, without=(*_AFRESH, "trust_remote_code"))
         if stored.learning_rate == stored.changed({"training.learning_rate": "auto"}).learning_rate:
             self.update({"training.learning_rate": None})
         self._cloned = {key: self[key] for key in _CHOSEN_FOR}
+        if stored.data.split_seed is None:
+            self._cloned_seed = stored.training.seed
 
     def build_on(self, earlier: RunConfig) -> None:
         """Starts from an earlier run's result. Preferences are what usually follows."""
-        kept = {name: getattr(earlier, name) for name in ("device", "trust_remote_code")}
         self.reset()
-        self.values = {"model": earlier.output_dir, **kept, **_flat("tuning", earlier.tuning)}
+        self.values = {
+            "model": earlier.output_dir,
+            "device": earlier.device,
+            **_flat("tuning", earlier.tuning),
+        }
+        if earlier.split_seed != self["training.seed"]:  # The same data must not validate on what was learnt.
+            self.update({"data.split_seed": earlier.split_seed})
         self.set_goal("preference")
 
     def set_goal(self, goal: str) -> None:
@@ -112,13 +124,16 @@ class Draft:
                 stale.append("training.learning_rate")  # Pairs need about a tenth of the rate.
             self.update({"objective.kind": OBJECTIVES[goal][0]}, without=stale)
         if goal == "distill" and not self["objective.teacher"]:
-            self.update({"objective.teacher": suggestions(goal)[1].name})
+            self.set_teacher(suggestions(goal)[1].name)
 
     def set_model(self, name: str) -> None:
         was_new = self.is_new_model
-        self.update({"model": name})
+        self._name_model("model", name)
         if self.is_new_model != was_new:  # An adapter on random weights learns next to nothing.
             self.update({"tuning.kind": "full" if self.is_new_model else None, "tuning.base_bits": None})
+
+    def set_teacher(self, name: str | None) -> None:
+        self._name_model("objective.teacher", name)
 
     def with_model(self, name: str) -> Self:
         other = copy.copy(self)  # `update` never changes `values` in place.
@@ -158,6 +173,10 @@ class Draft:
     def config(self) -> RunConfig:
         """Raises a `StudioError` that names the first bad setting."""
         return RunConfig.parse(self._nested()).changed(self.fixed())
+
+    def _name_model(self, key: str, name: str | None) -> None:
+        """Trust was given to the models that were named then."""
+        self.update({key: name}, without=() if name == self[key] else ["trust_remote_code"])
 
     def _nested(self) -> dict[str, Any]:
         nested: dict[str, Any] = {}

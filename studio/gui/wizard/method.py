@@ -99,6 +99,8 @@ class MethodStep(WizardStep):
             key, editor = f"training.{name}", training.editor(name)
             if key not in self.draft.values and editor.value() != self.draft[key]:
                 editor.set_value(self.draft[key])
+        if form is training:  # Another seed makes a clone keep the original's split.
+            self.forms["data"].editor("split_seed").set_value(self.draft["data.split_seed"])
         self.banner.clear()
 
 

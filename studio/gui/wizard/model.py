@@ -112,7 +112,7 @@ class ModelStep(WizardStep):
         (self.model if error.field == "model" else self.teacher).note.show_error(error)
 
     def _teacher_chosen(self) -> None:
-        self.draft.update({"objective.teacher": self.teacher.picker.value()})
+        self.draft.set_teacher(self.teacher.picker.value())
         self.teacher.show_model(self.draft["objective.teacher"], exported=False)
         self._size_up()
 

@@ -50,9 +50,10 @@ def summary(config: RunConfig, goal: str) -> dict[str, str]:
     trains += f", pruning to {config.pruning.target:.0%}" if config.pruning.kind != "none" else ""
     count, unit = (training.max_steps, "step") if training.max_steps else (training.epochs, "epoch")
     teacher = f", taught by {config.objective.teacher}" if config.objective.kind == "distill" else ""
+    trusted = ". Its own code may run." if config.trust_remote_code else ""
     lines = (
         f"{GOALS[goal][0]} ({choice_label(config.objective.kind)})",
-        short_path(config.model) + teacher,
+        short_path(config.model) + teacher + trusted,
         files,
         trains,
         f"{count:,.10g} {unit}{'s' * (count != 1)}, batches of {training.batch_size}, learning rate {config.learning_rate:g}",

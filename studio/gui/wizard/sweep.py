@@ -71,9 +71,12 @@ class SweepCard(Card):
             self.count = 1
             self._say(str(error), "error")
             return None
-        self._say(
-            f"{self.count} runs, which the queue ranks by validation loss." if self.count > 1 else _HINT
-        )
+        if self.count == 1:
+            self._say(_HINT)
+        elif any(key.startswith("objective.") and len(values) > 1 for key, values in sweep.items()):
+            self._say(f"{self.count} runs. The objective's settings define the loss, so they are not ranked.")
+        else:
+            self._say(f"{self.count} runs, which the queue ranks by validation loss.")
         return sweep
 
     def _say(self, text: str, role: str = "small") -> None:

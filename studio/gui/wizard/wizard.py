@@ -11,13 +11,15 @@ from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from studio.config import RunConfig
 from studio.errors import StudioError, explain
+from studio.gui import trust
 from studio.gui.widgets import Button, Page, ask, choose_file, choose_save, row, rule
+from studio.gui.widgets.basics import short_path
 from studio.gui.wizard.draft import Draft
 from studio.gui.wizard.forecast import shortfall
 from studio.gui.wizard.goal import GoalStep
 from studio.gui.wizard.step import WizardStep
 from studio.gui.worker import Worker
-from studio.runs.folder import RunFolder
+from studio.runs.folder import CONFIG, RunFolder
 
 if TYPE_CHECKING:
     from studio.gui.wizard.review import ReviewStep
@@ -117,10 +119,26 @@ class Wizard(Page):
         self.step("goal").banner.show_message(text)
 
     def open_file(self, path: str | Path) -> None:
+        """A run's own file opens as a clone. No file allows a model's code: the user is asked."""
+        path = Path(path)
         try:
-            (self.clone if RunFolder.around(path) else self.load)(RunConfig.load(path))
+            config = RunConfig.as_stored(path)
+            asks_for_trust = config.trust_remote_code
+            run = RunFolder.around(path)
+            if run and path.name == CONFIG:
+                config = run.config()  # It finds files that have moved with the run.
         except (StudioError, OSError) as error:
-            self.step(self.current).banner.show_message(f"{Path(path).name} was not opened. {error}", "error")
+            self.step(self.current).banner.show_message(f"{path.name} was not opened. {error}", "error")
+            return
+        names = " and ".join(
+            short_path(name) for name in (config.model, config.teacher, config.tokenizer) if name
+        )
+        reason = f"{path.name} would let {names} run Python code."
+        trusted = asks_for_trust and trust.ask_trust(self, reason, "Open without it")
+        (self.draft.clone if run else self.draft.load)(config)
+        self.draft.update({trust.SETTING: trusted})
+        self._forget_sweep()
+        self._show("review")
 
     def set_training(self, is_training: bool) -> None:
         self._is_training = is_training
