@@ -15,6 +15,7 @@ from PySide6.QtWidgets import QApplication
 
 from studio import __version__, paths
 from studio.errors import StudioError, explain
+from studio.gui.diagnostics import log_file
 from studio.gui.window import Window
 
 log = logging.getLogger(__name__)
@@ -23,10 +24,6 @@ log = logging.getLogger(__name__)
 def has_display() -> bool:
     names = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")
     return sys.platform != "linux" or any(map(os.environ.get, names))
-
-
-def log_file() -> Path:
-    return paths.data_dir() / "window.log"
 
 
 def prepare_process() -> None:
@@ -40,6 +37,13 @@ def prepare_process() -> None:
         handler = RotatingFileHandler(log_file(), maxBytes=2**18, backupCount=1, encoding="utf-8", delay=True)
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         logging.getLogger("studio.gui").addHandler(handler)
+
+
+def _stop_signals() -> list[signal.Signals]:
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+    return numbers
 
 
 def run(demo: bool = False) -> int:
@@ -66,7 +70,7 @@ def run(demo: bool = False) -> int:
         window.show_error(known or fault)
 
     sys.excepthook = report
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in _stop_signals():
         signal.signal(number, lambda *_: window.leave())
     window.show()
     QTimer.singleShot(200, window, window.start_demo if demo else window.warm_up)

@@ -2,58 +2,70 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from PySide6.QtCore import QObject, Signal
 
-from studio import jobs
-from studio.config import RunConfig
+from studio.config import ResumeConfig, RunConfig
 from studio.errors import StudioError
 from studio.events import Event, Monitor, Paused, Progress, RunStarted, Step
-from studio.gui.worker import Task, Worker
+from studio.gui.worker import Lane, Task, Worker
 from studio.jobs import queue
+from studio.jobs.job import Job
 from studio.results.training import RunResult
 from studio.runs.catalog import summarize
-from studio.runs.folder import default_name
+from studio.runs.folder import RunFolder, default_name
 from studio.runs.history import RunHistory
 
 
-@dataclass(frozen=True)
-class _Loaded(Event):
-    record: RunHistory
+def occupied() -> StudioError:
+    return StudioError("Another run is training.", "Wait for it to end, or stop it first.")
+
+
+def _train_next(monitor: Monitor) -> RunResult | None:
+    return queue.run_next(lambda config, watched: Job("train", config)(watched), monitor)
 
 
 class Trainer(QObject):
     starting = Signal()  # before the job is queued: the moment to free memory
     changed = Signal()
-    ended = Signal(object)  # the Record
+    ended = Signal(object)  # the RunHistory
 
     def __init__(self, worker: Worker, parent: QObject | None = None) -> None:
         super().__init__(parent)
         self._worker = worker
         self.task: Task | None = None
-        self.record: RunHistory | None = None
+        self.history: RunHistory | None = None
         self.progress: Progress | None = None  # what the job is doing when it is not taking steps
+        self.request: ResumeConfig | None = None  # if the run is a resumed one
+        self.has_begun = False  # whether the job has come as far as training
         self.failure: StudioError | None = None
         self.item: queue.QueuedRun | None = None
         self.working_queue = False
 
     def start(self, config: RunConfig) -> None:
-        self._submit(RunHistory(config), lambda monitor: jobs.train(config, monitor))
+        self._begin(RunHistory(config))
+        self._submit(Job("train", config))
 
-    def resume(self, path: Path) -> None:
-        def job(monitor: Monitor) -> RunResult:
-            monitor.emit(_Loaded(RunHistory.load(path)))
-            return jobs.resume(path, monitor)
-
-        self._submit(RunHistory(path=path), job)
+    def resume(self, request: ResumeConfig) -> None:
+        path = Path(request.run_dir)
+        self._begin(RunHistory(path=path), request)
+        self.task = self._worker.submit(
+            lambda _: RunHistory.load(path),
+            on_done=partial(self._replayed, request),
+            on_error=self._failed,
+            on_cancel=self._cancelled,
+            lane=Lane.QUICK,
+        )
+        self.changed.emit()
 
     def start_queue(self) -> None:
         """Works through the queue, once the run in progress has ended."""
         self.working_queue = self.task is not None or any(item.waiting for item in queue.items())
         if self.working_queue and not self.task:
-            self._submit(RunHistory(), lambda monitor: queue.run_next(jobs.train, monitor))
+            self._begin(RunHistory())
+            self._submit(_train_next)
         self.changed.emit()
 
     def hold_queue(self) -> None:
@@ -75,58 +87,72 @@ class Trainer(QObject):
 
     @property
     def state(self) -> str:
-        """The record's, or while the job runs: preparing, running, pausing, paused, judging or stopping."""
-        assert self.record
+        """The history's, or while the job runs: preparing, running, pausing, paused, judging or stopping."""
+        assert self.history
         if self.task and self.task.monitor.cancelled:
             return "stopping"
-        if self.task and self.task.monitor.paused and self.record.state != "paused":
+        if self.task and self.task.monitor.paused and self.history.state != "paused":
             return "pausing"
-        return self.record.state
+        return self.history.state
 
-    def _submit(self, record: RunHistory, job: Callable[[Monitor], RunResult | None]) -> None:
+    def _begin(self, history: RunHistory, request: ResumeConfig | None = None) -> None:
         assert not self.task
         self.starting.emit()
-        record.state = "preparing"
-        record.name = default_name(record.config) if record.config else "Run"
-        self.record, self.failure, self.item = record, None, None
+        history.state = "preparing"
+        history.name = default_name(history.config) if history.config else "Run"
+        self.history = history
+        self.request = request
+        self.has_begun = False
+        self.failure = None
+        self.item = None
         self.progress = Progress("Starting the engine")
+
+    def _replayed(self, request: ResumeConfig, history: RunHistory) -> None:
+        assert self.task
+        history.state = "preparing"
+        history.error = ""
+        self.history = history
+        if self.task.monitor.cancelled:
+            self._cancelled()
+        else:
+            self._submit(Job("resume", request))
+
+    def _submit(self, job: Callable[[Monitor], RunResult | None]) -> None:
         self.task = self._worker.submit(
             job,
             on_event=self._event,
             on_done=lambda result: self._end(result.state if result else "cancelled"),
             on_error=self._failed,
-            on_cancel=lambda: self._end("stopped" if self.record and self.record.path else "cancelled"),
+            on_cancel=self._cancelled,
         )
         self.changed.emit()
 
     def _event(self, event: Event) -> None:
-        record = self.record
-        assert record
-        record.add(event)
+        history = self.history
+        assert history
+        history.add(event)
         match event:
             case Step():
                 self.progress = None
             case Progress():
                 self.progress = event
-                if record.state == "running" and self._has_result():
-                    record.state = "judging"
+                if history.state == "running" and self._has_result():
+                    history.state = "judging"
             case Paused():
-                record.state = "paused" if event.paused else "running"
+                history.state = "paused" if event.paused else "running"
             case RunStarted():
-                record.state, record.name = "running", summarize(event.run_dir).name
-            case _Loaded():
-                self.record = event.record
-                self.record.state, self.record.error = "preparing", ""
+                self.has_begun = True
+                history.state, history.name = "running", summarize(event.run_dir).name
             case queue.Taken():
-                self.item, record.name = event.item, event.item.name
+                self.item, history.name = event.item, event.item.name
                 with suppress(StudioError):  # The job reports it.
-                    record.config = RunConfig.parse(event.item.settings)
+                    history.config = RunConfig.parse(event.item.settings)
         self.changed.emit()
 
     def _failed(self, error: StudioError) -> None:
-        assert self.record
-        self.failure, self.record.error = error, str(error)
-        if not (self.item or self.record.config or self.record.path):  # The queue itself cannot be run.
+        assert self.history
+        self.failure, self.history.error = error, str(error)
+        if not (self.item or self.history.config or self.history.path):  # The queue itself cannot be run.
             self.working_queue = False
         with suppress(StudioError, OSError):
             # On a full disk the failure cannot be noted, and the same item would be tried for ever.
@@ -134,14 +160,22 @@ class Trainer(QObject):
                 self.working_queue = False
         self._end("finished" if self._has_result() else "failed")
 
+    def _cancelled(self) -> None:
+        assert self.history
+        if self._has_result():  # Training it further had not begun.
+            self._end("finished")
+        else:
+            self._end("stopped" if self.history.path else "cancelled")
+
     def _has_result(self) -> bool:
-        return bool(self.record and self.record.path and (self.record.path / "artifact.json").exists())
+        assert self.history
+        return bool(self.history.path and RunFolder(self.history.path).has_finished())
 
     def _end(self, state: str) -> None:
-        record = self.record
-        assert record
-        record.state, self.task, self.progress = state, None, None
+        history = self.history
+        assert history
+        history.state, self.task, self.progress = state, None, None
         self.changed.emit()
-        self.ended.emit(record)
+        self.ended.emit(history)
         if self.working_queue and not self.task:
             self.start_queue()

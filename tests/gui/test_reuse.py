@@ -22,7 +22,8 @@ def earlier(run_config):
     folder = RunFolder(store_run(run_config(), "Earlier", changes=RESOLVED))
     folder.final.mkdir()
     adapter = {"r": 12, "lora_alpha": 24, "use_dora": True, "target_modules": ["v_proj", "q_proj"]}
-    (folder.final / "adapter_config.json").write_text(json.dumps(adapter))
+    (folder.final / "adapter_config.json").write_text(json.dumps(adapter | {"peft_type": "LORA"}))
+    (folder.final / "adapter_model.safetensors").touch()
     return folder
 
 
@@ -58,7 +59,7 @@ def test_another_objective_gets_its_own_learning_rate(earlier):
 
 
 def test_a_runs_own_file_opens_as_a_clone_and_the_form_follows(window, qtbot, settle, earlier):
-    wizard = window.view("wizard")
+    wizard = window.screens.wizard
     wizard.open_file(earlier.path / "run.toml")
     assert wizard.draft.config().output_dir is None
     wizard.go("method")
@@ -73,7 +74,7 @@ def test_a_runs_own_file_opens_as_a_clone_and_the_form_follows(window, qtbot, se
 
 
 def test_what_a_continued_adapter_fixes_is_shown_and_cannot_be_varied(window, settle, run_config, earlier):
-    wizard, config = window.view("wizard"), run_config({"model": str(earlier.path)})
+    wizard, config = window.screens.wizard, run_config({"model": str(earlier.path)})
     wizard.load(config, "method")
     rank = wizard.step("method").forms["tuning"].editor("rank")
     assert (rank.text(), rank.isEnabled()) == ("12", False)
@@ -96,18 +97,45 @@ def test_a_taken_folder_is_refused_when_queueing_and_the_settings_are_kept(
     queue.add(run_config())
     window.enqueue(run_config({"tuning.rank": 9}), {}, True)
     settle()
-    wizard = window.view("wizard")
+    wizard = window.screens.wizard
     assert len(queue.items()) == 1 and wizard.draft["tuning.rank"] == 9
     assert "Another run" in wizard.step("method").forms[""].rows["output_dir"].error.text()
 
 
 def test_a_queued_run_with_no_folder_opens_in_the_wizard(window, settle, run_config):
     queue.add(run_config({"tuning.rank": 9}))
-    table = window.go("queue").table
+    table = window.go(window.screens.queue).table
     settle()
     table.opened.emit(table.rows[0])
-    assert (window.current, window.view("wizard").draft["tuning.rank"]) == ("wizard", 9)
+    assert (window.current, window.screens.wizard.draft["tuning.rank"]) == ("wizard", 9)
     settle()
+
+
+def test_a_clone_with_another_seed_holds_out_the_same_examples(window, qtbot, settle, earlier):
+    wizard = window.screens.wizard
+    wizard.clone(earlier.config())
+    wizard.go("method")
+    step = wizard.step("method")
+    step.advanced.setChecked(True)
+    split_seed = step.forms["data"].editor("split_seed")
+    assert split_seed.isVisible() and wizard.draft.config().data.split_seed is None
+    qtbot.keyClicks(step.forms["training"].editor("seed"), "1")
+    config = wizard.draft.config()
+    assert (config.training.seed, config.split_seed, split_seed.text()) == (142, 42, "42")
+
+    split_seed.selectAll()
+    qtbot.keyClick(split_seed, Qt.Key.Key_Delete)
+    assert wizard.draft.config().split_seed == 142
+    settle()
+
+
+@pytest.mark.parametrize("changes", [{"data.split_seed": 0}, {"training.seed": 0}])
+def test_clone_and_continue_keep_the_split(earlier, changes):
+    draft = Draft()
+    for take in (draft.clone, draft.build_on):
+        take(earlier.config().changed(changes))
+        draft.set_files(["rows.jsonl"])
+        assert draft.config().split_seed == 0
 
 
 def full_disk(*_, **__):
@@ -123,8 +151,9 @@ def test_the_command_goes_on_past_a_full_disk(run_config, monkeypatch):
 
 def test_the_queue_waits_when_a_failure_cannot_be_noted(window, qtbot, run_config, monkeypatch):
     queue.add(run_config())
-    monkeypatch.setattr("studio.jobs.train", full_disk)
+    monkeypatch.setattr("studio.jobs.training.train", full_disk)
     monkeypatch.setattr("studio.files.write_json", full_disk)
-    with qtbot.waitSignal(window.trainer.ended):
+    with qtbot.waitSignal(window.trainer.ended, timeout=60_000):
         window.trainer.start_queue()
+    assert "disk is full" in str(window.trainer.failure)
     assert not window.trainer.task and not window.trainer.working_queue

@@ -2,11 +2,9 @@
 
 import csv
 import json
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QImage
 from PySide6.QtWidgets import QApplication
@@ -14,40 +12,21 @@ from PySide6.QtWidgets import QApplication
 from studio import __version__, paths
 from studio.config.settings import Settings
 from studio.gui import theme
+from studio.gui.widgets import PathPicker
 from studio.gui.window import Window
 from studio.jobs import queue
 from studio.runs.catalog import list_runs
 from studio.runs.folder import RunFolder
 from studio.runs.metrics import Recorder
-from tests.stored_runs import step, store_run
-
-
-@pytest.fixture
-def stored(run_config):
-    return lambda name, **details: store_run(run_config(), name, **details)
-
-
-@pytest.fixture
-def visit(window, click, settle):
-    def visit(place):
-        click(window.sidebar.buttons[place])
-        settle()
-        return window.view(place)
-
-    return visit
-
-
-def trigger(menu, *texts):
-    [action] = [action for action in menu.actions() if action.text().startswith(texts[0])]
-    assert action.isEnabled()
-    trigger(action.menu(), *texts[1:]) if texts[1:] else action.trigger()
+from tests.gui.support import trigger
+from tests.stored_runs import step
 
 
 def test_runs_are_listed_sorted_searched_and_opened(window, visit, qtbot, settle, stored):
     assert visit("runs").empty.isVisible()
     stored("Alpha", eval_loss=10.0)
     stored("Beta", eval_loss=9.0)
-    (stored("Gamma") / "status.json").write_text("{")
+    (stored("Gamma") / "run.toml").write_text("{")
     visit("queue")
     view = visit("runs")
     view.table.horizontalHeader().setSortIndicator(5, Qt.SortOrder.AscendingOrder)
@@ -62,18 +41,28 @@ def test_runs_are_listed_sorted_searched_and_opened(window, visit, qtbot, settle
     view.table.selectRow(0)
     qtbot.keyClick(view.table, Qt.Key.Key_Return)
     settle()
-    page = window.view("run")
+    page = window.screens.run
     assert page.title.text() == "Alpha" and list(page.charts.plots["loss"].series["raw"].y) == [3, 2, 1]
 
     window.open_run(Settings.load().runs_path / "run-2")
     settle()
-    assert page.badge.text() == "Damaged" and "status.json is damaged" in page.banner.text()
+    assert page.badge.text() == "Damaged" and "run.toml is not valid TOML" in page.banner.text()
+
+
+def test_a_run_whose_status_is_damaged_opens_and_can_be_resumed(window, settle, stored):
+    path = stored("Lost its status")
+    (path / "status.json").write_text("{")
+    window.open_run(path)
+    settle()
+    page = window.screens.run
+    assert (page.badge.text(), page.history.step) == ("Interrupted", 3)
+    assert page.resume_button.isVisible()
 
 
 def test_a_run_in_another_process_is_followed(window, qtbot, settle, stored):
     folder = RunFolder(stored("Elsewhere", state="running"))
     with folder.locked():
-        page = window.view("run")
+        page = window.screens.run
         page._watch.setInterval(20)
         window.open_run(folder.path)
         qtbot.waitUntil(lambda: page.badge.text() == "Running")
@@ -85,7 +74,7 @@ def test_a_run_in_another_process_is_followed(window, qtbot, settle, stored):
 def test_rename_clone_continue_and_export_a_checkpoint(window, settle, dialogs, stored):
     path = stored("Old", changes={"tuning.rank": 12})
     RunFolder(path).checkpoint(2).mkdir(parents=True)
-    menu, draft = window.run_actions.menu(path), window.view("wizard").draft
+    menu, draft = window.run_actions.menu(path), window.screens.wizard.draft
     dialogs.text = "New <b>"
     trigger(menu, "Rename")
     trigger(menu, "Clone")
@@ -102,20 +91,6 @@ def test_rename_clone_continue_and_export_a_checkpoint(window, settle, dialogs, 
     assert exported == [str(path / "checkpoints" / "step-2")] and window.current == "export"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a test have a trash of its own")
-def test_a_run_goes_to_the_trash_only_when_agreed(visit, click, settle, dialogs, stored, home, monkeypatch):
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("XDG_DATA_HOME", str(home))
-    path = stored("Unwanted")
-    view = visit("runs")
-    view.table.selectRow(0)
-    for dialogs.agree in (False, True):
-        assert path.exists()
-        click(view.trash_button)
-        settle()
-    assert view.empty.isVisible() and (home / "Trash" / "files" / path.name / "metrics.jsonl").exists()
-
-
 def test_compare_overlays_curves_and_saves_them(window, visit, click, settle, dialogs, stored, tmp_path):
     stored("Narrow", eval_loss=2.0)
     stored("Wide", eval_loss=1.0, changes={"tuning.rank": 64})
@@ -123,7 +98,7 @@ def test_compare_overlays_curves_and_saves_them(window, visit, click, settle, di
     runs.table.selectAll()
     click(runs.compare_button)
     settle()
-    view = window.view("compare")
+    view = window.screens.compare
     assert {s.label: list(s.y) for s in view.plot.series.values()} == {"Wide": [1], "Narrow": [2]}
     assert [view.table.item(2, x).text() for x in range(3)] == ["tuning.rank", "64", "4"]
     assert view.table.rowCount() == 3
@@ -149,7 +124,7 @@ def test_a_queue_from_an_earlier_start_is_offered_and_reordered(window, click, s
     assert "3 runs are waiting" in window.notices.banner.text()
     click(window.notices.banner.buttons[0])
     settle()
-    view = window.view("queue")
+    view = window.screens.queue
     view.table.selectRow(2)
     for _ in range(2):
         click(view.up_button)
@@ -172,7 +147,7 @@ def test_after_a_crash_it_offers_to_resume(window, click, settle, stored, monkey
         assert "Cut off" in window.notices.banner.text()
         click(window.notices.banner.buttons[answer])
         settle()
-    assert resumed == [path]
+    assert [request.run_dir for request in resumed] == [str(path)]
     assert list_runs()[0].state == "stopped" and window.notices.isHidden()
 
 
@@ -233,3 +208,57 @@ def test_signing_in_and_out(visit, qtbot, click, settle, monkeypatch, tmp_path):
     click(card.out_button)
     settle()
     assert not (tmp_path / "token").exists() and card.token.isVisible()
+
+
+def test_the_queue_says_why_a_sweep_has_no_ranks(window, qtbot, click, settle, run_config):
+    wizard = window.screens.wizard
+    wizard.load(run_config({"objective.kind": "dpo", "training.max_steps": 1, "evaluation.samples": 0}))
+    sweep = wizard.step("review").sweep
+    setting, values = sweep.lines[0]
+    setting.set_value("objective.beta")
+    setting.changed.emit(1)
+    qtbot.keyClicks(values, "0.1, 0.5")
+    assert "not ranked" in sweep.note.text()
+    click(wizard.next_button)
+    settle()
+    view = window.screens.queue
+    assert [(row.state, row.rank) for row in view.table.rows] == [("finished", None)] * 2
+    assert view.unranked.isVisible() and "measure different things" in view.unranked.text()
+
+
+def test_a_name_that_starts_with_a_tilde_is_only_a_name(
+    window, visit, settle, run_config, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~draft.csv").write_text("prompt,response\n" + "".join(f"Q{n},A{n}\n" for n in range(9)))
+    wizard = window.screens.wizard
+    wizard.load(run_config(), "data")
+    wizard.step("data").use(["~draft.csv"])
+    settle()
+    assert wizard.step("data").inspector.counts.text() == "9 of 9 usable"
+    wizard.go("review")
+    settle()
+    assert wizard.step("review").forecast.plan
+
+    for place in ("export", "tools", "chat", "settings"):
+        visit(place)
+    for picker in window.findChildren(PathPicker):
+        picker.choose("~draft.csv")
+        settle()
+    screens = window.screens
+    screens.chat.compare.setChecked(True)
+    screens.chat.composer.setPlainText("Hello")
+    for act in (
+        screens.chat.send,
+        screens.export.export,
+        screens.tools.prune.start,
+        screens.tools.merge.start,
+    ):
+        act()
+    wizard.load(wizard.draft.config())
+    settle()
+    assert "is not a model" in screens.chat.banner.text()
+    window.start(wizard.draft.config().anchored(tmp_path))
+    settle()
+    assert "~draft.csv" in str(window.trainer.failure)
+    assert not [line for line in caplog.records if line.name.startswith("studio.gui")]

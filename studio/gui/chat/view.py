@@ -19,6 +19,7 @@ from studio.gui.widgets.panels import Banner, Card, EmptyState, Page, describe, 
 from studio.gui.widgets.pickers import SourcePicker
 from studio.gui.worker import Task, Worker
 from studio.jobs import feedback
+from studio.jobs.job import import_engine
 from studio.models.lineage import base_of, short_name
 from studio.results.evaluation import Answer
 
@@ -40,6 +41,7 @@ class _Models:
         if not self._chat or self._chat.config != config:
             self.release(monitor)
             monitor.progress("Loading the model")
+            import_engine()
             self._chat = jobs.Chat(config, monitor)
         return self._chat.reply(messages, sampling, monitor)
 
@@ -118,6 +120,10 @@ class ChatView(Page):
     def open_source(self, source: str) -> None:
         """Starts a new chat with this model."""
         self.new_chat()
+        if (
+            source != self.source.value()
+        ):  # Trust was given to another model, and its box may be out of sight.
+            self.loading.set_values({"trust_remote_code": False})
         self.source.set_value(source)
         self.other.set_value(None)
         self._compare_toggled()

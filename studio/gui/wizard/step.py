@@ -11,7 +11,7 @@ from studio.gui.wizard.draft import Draft
 from studio.gui.worker import Worker
 
 
-class Step(QWidget):
+class WizardStep(QWidget):
     """Shows the draft on `enter`, and writes each edit straight back to it."""
 
     def __init__(self, draft: Draft, worker: Worker) -> None:
@@ -21,6 +21,9 @@ class Step(QWidget):
 
     def enter(self) -> None:
         raise NotImplementedError
+
+    def leave(self) -> None:
+        """The wizard goes to another step, so work for this one is no longer wanted."""
 
     def check(self) -> None:
         """Raises a `StudioError` when the user cannot go on yet."""

@@ -3,7 +3,7 @@
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 from PySide6.QtCore import Signal
 from PySide6.QtGui import QKeySequence, QShortcut
@@ -11,11 +11,18 @@ from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from studio.config import RunConfig
 from studio.errors import StudioError, explain
+from studio.gui import trust
 from studio.gui.widgets import Button, Page, ask, choose_file, choose_save, row, rule
+from studio.gui.widgets.basics import short_path
 from studio.gui.wizard.draft import Draft
-from studio.gui.wizard.step import Step
+from studio.gui.wizard.forecast import shortfall
+from studio.gui.wizard.goal import GoalStep
+from studio.gui.wizard.step import WizardStep
 from studio.gui.worker import Worker
-from studio.runs.folder import RunFolder
+from studio.runs.folder import CONFIG, RunFolder
+
+if TYPE_CHECKING:
+    from studio.gui.wizard.review import ReviewStep
 
 STEPS = {
     "goal": ("What should it learn?", "Pick the one that matches the data you have."),
@@ -33,6 +40,7 @@ _STEP_OF_FIELD = {
     "objective.teacher": "model",
     "device": "device",
 }
+_MUST_WAIT = "Another run is training, so Start puts this one in the queue."
 RUN_FILES = "Run files (*.toml)"
 
 
@@ -44,7 +52,8 @@ class Wizard(Page):
         super().__init__("", parent=parent)
         self.draft, self._worker = Draft(), worker
         self.current = _NAMES[0]
-        self._steps: dict[str, Step] = {}
+        self._is_training = False
+        self._steps: dict[str, WizardStep] = {}
         self._stack = QStackedWidget()
         self.crumbs = {}
         self.tools.setSpacing(2)
@@ -67,16 +76,20 @@ class Wizard(Page):
         QShortcut(QKeySequence.StandardKey.Open, self, self._open)
         QShortcut(QKeySequence.StandardKey.Save, self, self._save)
         QShortcut(QKeySequence("Ctrl+Return"), self, self._next)
-        self.step("goal").open_requested.connect(self.open_file)
+        cast(GoalStep, self.step("goal")).open_requested.connect(self.open_file)
         self._show("goal")
 
-    def step(self, name: str) -> Any:
+    def step(self, name: str) -> WizardStep:
         """Steps are built on first use, so that the window shows sooner."""
         if name not in self._steps:
             kind = getattr(import_module(f"studio.gui.wizard.{name}"), f"{name.capitalize()}Step")
             self._steps[name] = kind(self.draft, self._worker)
             self._stack.addWidget(self._steps[name])
         return self._steps[name]
+
+    @property
+    def review(self) -> "ReviewStep":
+        return cast("ReviewStep", self.step("review"))
 
     def go(self, name: str) -> None:
         """Moves to a step, unless one before it needs attention."""
@@ -106,10 +119,30 @@ class Wizard(Page):
         self.step("goal").banner.show_message(text)
 
     def open_file(self, path: str | Path) -> None:
+        """A run's own file opens as a clone. No file allows a model's code: the user is asked."""
+        path = Path(path)
         try:
-            (self.clone if RunFolder.around(path) else self.load)(RunConfig.load(path))
+            config = RunConfig.as_stored(path)
+            asks_for_trust = config.trust_remote_code
+            run = RunFolder.around(path)
+            if run and path.name == CONFIG:
+                config = run.config()  # It finds files that have moved with the run.
         except (StudioError, OSError) as error:
-            self.step(self.current).banner.show_message(f"{Path(path).name} was not opened. {error}", "error")
+            self.step(self.current).banner.show_message(f"{path.name} was not opened. {error}", "error")
+            return
+        names = " and ".join(
+            short_path(name) for name in (config.model, config.teacher, config.tokenizer) if name
+        )
+        reason = f"{path.name} would let {names} run Python code."
+        trusted = asks_for_trust and trust.ask_trust(self, reason, "Open without it")
+        (self.draft.clone if run else self.draft.load)(config)
+        self.draft.update({trust.SETTING: trusted})
+        self._forget_sweep()
+        self._show("review")
+
+    def set_training(self, is_training: bool) -> None:
+        self._is_training = is_training
+        self._show_subtitle()
 
     def show_error(self, error: StudioError) -> None:
         """Goes to the setting at fault."""
@@ -118,7 +151,7 @@ class Wizard(Page):
 
     def _forget_sweep(self) -> None:
         if "review" in self._steps:
-            self.step("review").sweep.reset()
+            self.review.sweep.reset()
 
     def _passes(self, names: list[str]) -> bool:
         try:
@@ -130,13 +163,14 @@ class Wizard(Page):
         return True
 
     def _show(self, name: str) -> None:
+        self.step(self.current).leave()
         self.current = name
         step = self.step(name)
         step.banner.clear()
         step.enter()
         self._stack.setCurrentWidget(step)
         self.title.setText(STEPS[name][0])
-        self.subtitle.setText(STEPS[name][1])
+        self._show_subtitle()
         for other, crumb in self.crumbs.items():
             crumb.setChecked(other == name)
         self.back_button.setVisible(name != "goal")
@@ -145,6 +179,10 @@ class Wizard(Page):
         self.queue_button.setVisible(name == "review")
         self.next_button.set(*(("Start", "play") if name == "review" else ("Next", None)))
 
+    def _show_subtitle(self) -> None:
+        must_wait = self.current == "review" and self._is_training
+        self.subtitle.setText(_MUST_WAIT if must_wait else STEPS[self.current][1])
+
     def _next(self) -> None:
         if self.current == "review":
             self._finish(queue=False)
@@ -152,17 +190,29 @@ class Wizard(Page):
             self.go(_NAMES[_NAMES.index(self.current) + 1])
 
     def _finish(self, *, queue: bool) -> None:
-        if self._passes(_NAMES[:-1]) and (sweep := self.step("review").sweep.values()) is not None:
-            config, plan = self.draft.config().anchored(Path.cwd()), self.step("review").forecast.plan
-            warning = "It is not expected to fit", "The run will probably stop in its first seconds."
-            if plan and not plan.chosen.fits and not ask(self, *warning, "Go on anyway"):
-                return
-            if queue or sweep:
-                self.queue_requested.emit(config, sweep, not queue)
-            else:
-                self.start_requested.emit(config)
-            if not queue:  # After queueing, a variation is the likely next run.
-                self.reset()
+        if self._passes(_NAMES[:-1]) and self.review.sweep.values() is not None:
+            what = "is queued" if queue or self._is_training else "starts"
+            note = f"The run {what} as soon as the estimate shows that it fits."
+            self.review.once_estimated(partial(self._submit, queue=queue), note)
+
+    def _submit(self, *, queue: bool) -> None:
+        sweep = self.review.sweep.values()
+        if sweep is None or not self._accepts_fit():
+            return
+        config = self.draft.config().anchored(Path.cwd())
+        if queue or sweep:
+            self.queue_requested.emit(config, sweep, not queue)
+        else:
+            self.start_requested.emit(config)
+        if not queue:  # After queueing, a variation is the likely next run.
+            self.reset()
+
+    def _accepts_fit(self) -> bool:
+        plan = self.review.forecast.plan
+        if not plan or plan.chosen.fits:
+            return True
+        text = f"{shortfall(plan)} It will probably stop in its first seconds."
+        return ask(self, "It is not expected to fit", text, "Go on anyway")
 
     def _open(self) -> None:
         if path := choose_file(self, "Open a run file", RUN_FILES):

@@ -8,14 +8,14 @@ from PySide6.QtGui import QHideEvent, QKeySequence, QShortcut, QShowEvent
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from studio.files import format_bytes
-from studio.gui.views.actions import RunActions
-from studio.gui.views.table import STATUS, Column, RecordTable, figure
+from studio.gui.actions.run_actions import RunActions
 from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
-from studio.gui.worker import Task, Worker
+from studio.gui.widgets.records import STATUS, Column, RecordTable, figure
+from studio.gui.worker import Lane, Task, Worker
 from studio.runs.catalog import RunSummary, list_runs
 
 REFRESH_MS = 5000  # Runs from the command line come and go too.
-_COLUMNS = (
+_COLUMNS: tuple[Column[RunSummary], ...] = (
     Column("Name", 0, attrgetter("name")),
     Column(STATUS, 104, attrgetter("state")),
     Column("Method", 108, attrgetter("method")),
@@ -86,7 +86,7 @@ class RunsView(Page):
         if self._listing:
             self._listing.abandon()
         self._listing = self._worker.submit(
-            lambda _: list_runs(), on_done=self._listed, on_error=self.banner.show_error, light=True
+            lambda _: list_runs(), on_done=self._listed, on_error=self.banner.show_error, lane=Lane.QUICK
         )
 
     def showEvent(self, event: QShowEvent) -> None:
@@ -129,7 +129,7 @@ class RunsView(Page):
         self._actions.compare_requested.emit([e.path for e in self.table.chosen() if e.state != "damaged"])
 
     def _trash(self) -> None:
-        self._actions.trash([entry.path for entry in self.table.chosen()])
+        self._actions.move_to_trash([entry.path for entry in self.table.chosen()])
 
     def _more(self) -> None:
         self._actions.pop_up(self.table.chosen()[0].path, self.more_button)

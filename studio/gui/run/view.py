@@ -11,21 +11,25 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QPlainTextEdit, QTabWidget, QWidget
 
 from studio.errors import StudioError
-from studio.gui import theme
+from studio.gui import theme, trust
+from studio.gui.actions.condition import can_resume, has_damaged_result, is_removed, removed
+from studio.gui.actions.run_actions import RunActions
+from studio.gui.run.charts import Charts
 from studio.gui.trainer import Trainer
-from studio.gui.verdict import SamplesView, VerdictView
-from studio.gui.views.actions import RunActions, state_badge
-from studio.gui.views.charts import Charts
+from studio.gui.verdict.samples import SamplesView
+from studio.gui.verdict.view import VerdictView
 from studio.gui.widgets import Badge, Banner, Button, Card, Label, Page, Stat, column, restyle, row
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.panels import ProgressBar, describe
-from studio.gui.worker import Task, Worker
-from studio.runs.catalog import RESUMABLE, method_name
+from studio.gui.widgets.records import state_badge
+from studio.gui.worker import Lane, Task, Worker
+from studio.runs.catalog import method_name
 from studio.runs.folder import RunFolder
 from studio.runs.history import RunHistory, format_duration
 
 REDRAW_MS = 100
-WATCH_MS = 3000  # for a run that another process is training
+WATCH_MS = 3000  # for a run that another process is training, or that is removed
+_UNREADABLE = ("loading", "damaged", "removed")
 
 
 class RunView(Page):
@@ -34,7 +38,7 @@ class RunView(Page):
     def __init__(self, worker: Worker, trainer: Trainer, actions: RunActions) -> None:
         super().__init__("")
         self._worker, self._trainer, self._actions = worker, trainer, actions
-        self.record = RunHistory()
+        self.history = RunHistory()
         self._live = False
         self._loading: Task | None = None
         self._drawn: object = None
@@ -78,20 +82,20 @@ class RunView(Page):
         self._redraw = QTimer(self, singleShot=True, interval=REDRAW_MS)
         self._redraw.timeout.connect(self._draw)
         self._watch = QTimer(self, singleShot=True, interval=WATCH_MS)
-        self._watch.timeout.connect(self._reload)
+        self._watch.timeout.connect(self._look_again)
         trainer.changed.connect(self._trainer_changed)
         actions.changed.connect(self._reload)
         self.verdict.chat_requested.connect(actions.chat_requested)
         self.verdict.export_requested.connect(actions.export_requested)
 
     def show_live(self) -> None:
-        assert self._trainer.record
+        assert self._trainer.history
         self._stop_loading()
         self._live = True
-        self._adopt(self._trainer.record)
+        self._adopt(self._trainer.history)
 
     def show_run(self, path: Path) -> None:
-        if self._trainer.task and self._trainer.record and self._trainer.record.path == path:
+        if self._trainer.task and self._trainer.history and self._trainer.history.path == path:
             self.show_live()
             return
         self._live = False
@@ -103,38 +107,54 @@ class RunView(Page):
     def showEvent(self, event: QShowEvent) -> None:
         self._draw()
 
+    @property
+    def _is_active(self) -> bool:
+        """Whether the run that is shown is the one that this window is training."""
+        return self._live and self._trainer.task is not None
+
+    def _look_again(self) -> None:
+        path, state = self.history.path, self.history.state
+        if path and (state == "running" or is_removed(path) != (state == "removed")):
+            self._reload()
+        elif self.isVisible():
+            self._watch.start()
+
     def _stop_loading(self) -> None:
         self._watch.stop()
         if self._loading:
             self._loading.abandon()
 
     def _reload(self) -> None:
-        path = self.record.path
-        if not path or not self.isVisible() or (self._live and self._trainer.task):
+        path = self.history.path
+        if not path or not self.isVisible() or self._is_active:
             return
         self._stop_loading()
         self._live = False
         self._loading = self._worker.submit(
-            lambda _: RunHistory.load(path), on_done=self._adopt, on_error=self._damaged, light=True
+            lambda _: RunHistory.load(path), on_done=self._adopt, on_error=self._damaged, lane=Lane.QUICK
         )
 
     def _damaged(self, error: StudioError) -> None:
-        self.record.state, self.record.error = "damaged", str(error)
+        path = self.history.path
+        assert path
+        state, error = ("removed", removed(path)) if is_removed(path) else ("damaged", error)
+        self.history.state = state
+        self.history.error = str(error)
         self._draw()
 
-    def _adopt(self, record: RunHistory) -> None:
-        if record is not self.record:
-            if not record.path or record.path != self.record.path:
+    def _adopt(self, history: RunHistory) -> None:
+        if history is not self.history:
+            if not history.path or history.path != self.history.path:
                 self.charts.clear()
                 self.samples.clear()
                 self.tabs.setCurrentWidget(self.charts)
             self.log.clear()
-            self.record, self._drawn, self._state = record, None, ""
+            self.history, self._drawn, self._state = history, None, ""
             self._logged = self._sampled = 0
         self._draw()
 
     def _trainer_changed(self) -> None:
-        if self._live and self._trainer.record is not self.record:
+        if self._live and self._trainer.history is not self.history:
             self.show_live()
         elif self._live and self._trainer.state != self._state:  # However slow the last drawing was.
             self._redraw.start(0)
@@ -144,37 +164,38 @@ class RunView(Page):
     def _draw(self) -> None:
         if not self.isVisible():
             return
-        began, record = time.perf_counter(), self.record
-        state = self._trainer.state if self._live else record.state
+        began, history = time.perf_counter(), self.history
+        state = self._trainer.state if self._live else history.state
         if state != self._state:
             self._state = state
             self._show_state(state)
         self._show_progress(state)
         size = (
-            sum(len(steps) for steps, _ in record.curves.values()),
-            len(record.checkpoints),
-            len(record.samples),
+            sum(len(steps) for steps, _ in history.curves.values()),
+            len(history.checkpoints),
+            len(history.samples),
         )
         if size != self._drawn and self.charts.isVisible():
             self._drawn = size
-            self.charts.draw(record)
-        for samples in record.samples[self._sampled :]:
+            self.charts.draw(history)
+        for samples in history.samples[self._sampled :]:
             self.samples.add(samples)
-        for line in record.log[self._logged :]:
+        for line in history.log[self._logged :]:
             self.log.appendPlainText(f"Warning: {line.text}" if line.level == "warning" else line.text)
-        self._logged, self._sampled = len(record.log), len(record.samples)
-        warnings = sum(line.level == "warning" for line in record.log)
+        self._logged, self._sampled = len(history.log), len(history.samples)
+        warnings = sum(line.level == "warning" for line in history.log)
         self.tabs.setTabText(3, f"Log ({warnings} warning{'s' * (warnings > 1)})" if warnings else "Log")
         # Drawing takes its time from training, so a long run is redrawn less often.
         self._redraw.setInterval(max(REDRAW_MS, round(30_000 * (time.perf_counter() - began))))
-        if state == "running" and not self._live:
+        if not self._is_active and state != "loading":
             self._watch.start()
 
     def _show_state(self, state: str) -> None:
-        record = self.record
-        active = self._live and self._trainer.task is not None
-        folder = RunFolder(record.path) if record.path and state not in ("loading", "damaged") else None
+        history = self.history
+        active = self._is_active
+        folder = RunFolder(history.path) if history.path and state not in _UNREADABLE else None
         has_weights = bool(folder and not active and (folder.final.exists() or folder.checkpoints()))
+        resumable = bool(folder and can_resume(folder, state))
         self.badge.set(*state_badge(state))
         self.pause_button.setVisible(active and state != "judging")
         self.pause_button.setEnabled(state not in ("preparing", "stopping"))
@@ -186,64 +207,82 @@ class RunView(Page):
         self.stop_button.set(
             *(("Skip the verdict", "skip-forward") if state == "judging" else ("Stop", "stop"))
         )
-        self.resume_button.setVisible(bool(folder) and state in RESUMABLE)
+        self.resume_button.setVisible(resumable)
         self.chat_button.setVisible(has_weights)
         self.export_button.setVisible(has_weights)
-        restyle(self.export_button, role="normal" if state in RESUMABLE else "primary")
+        restyle(self.export_button, role="normal" if resumable else "primary")
         self.export_button.set("Export", "export")  # Its icon takes the colour of the role.
-        self.more_button.setVisible(bool(record.path) and not active)
+        self.more_button.setVisible(bool(history.path) and not active and state != "removed")
         self.tabs.setTabEnabled(2, bool(folder))
         if folder:
-            self.verdict.show_run(folder.path)
-        self.banner.clear()
-        if record.error or state == "cancelled":
-            fixable = self._live and record.config and not record.path
-            fix = partial(self.fix_requested.emit, record.config, self._trainer.failure)
-            text, tone = (
-                (record.error, "error") if record.error else ("The run had not begun to train.", "info")
-            )
-            self.banner.show_message(text, tone, [("Change settings", fix)] if fixable else [])
-        elif state == "interrupted":
-            self.banner.show_message(
-                "Whetstone ended while this run was training. Its checkpoints are safe.", "warning"
-            )
-        elif state == "finished" and self._live and self.charts.isVisible():
-            if record.samples and record.config and record.config.evaluation.prompts:
+            self.verdict.show_run(folder.path, is_training=active)
+        self._show_banner(state, folder)
+        if state == "preparing":  # A run that is trained further may have been left on its verdict.
+            self.tabs.setCurrentWidget(self.charts)
+        elif state == "finished" and self._live and not history.error and self.charts.isVisible():
+            if history.samples and history.config and history.config.evaluation.prompts:
                 self.tabs.setCurrentWidget(self.samples)  # Whoever chose prompts wants to see their answers.
             elif self.verdict.verdict:
                 self.tabs.setCurrentWidget(self.verdict)
 
+    def _show_banner(self, state: str, folder: RunFolder | None) -> None:
+        history = self.history
+        failure = self._trainer.failure if self._live and state != "removed" else None
+        request = self._trainer.request
+        never_began = self._live and history.config and not history.path
+        fix = partial(self.fix_requested.emit, history.config, failure)
+        remedies = [("Change settings", fix)] if never_began else []
+        if failure and request and failure.field == trust.SETTING:
+            allowed = request.changed({trust.SETTING: True})
+            trust.offer_trust(self.banner, failure, partial(self._actions.resume_requested.emit, allowed))
+        elif failure and state == "finished" and not self._trainer.has_begun:
+            self.banner.show_message(f"The run is unchanged. {failure}", "error")
+        elif history.error:
+            self.banner.show_message(history.error, "error", remedies)
+        elif state == "cancelled":
+            self.banner.show_message("The run had not begun to train.", "info", remedies)
+        elif state == "interrupted":
+            text = "Whetstone ended while this run was training. Its checkpoints are safe."
+            self.banner.show_message(text, "warning")
+        elif folder and has_damaged_result(folder, state):
+            remedy = (
+                "Resume rebuilds it from a checkpoint." if folder.checkpoints() else "Restore it from a copy."
+            )
+            self.banner.show_message(f"This run's result is damaged. {remedy}", "warning")
+        else:
+            self.banner.clear()
+
     def _show_progress(self, state: str) -> None:
-        record, config = self.record, self.record.config
-        self.title.setText(record.name)
+        history, config = self.history, self.history.config
+        self.title.setText(history.name)
         if config:
             method = method_name(config.objective.kind, config.tuning.kind, config.tuning.base_bits)
             self.subtitle.setText(f"{method}  ·  {short_path(config.model)}")
         else:
-            self.subtitle.setText(str(record.path or ""))
+            self.subtitle.setText(str(history.path or ""))
         doing = self._trainer.progress if self._live and state != "paused" else None
-        epoch = record.latest("epoch")
-        place = f"Step {record.step:,} of {record.total_steps:,}" if record.total_steps else ""
+        epoch = history.latest("epoch")
+        place = f"Step {history.step:,} of {history.total_steps:,}" if history.total_steps else ""
         place += f", epoch {epoch:.1f}" if epoch else ""
         self.stage.setText("  ·  ".join(filter(None, [place, describe(doing) if doing else ""])))
         if doing and state == "preparing":
             self.bar.set(doing.done, doing.total)
         else:
-            self.bar.set(record.step, record.total_steps or 1)
-        left = record.seconds_left() if state in ("running", "pausing", "paused") else None
+            self.bar.set(history.step, history.total_steps or 1)
+        left = history.seconds_left() if state in ("running", "pausing", "paused") else None
         self.stats["Time"].name.setText("Time left" if left else "Training time")
         figures: dict[str, tuple[float | None, Callable[[float], str]]] = {
-            "Loss": (record.latest("loss"), "{:.3f}".format),
-            "Validation loss": (record.latest("eval_loss"), "{:.3f}".format),
-            "Tokens a second": (record.speed(), "{:,.0f}".format),
-            "Time": (left or record.latest("elapsed_s"), format_duration),
+            "Loss": (history.latest("loss"), "{:.3f}".format),
+            "Validation loss": (history.latest("eval_loss"), "{:.3f}".format),
+            "Tokens a second": (history.speed(), "{:,.0f}".format),
+            "Time": (left or history.latest("elapsed_s"), format_duration),
         }
         for name, (value, written) in figures.items():
             self.stats[name].set("–" if value is None else written(value))
 
     def _with_path(self, action: Callable[[Path], Any]) -> Callable[[], Any]:
-        return lambda: self.record.path and action(self.record.path)
+        return lambda: self.history.path and action(self.history.path)
 
     def _more(self) -> None:
-        if self.record.path:
-            self._actions.pop_up(self.record.path, self.more_button)
+        if self.history.path:
+            self._actions.pop_up(self.history.path, self.more_button)

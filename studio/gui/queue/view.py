@@ -10,20 +10,24 @@ from PySide6.QtGui import QHideEvent, QShowEvent
 from PySide6.QtWidgets import QWidget
 
 from studio.config import RunConfig
+from studio.gui.actions.run_actions import RunActions
 from studio.gui.trainer import Trainer
-from studio.gui.views.actions import RunActions
-from studio.gui.views.table import STATUS, Column, RecordTable, figure
 from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
-from studio.gui.worker import Task, Worker
+from studio.gui.widgets.records import STATUS, Column, RecordTable, figure
+from studio.gui.worker import Lane, Task, Worker
 from studio.jobs import queue
 from studio.jobs.queue import Standing
 
 REFRESH_MS = 2000
-_COLUMNS = (
+_COLUMNS: tuple[Column[Standing], ...] = (
     Column("Run", 0, lambda s: s.item.name),
     Column(STATUS, 130, lambda s: s.state),
     Column("Validation loss", 140, lambda s: figure(s.eval_loss)),
     Column("Place in its sweep", 150, lambda s: "Best" if s.rank == 1 else str(s.rank or "")),
+)
+_UNRANKED = (
+    "A sweep is not ranked when its runs' validation losses measure different things: the runs differ in "
+    "their held-out examples, or in a setting that defines the loss, such as DPO's beta. Judge them by their answers."
 )
 _UNDER_WAY = ("preparing", "running")
 
@@ -48,9 +52,10 @@ class QueueView(Page):
         self.compare_button = Button("Compare", self._compare, icon="chart-line")
         self.clear_button = Button("Clear ended runs", lambda: self._remove(self._ended()), role="quiet")
         self.banner, self.hint = Banner(), Label(role="small", wrap=True)
+        self.unranked = Banner()
         self._list = QWidget()
         tools = self.up_button, self.down_button, self.remove_button, self.compare_button
-        column(row(*tools, None, self.clear_button), (self.table, 1), self.hint, on=self._list)
+        column(row(*tools, None, self.clear_button), self.unranked, (self.table, 1), self.hint, on=self._list)
         text = "On a new run's last step, choose “Add to queue”, or give a setting several values to try them all."
         start = Button("New run", self.new_requested.emit, role="primary")
         self.empty = EmptyState("queue", "Nothing is waiting", text, start)
@@ -69,7 +74,10 @@ class QueueView(Page):
         if self._listing:
             self._listing.abandon()
         self._listing = self._worker.submit(
-            lambda _: queue.standings(), on_done=self._listed, on_error=self.banner.show_error, light=True
+            lambda _: queue.standings(),
+            on_done=self._listed,
+            on_error=self.banner.show_error,
+            lane=Lane.QUICK,
         )
 
     def showEvent(self, event: QShowEvent) -> None:
@@ -84,6 +92,7 @@ class QueueView(Page):
         self.table.set_rows(
             [replace(s, state="preparing") if s.item.id == taken and s.item.waiting else s for s in standings]
         )
+        self.unranked.show_message(_UNRANKED if queue.has_unranked_sweep(standings) else "")
         self._list.setVisible(bool(standings))
         self.empty.setVisible(not standings)
         self._arrange()
@@ -122,7 +131,10 @@ class QueueView(Page):
 
     def _edit(self, change: Callable[[], Any]) -> None:
         self._worker.submit(
-            lambda _: change(), on_done=lambda _: self.refresh(), on_error=self.banner.show_error, light=True
+            lambda _: change(),
+            on_done=lambda _: self.refresh(),
+            on_error=self.banner.show_error,
+            lane=Lane.QUICK,
         )
 
     def _move(self, places: int) -> None:

@@ -1,6 +1,6 @@
 """A finished export: its verdict, size against quality, and where to send it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from PySide6.QtWidgets import QWidget
@@ -11,28 +11,36 @@ from studio.files import format_bytes
 from studio.gui.widgets import Banner, Button, Combo, Label, ProgressPanel, Table, ask, column, reveal, row
 from studio.gui.widgets.dialogs import ask_text
 from studio.gui.widgets.plot import Plot
+from studio.gui.worker import Lane
 from studio.jobs import publishing
 from studio.results.export import Exported, ExportResult
 
 _TONES = {"passed": "success", "degraded": "warning", "failed": "error", "skipped": "info"}
+_HEADERS = ("Type", "Size", "Training kept", "Same token", "KL", "Perplexity", "Check")
 
 
 def _cells(model: Exported) -> list[str]:
     check = model.check
-    figures = ((check.kl_divergence, ".4f"), (check.top_token_agreement, ".1%"), (check.perplexity, ".2f"))
+    kept = None if check.effect_kept is None else max(check.effect_kept, 0)  # Noise can take it below zero.
+    figures = (
+        (kept, ".0%"),
+        (check.top_token_agreement, ".1%"),
+        (check.kl_divergence, ".4f"),
+        (check.perplexity, ".2f"),
+    )
     texts = ["–" if value is None else format(value, form) for value, form in figures]
     return [model.kind, format_bytes(model.size_bytes), *texts, check.verdict.capitalize()]
 
 
-class Outcome(QWidget):
+class ResultPanel(QWidget):
     """The row selected in the table is the one that the verdict describes, and that goes to Ollama."""
 
     def __init__(self, progress: ProgressPanel) -> None:
         super().__init__()
         self._progress, self._name = progress, ""
         self.result: ExportResult | None = None
-        self.verdict, self.notice = Banner(), Banner()
-        self.table = Table(["Type", "Size", "KL", "Same token", "Perplexity", "Check"], stretch=5)
+        self.verdict, self.warnings, self.notice = Banner(), Banner(), Banner()
+        self.table = Table(_HEADERS, stretch=len(_HEADERS) - 1)
         self.table.itemSelectionChanged.connect(self._show_selected)
         self.basis = Label(role="small", wrap=True)
         self.plot = Plot("Size against KL: lower is better", "MB", x_label="Size (MB)")
@@ -44,11 +52,22 @@ class Outcome(QWidget):
         self.visibility.setAccessibleName("Visibility on the Hub")
         self.visibility.setMinimumContentsLength(5)
         actions = row(self.open_button, self.ollama_button, None, self.visibility, self.upload_button)
-        column(self.verdict, actions, self.notice, self.table, self.basis, (self.plot, 100), None, on=self)
+        column(
+            self.verdict,
+            self.warnings,
+            actions,
+            self.notice,
+            self.table,
+            self.basis,
+            (self.plot, 100),
+            None,
+            on=self,
+        )
         progress.running_changed.connect(self._show_selected)
 
-    def show_result(self, result: ExportResult, name: str) -> None:
+    def show_result(self, result: ExportResult, name: str, warnings: Sequence[str]) -> None:
         self.result, self._name = result, name
+        self.warnings.show_message("\n".join(warnings), "warning")
         self.notice.clear()
         self.table.set_rows([_cells(model) for model in result.models])
         rows = self.table.verticalHeader().length()
@@ -70,10 +89,7 @@ class Outcome(QWidget):
         check = model.check
         prefix = f"{model.kind} · " if len(self.result.models) > 1 else ""
         self.verdict.show_message(prefix + check.summary, _TONES[check.verdict])
-        basis = f"Compared on {check.tokens:,} tokens of {check.measured_on}. " * bool(check.tokens)
-        if check.trained_perplexity:
-            basis += f"Perplexity before export: {check.trained_perplexity:.2f}."
-        self.basis.setText(basis)
+        self.basis.setText(check.basis)
         self.ollama_button.setEnabled(idle and check.verdict != "failed")
         self.upload_button.setEnabled(idle and self.result.verdict != "failed")
 
@@ -119,5 +135,5 @@ class Outcome(QWidget):
             lambda monitor: job(monitor, overwrite),
             on_done=lambda value: self.notice.show_message(say(value), "success"),
             on_error=refused,
-            light=True,
+            lane=Lane.SLOW,
         )
