@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
+    from peft.tuners.lora import LoraLayer
     from transformers import PreTrainedConfig, PreTrainedModel
 
 
@@ -47,6 +48,77 @@ def step_unless(adam: torch.optim.AdamW, skip: Tensor) -> None:
     adam.step()
 
 
+def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Copies each source into its target, casting it, in one kernel launch."""
+    torch._foreach_copy_(targets, sources)
+
+
+def silu_backward_(grad: Tensor, x: Tensor) -> None:
+    """Overwrites `x` with its gradient, given the gradient of silu(x)."""
+    torch.ops.aten.silu_backward.grad_input(grad, x, grad_input=x)
+
+
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_bounds: Tensor,
+    key_bounds: Tensor,
+    most_queries: int,
+    most_keys: int,
+    scale: float | None,
+    window: int | None,
+) -> Tensor:
+    """Causal attention within each of the sequences that the int32 bounds mark in [tokens, heads, head size].
+
+    A sequence with fewer queries than keys has their ends lined up. A query sees the last `window` keys, its
+    own included. torch 2.11's public `varlen_attn` has no option for grouped key heads.
+    """
+    limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    dropout = 0.0
+    causal = True
+    debug_mask = False
+    return torch.ops.aten._flash_attention_forward(
+        q,
+        k,
+        v,
+        query_bounds,
+        key_bounds,
+        most_queries,
+        most_keys,
+        dropout,
+        causal,
+        debug_mask,
+        scale=scale,
+        **limits,
+    )[0]
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs more than its `forward`, in either pass."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def abandon_sharded_pass(model: nn.Module) -> None:
+    """After an exception within a pass, FSDP would keep blocks gathered and never reduce their gradients."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if not isinstance(module, FSDPModule):
+            continue
+        if hasattr(module, "reset_iter_state"):
+            module.reset_iter_state()
+        else:  # torch 2.11
+            state = module._get_fsdp_state()
+            state._root_post_backward_final_callback()
+            state._state_ctx.iter_forward_root = None
+
+
 # transformers
 
 
@@ -54,6 +126,42 @@ def use_builtin_kernels(config: "PreTrainedConfig") -> None:
     """A config.json can name a Hub repository as its attention or experts, whose code would then be run."""
     config._attn_implementation = None
     config._experts_implementation = None
+
+
+def attention_name(config: "PreTrainedConfig") -> str:
+    """The attention function that the modules with this config call, by its name in `AttentionInterface`."""
+    return config._attn_implementation_internal
+
+
+def set_attention_name(config: "PreTrainedConfig", name: str) -> None:
+    """Takes effect at once. The model's `set_attn_implementation` is too slow to call for each pass."""
+    config._attn_implementation_internal = name
+
+
+def takes_custom_attention(model: "PreTrainedModel") -> bool:
+    """Whether the model calls `AttentionInterface`, and hands it the keyword arguments that it was given."""
+    return model.is_backend_compatible()
+
+
+def is_recurrent(model: "PreTrainedModel") -> bool:
+    """Whether some layer carries a state from token to token. transformers 5.17 has a flag for it; 5.27 has
+    dropped the flag, and lists such layers in every config."""
+    layer_kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return getattr(model, "_is_stateful", False) or "linear_attention" in layer_kinds
+
+
+def differs_by_layer(config: "PreTrainedConfig", name: str) -> bool:
+    """Whether `per_layer_config` gives some layers a value of their own for this setting."""
+    overrides = config.to_dict().get("per_layer_config") or {}
+    return any(name in layer for layer in overrides.values())
+
+
+def silence_gguf_progress() -> None:
+    """Makes the GGUF loader's progress bar obey `disable_progress_bar`, as transformers' other bars do."""
+    from transformers import modeling_gguf_pytorch_utils
+    from transformers.utils import logging
+
+    modeling_gguf_pytorch_utils.tqdm = logging.tqdm
 
 
 def name_weights_file(config: "PreTrainedConfig", name: str | None) -> None:
@@ -104,6 +212,23 @@ def merge_layer(layer: nn.Module) -> nn.Module:
         return unload(merge=True, safe_merge=False, adapter_names=None)
     layer.merge()  # type: ignore[operator]
     return layer.get_base_layer()  # type: ignore[operator]
+
+
+def is_plain_lora(layer: "LoraLayer") -> bool:
+    """Whether the layer adds just `scaling * B A x` of the adapter named "default" to its base's output."""
+    return (
+        list(layer.lora_A) == ["default"]
+        and not (layer.lora_variant or layer.merged or layer.disable_adapters)
+        and isinstance(layer.lora_dropout["default"], nn.Identity)
+        and layer.lora_B["default"].bias is None
+    )
+
+
+def lora_parts(layer: "LoraLayer") -> list[tuple[Tensor, Tensor, float]]:
+    """A [rank, inputs], B [outputs, rank] and the scaling, of each adapter on the layer."""
+    return [
+        (layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in layer.lora_A
+    ]
 
 
 def pattern_value(patterns: Mapping[str, float], layer: str, default: float) -> float:

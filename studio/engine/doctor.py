@@ -29,7 +29,8 @@ def _train(
     weights = [weight for weight in model.to(device).parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=1e-2)
     tokens = torch.arange(64, device=device).view(2, 32)
-    losses, gradients = [], []
+    losses = []
+    gradients = []
     for _ in range(_STEPS):
         with hardware.autocast(device, dtype):
             loss = model(input_ids=tokens, labels=tokens).loss

@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -20,12 +19,19 @@ from studio.results.plan import DevicePlan, Offer
 
 # Past these many tokens, a larger micro-batch takes more memory and is no faster.
 _ENOUGH_TOKENS = {"cuda": 8192, "mps": 2048, "cpu": 2048}
-# Smaller pieces than this leave a GPU idle for longer than checkpointing takes.
+# Smaller micro-batches than this leave a GPU idle for longer than checkpointing takes.
 _TOO_FEW_TOKENS = {"cuda": 1024, "mps": 256, "cpu": 128}
+_HALVINGS = 7  # of the micro-batch, in the search for one that fits
+_LENGTH_LIMITS = [2**power for power in range(15, 6, -1)]  # that can be offered
+_FIRST_WITH_BF16 = (8, 0)  # Ampere's compute capability
+
 # The share of a device's peak rate that training reaches, measured on an H100 and on a Xeon.
 _EFFICIENCY = {"cuda": 0.37, "mps": 0.5, "cpu": 0.75}
 _UNFUSED_SPEED = {"cuda": 0.5, "mps": 0.8, "cpu": 0.85}
 _UNKNOWN_PEAK = 5e12
+_FOREIGN_PRECISION_SLOWDOWN = 4  # fp32 on a GPU, or 16 bits on a CPU
+_RECOMPUTED_SHARE = 0.8  # of the forward pass, with gradient checkpointing
+_FLOPS_PER_WEIGHT = 2  # for one token in one matrix product
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,11 @@ class Workload:
     """A run's model and data. `lengths` has the tokens of each training example, both sides of a pair summed."""
 
     config: RunConfig
-    shape: ModelSizes
+    sizes: ModelSizes
     lengths: np.ndarray
     teacher: ModelSizes | None = None
-    shared: float = (
-        0.0  # the share of the tokens that repeat the start of another example, and are computed once
-    )
+    # The share of the tokens that repeat the start of another example, and are computed once.
+    shared: float = 0.0
 
     @property
     def steps(self) -> int:
@@ -46,6 +51,7 @@ class Workload:
 
     @functools.cached_property
     def step_tokens(self) -> int:
+        """In an average step."""
         return int(min(self.config.training.batch_size, len(self.lengths)) * self.lengths.mean())
 
     @functools.cached_property
@@ -54,110 +60,122 @@ class Workload:
         return int(epochs * self.lengths.sum())
 
     @functools.cached_property
-    def _steps(self) -> np.ndarray:
+    def _tokens_by_step(self) -> np.ndarray:
         return Order(len(self.lengths), self.config.training).step_tokens(self.lengths)
 
     @functools.cached_property
     def _longest(self) -> int:
         return int(self.lengths.max())
 
-    def parts(self, setup: MemorySettings, devices: int = 1) -> dict[str, int]:
-        steps, limit = self._steps / devices, setup.micro_batch_tokens
-        tokens = max(self._longest, micro_batch_sizes(steps, limit).max()) * (1 - self.shared)
-        piece = memory.MicroBatch(int(tokens), self.shared, accumulates=bool(steps.max() > limit))
-        return memory.estimate(self.shape, self.config, setup, piece, self.teacher)
+    def parts(self, settings: MemorySettings, devices: int = 1) -> dict[str, int]:
+        """Bytes on each device by part."""
+        tokens_by_step = self._tokens_by_step / devices
+        limit = settings.micro_batch_tokens
+        largest = max(self._longest, micro_batch_sizes(tokens_by_step, limit).max())
+        micro_batch = memory.MicroBatch(
+            tokens=int(largest * (1 - self.shared)),
+            shared=self.shared,
+            accumulates=bool(tokens_by_step.max() > limit),
+        )
+        return memory.estimate(self.sizes, self.config, settings, micro_batch, self.teacher)
 
 
 def auto_precision(device: Device) -> str:
     if device.kind != "cuda":
         return "fp32"
-    return "fp16" if device.capability and device.capability < (8, 0) else "bf16"
+    return "fp16" if device.capability and device.capability < _FIRST_WITH_BF16 else "bf16"
 
 
-def _setups(work: Workload, device: Device, devices: int, precision: str) -> Iterator[MemorySettings]:
-    """What the settings allow, fastest first."""
-    settings, kind = work.config.training, device.kind
-    sizes = [settings.micro_batch_tokens]
-    if settings.micro_batch_tokens == "auto":
-        sizes = [
-            _ENOUGH_TOKENS[kind] * eighths // 8 >> halvings for halvings in range(7) for eighths in (8, 6)
-        ]
-    limits = [int(size) for size in sizes]
-    quick = [limit for limit in limits if limit >= _TOO_FEW_TOKENS[kind]]
-    if settings.gradient_checkpointing == "auto":
-        options = [(limit, False) for limit in quick or limits] + [(limit, True) for limit in limits]
+def _micro_batch_options(config: RunConfig, device: Device) -> list[tuple[int, bool]]:
+    """(tokens in a micro-batch, gradient checkpointing), fastest first."""
+    training = config.training
+    if training.micro_batch_tokens == "auto":
+        enough = _ENOUGH_TOKENS[device.kind]
+        limits = [size >> halvings for halvings in range(_HALVINGS) for size in (enough, enough * 3 // 4)]
     else:
-        options = [(limit, settings.gradient_checkpointing) for limit in limits]
-    precisions = [precision]
-    if settings.precision == "auto" and precision == "fp32" and work.config.tuning.kind != "full":
+        limits = [training.micro_batch_tokens]
+    if training.gradient_checkpointing != "auto":
+        return [(limit, training.gradient_checkpointing) for limit in limits]
+    quick = [limit for limit in limits if limit >= _TOO_FEW_TOKENS[device.kind]]
+    return [(limit, False) for limit in quick or limits] + [(limit, True) for limit in limits]
+
+
+def _shard_options(config: RunConfig, devices: int) -> list[int]:
+    can_shard = devices > 1 and config.tuning.base_bits == 16 and not memory.is_constrained(config)
+    if not can_shard or config.training.sharding is False:
+        return [1]
+    return [devices] if config.training.sharding is True else [1, devices]
+
+
+def _candidates(config: RunConfig, device: Device, devices: int, preferred: str) -> Iterator[MemorySettings]:
+    """What the config allows, fastest first."""
+    precisions = [preferred]
+    if config.training.precision == "auto" and preferred == "fp32" and config.tuning.kind != "full":
         precisions.append("bf16")  # Slow without hardware for it, but half the size.
-    unaltered = (
-        work.config.tuning.base_bits == 16
-        and work.config.quantization.kind == work.config.pruning.kind == "none"
-    )
-    may_shard = devices > 1 and unaltered and settings.sharding is not False
-    shardings = [1] if not may_shard else [devices] if settings.sharding is True else [1, devices]
-    for shards in shardings:
-        for one in precisions:
-            flash = auto_precision(device) == "bf16" and one != "fp32" and sys.platform != "win32"
-            yield from (
-                MemorySettings(kind, one, limit, checkpointing, shards, flash)
-                for limit, checkpointing in options
-            )
+    has_flash = auto_precision(device) == "bf16" and sys.platform != "win32"
+    for shards in _shard_options(config, devices):
+        for precision in precisions:
+            flash = has_flash and precision != "fp32"
+            for limit, checkpointing in _micro_batch_options(config, device):
+                yield MemorySettings(device.kind, precision, limit, checkpointing, shards, flash)
 
 
 def choose(work: Workload, device: Device, devices: int = 1, precision: str | None = None) -> MemorySettings:
-    """The fastest setup that fits; if none does, the smallest. `precision` overrides the guess for "auto"."""
-    asked = work.config.training.precision
-    needs = {
-        setup: sum(work.parts(setup, devices).values())
-        for setup in _setups(
-            work, device, devices, asked if asked != "auto" else precision or auto_precision(device)
-        )
-    }
-    return next(
-        (setup for setup, need in needs.items() if need <= device.free_bytes),
-        min(needs, key=needs.__getitem__),
-    )
+    """The fastest settings that fit; if none do, the smallest. `precision` overrides the guess for "auto"."""
+    preferred: str = work.config.training.precision
+    if preferred == "auto":
+        preferred = precision or auto_precision(device)
+    needs = {}
+    for settings in _candidates(work.config, device, devices, preferred):
+        needs[settings] = sum(work.parts(settings, devices).values())
+        if needs[settings] <= device.free_bytes:
+            return settings
+    return min(needs, key=needs.__getitem__)
 
 
 @functools.cache
-def _cpu_peak() -> float:
-    a = np.ones((768, 768), np.float32)
+def _cpu_peak_flops() -> float:
+    size = 768
+    matrix = np.ones((size, size), np.float32)
     seconds = []
     for _ in range(5):
         began = time.perf_counter()
-        a @ a
+        matrix @ matrix
         seconds.append(time.perf_counter() - began)
-    return 2 * 768**3 / min(seconds)
+    return _FLOPS_PER_WEIGHT * size**3 / min(seconds)
 
 
-def _seconds(work: Workload, setup: MemorySettings, device: Device, devices: int) -> float:
-    """From the arithmetic alone: 2 operations a weight and token for each forward or backward product."""
+def _flops_per_second(work: Workload, settings: MemorySettings, device: Device) -> float:
+    peak = _cpu_peak_flops() if device.kind == "cpu" else device.peak_flops or _UNKNOWN_PEAK
+    rate = peak * _EFFICIENCY[device.kind]
+    if not memory.is_fused(work.sizes, work.config):
+        rate *= _UNFUSED_SPEED[device.kind]
+    if (settings.precision == "fp32") != (auto_precision(device) == "fp32"):
+        rate /= _FOREIGN_PRECISION_SLOWDOWN
+    return rate
+
+
+def _seconds(work: Workload, settings: MemorySettings, device: Device, devices: int) -> float:
+    """From the arithmetic of the matrix products alone."""
     config = work.config
-    passes = (3.0 if config.tuning.kind == "full" else 2.0) + (0.8 if setup.gradient_checkpointing else 0)
-    operations = passes * work.tokens * work.shape.active_parameters
-    if config.objective.kind == "dpo":
-        operations += min(work.tokens, int(work.lengths.sum())) * work.shape.active_parameters
+    weights = work.sizes.active_parameters
+    # A layer makes one product forward, one for its input's gradient and, if it is trained, one for its own.
+    products = 3.0 if config.tuning.kind == "full" else 2.0
+    if settings.gradient_checkpointing:
+        products += _RECOMPUTED_SHARE
+    weight_uses = products * work.tokens * weights
+    if config.objective.kind == "dpo":  # The reference model reads each example once.
+        weight_uses += min(work.tokens, int(work.lengths.sum())) * weights
     if work.teacher:
-        operations += work.tokens * work.teacher.active_parameters
-    rate = (_cpu_peak() if device.kind == "cpu" else device.peak_flops or _UNKNOWN_PEAK) * _EFFICIENCY[
-        device.kind
-    ]
-    rate *= 1 if memory.is_fused(work.shape, config) else _UNFUSED_SPEED[device.kind]
-    rate /= (
-        1
-        if setup.precision == auto_precision(device)
-        or "fp32" not in (setup.precision, auto_precision(device))
-        else 4
-    )
-    return 2 * operations * (1 - work.shared) / (rate * devices)
+        weight_uses += work.tokens * work.teacher.active_parameters
+    flops = _FLOPS_PER_WEIGHT * weight_uses * (1 - work.shared)
+    return flops / (_flops_per_second(work, settings, device) * devices)
 
 
 def assess(work: Workload, device: Device, devices: int = 1) -> DevicePlan:
     """`devices` says how many devices like this one share the work."""
-    setup = choose(work, device, devices)
-    parts = work.parts(setup, devices)
+    settings = choose(work, device, devices)
+    parts = work.parts(settings, devices)
     return DevicePlan(
         device=device.id,
         label=device.label,
@@ -166,11 +184,11 @@ def assess(work: Workload, device: Device, devices: int = 1) -> DevicePlan:
         memory=parts,
         memory_bytes=sum(parts.values()),
         fits=sum(parts.values()) <= device.free_bytes,
-        seconds=_seconds(work, setup, device, devices),
-        precision=setup.precision,
-        micro_batch_tokens=setup.micro_batch_tokens,
-        gradient_checkpointing=setup.gradient_checkpointing,
-        sharding=setup.shards > 1,
+        seconds=_seconds(work, settings, device, devices),
+        precision=settings.precision,
+        micro_batch_tokens=settings.micro_batch_tokens,
+        gradient_checkpointing=settings.gradient_checkpointing,
+        sharding=settings.shards > 1,
     )
 
 
@@ -179,20 +197,24 @@ def offers(work: Workload, device: Device, devices: int = 1) -> list[Offer]:
     config = work.config
     sides = 2 if config.objective.uses_pairs else 1
 
-    def fits(changes: dict[str, Any]) -> bool:
+    def fits(changes: dict[str, object]) -> bool:
         changed = config.changed(changes)
         lengths = np.minimum(work.lengths, sides * changed.data.max_length)
         return assess(replace(work, config=changed, lengths=lengths), device, devices).fits
 
-    def shortened(label: str, changes: dict[str, Any]) -> list[Offer]:
-        limits = [2**power for power in range(15, 6, -1) if sides * 2**power < work.lengths.max()]
-        limit = next((one for one in limits if fits(changes | {"data.max_length": one})), None)
-        return [Offer(label.format(limit), changes | {"data.max_length": limit})] if limit else []
+    def shortened(label: str, changes: dict[str, object]) -> list[Offer]:
+        for limit in _LENGTH_LIMITS:
+            cut = changes | {"data.max_length": limit}
+            if sides * limit < work.lengths.max() and fits(cut):
+                return [Offer(label.format(limit), cut)]
+        return []
 
-    auto = {
-        f"training.{name}": "auto" for name in ("micro_batch_tokens", "gradient_checkpointing", "precision")
+    auto: dict[str, object] = {
+        "training.micro_batch_tokens": "auto",
+        "training.gradient_checkpointing": "auto",
+        "training.precision": "auto",
     }
-    adapter = {"tuning.kind": "lora"} if config.tuning.kind == "full" else {}
+    adapter: dict[str, object] = {"tuning.kind": "lora"} if config.tuning.kind == "full" else {}
     four_bits = adapter | {"tuning.base_bits": 4}
     singles = [
         Offer("Let Whetstone choose the memory settings", auto),

@@ -1,28 +1,41 @@
-"""A model's sizes, from its config.json."""
+"""A model's sizes, from its config.json and its family's record."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import cycle, islice
 
-FUSED_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-_UNGATED = (
-    "gpt2",
-    "gpt_neox",
-    "gpt_neo",
-    "gptj",
-    "opt",
-    "phi",
-    "bloom",
-    "falcon",
-    "starcoder2",
-    "gpt_bigcode",
-)
+from studio.models.families import ConfigJson, Family, Linears, Widths, family_of, text_config
+
+_MATRICES_PER_EXPERT = 3  # gate, up and down
+_NO_LIMIT = 2**31
+
+
+@dataclass(frozen=True)
+class BlockSizes:
+    """The blocks of one layer kind. Every size is of one block."""
+
+    count: int
+    linears: Linears
+    expert_parameters: int  # They are neither adapted nor quantized.
+    active_expert_parameters: int  # of the experts that one token uses
+
+    @property
+    def linear_parameters(self) -> int:
+        return sum(inputs * outputs for inputs, outputs in self.linears.values())
+
+    def adapted(self, targets: str | Sequence[str]) -> list[tuple[int, int]]:
+        """(inputs, outputs) of the linear layers that get an adapter."""
+        if targets == "all-linear":
+            return list(self.linears.values())
+        wanted = {target.rpartition(".")[2] for target in targets}
+        return [size for name, size in self.linears.items() if name.rpartition(".")[2] in wanted]
 
 
 @dataclass(frozen=True)
 class ModelSizes:
-    family: str
-    blocks: int
+    family: Family
+    blocks: tuple[BlockSizes, ...]
     width: int
     query_width: int
     key_width: int
@@ -30,78 +43,87 @@ class ModelSizes:
     vocabulary: int
     tied: bool
     context: int
-    linears: Mapping[str, tuple[int, int]]  # (inputs, outputs) of each linear layer of a block
-    expert_parameters: int = 0  # in a block; they are neither adapted nor quantized
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "ModelSizes":
+    def of(cls, config: ConfigJson) -> "ModelSizes":
         """Exact for transformers of the usual kinds; any other is treated as one of the same width."""
-        values = {**config, **(config.get("text_config") or {})}
+        values = text_config(config)
+        family = family_of(values.get("model_type"))
+        keys = family.keys
 
-        def first(*names: str, default: int) -> int:
+        def size(names: Sequence[str], default: int) -> int:
             return next((values[name] for name in names if isinstance(values.get(name), int)), default)
 
-        family = str(values.get("model_type"))
-        width = first("hidden_size", "n_embd", "d_model", default=1024)
-        heads = first("num_attention_heads", "n_head", default=1)
-        head_size = first("head_dim", default=width // heads)
-        query, key = heads * head_size, first("num_key_value_heads", default=heads) * head_size
-        mlp = first("moe_intermediate_size", "intermediate_size", "n_inner", "ffn_dim", default=4 * width)
-        experts = first("num_local_experts", "num_experts", "n_routed_experts", default=0)
-        linears = {
-            "q_proj": (width, query),
-            "k_proj": (width, key),
-            "v_proj": (width, key),
-            "o_proj": (query, width),
-        }
-        if family == "gpt2":
-            linears = {"c_attn": (width, 3 * width), "c_proj": (width, width)}
-            linears |= {"c_fc": (width, mlp), "mlp.c_proj": (mlp, width)}
-        elif family == "phi3":
-            linears = {"qkv_proj": (width, query + 2 * key), "o_proj": (query, width)}
-            linears |= {"gate_up_proj": (width, 2 * mlp), "down_proj": (mlp, width)}
-        elif not experts:
-            linears |= {"up_proj": (width, mlp), "down_proj": (mlp, width)}
-            linears |= {} if family in _UNGATED else {"gate_proj": (width, mlp)}
+        hidden = size(keys.hidden, 1024)
+        heads = size(keys.heads, 1)
+        head_size = size(keys.head_size, hidden // heads)
+        widths = Widths(
+            hidden=hidden,
+            query=heads * head_size,
+            key=size(keys.key_heads, heads) * head_size,
+            mlp=size(keys.mlp, 4 * hidden),
+        )
+        experts = size(keys.experts, 0)
+        active_experts = size(keys.active_experts, 1)
+        depth = size(keys.depth, 1)
+        # Some configs list one period of a repeating pattern.
+        layer_kinds = Counter(islice(cycle(family.layer_kinds(values.get("layer_types"), depth)), depth))
         return cls(
-            family,
-            first("num_hidden_layers", "n_layer", "num_layers", default=1),
-            width,
-            query,
-            key,
-            mlp * first("num_experts_per_tok", default=1),
-            first("vocab_size", default=32_000),
-            bool(values.get("tie_word_embeddings", family not in (*FUSED_FAMILIES, "phi3"))),
-            first("max_position_embeddings", "n_positions", default=2**31),
-            linears,
-            3 * experts * width * mlp,
+            family=family,
+            blocks=tuple(
+                _block_sizes(family, kind, count, widths, experts, active_experts)
+                for kind, count in layer_kinds.items()
+            ),
+            width=hidden,
+            query_width=widths.query,
+            key_width=widths.key,
+            mlp_width=widths.mlp * active_experts,
+            vocabulary=size(keys.vocabulary, 32_000),
+            tied=bool(values.get("tie_word_embeddings", family.tied)),
+            context=size(keys.context, _NO_LIMIT),
         )
 
     @property
+    def depth(self) -> int:
+        return sum(block.count for block in self.blocks)
+
+    @property
     def linear_parameters(self) -> int:
-        return self.blocks * sum(inputs * outputs for inputs, outputs in self.linears.values())
+        return sum(block.count * block.linear_parameters for block in self.blocks)
+
+    @property
+    def largest_linear(self) -> int:
+        sizes = (size for block in self.blocks for size in block.linears.values())
+        return max((inputs * outputs for inputs, outputs in sizes), default=0)
+
+    @property
+    def head_parameters(self) -> int:
+        return self.vocabulary * self.width
 
     @property
     def embedding_parameters(self) -> int:
-        positions = self.context if self.family == "gpt2" else 0
-        return (self.vocabulary * (1 if self.tied else 2) + positions) * self.width
+        """With the head, and any learned positions."""
+        positions = self.context * self.width if self.family.learned_positions else 0
+        return self.head_parameters * (1 if self.tied else 2) + positions
 
     @property
     def parameters(self) -> int:
         """Norms and biases are left out: they are under a thousandth of a real model."""
-        return self.linear_parameters + self.blocks * self.expert_parameters + self.embedding_parameters
+        experts = sum(block.count * block.expert_parameters for block in self.blocks)
+        return self.linear_parameters + experts + self.embedding_parameters
 
     @property
     def active_parameters(self) -> int:
         """The weights that one token is multiplied by."""
-        experts = 3 * self.width * self.mlp_width * self.blocks if self.expert_parameters else 0
-        return self.linear_parameters + experts + self.vocabulary * self.width
+        experts = sum(block.count * block.active_expert_parameters for block in self.blocks)
+        return self.linear_parameters + experts + self.head_parameters
 
-    def adapted(self, targets: str | Sequence[str]) -> list[tuple[int, int]]:
-        """The linear layers of one block that get an adapter."""
-        wanted = {target.rpartition(".")[2] for target in targets}
-        return [
-            size
-            for name, size in self.linears.items()
-            if targets == "all-linear" or name.rpartition(".")[2] in wanted
-        ]
+
+def _block_sizes(
+    family: Family, layer_kind: str, count: int, widths: Widths, experts: int, active_experts: int
+) -> BlockSizes:
+    mixer = family.mixer(layer_kind)(widths)
+    if not experts:
+        return BlockSizes(count, mixer | family.mlp(widths), 0, 0)
+    one_expert = _MATRICES_PER_EXPERT * widths.hidden * widths.mlp
+    return BlockSizes(count, mixer, experts * one_expert, active_experts * one_expert)

@@ -55,7 +55,7 @@ def test_triton_kernels_equal_torch(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_joined_step_equals_padded_step(family, dtype):
+def test_packed_step_equals_padded_step(family, dtype):
     reference, model = plain.tuned(family).cuda(), plain.tuned(family).cuda()
     for parameter in model.parameters():
         parameter.data = parameter.data if parameter.requires_grad else parameter.data.to(dtype)

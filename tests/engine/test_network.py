@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from studio.engine.forward import batches, logprobs
 from studio.engine.forward.network import Network
-from studio.planning.sizes import FUSED_FAMILIES
+from studio.models.families import family_of
 from tests import tiny
 from tests.engine import plain
 
@@ -27,11 +27,11 @@ def several_chunks(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["lora", "dora", "full"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_joined_step_equals_padded_step(family, kind):
+def test_packed_step_equals_padded_step(family, kind):
     model = plain.tuned(family, kind)
     network = Network(model, torch.float32)
     assert network.packed
-    assert network.fused == (kind == "lora" and family in FUSED_FAMILIES)
+    assert network.fused == (kind == "lora" and family_of(family).fusable)
     for shared in (0, 11):
         assert_matches(model, network, plain.sequences(shared=shared))
 

@@ -76,7 +76,7 @@ def test_fitting_keeps_pruned_weights_at_zero(kind):
     assert not decoded(weight, kind, HessianFactor.of(seen.T @ seen, len(seen)))[weight == 0].any()
 
 
-def test_inputs_that_say_nothing_give_no_feedback():
+def test_inputs_that_say_nothing_give_no_hessian():
     assert HessianFactor.of(torch.zeros(32, 32), 10) is None
     assert HessianFactor.of(torch.full((32, 32), torch.inf), 10) is None
 

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,11 +14,14 @@ from studio.engine.text.tokens import EncodedExample, Tokens
 
 # Sharing costs a copy of the keys and values, so it has to save this share of the tokens.
 _WORTH_SHARING = 0.03
+_WIDEST_LAUNCH_BOUND = 2048
+_ROW_ALIGNMENT = 32  # tokens
+_COARSE_STEPS = 32  # A coarse row's length is a multiple of the next power of two, over this.
 
 
 @dataclass(frozen=True)
 class Packing:
-    """Where the sequences lie in a joined row.
+    """Where the sequences lie in a packed row.
 
     Tokens that a sequence has in common with the start of the one before (a system prompt, or the prompt of a
     pair) are in the row once. So a sequence has `queries` tokens of its own, and attends to `keys` tokens.
@@ -25,17 +29,16 @@ class Packing:
 
     queries: list[int]
     keys: list[int]
-    query_bounds: Tensor
+    query_bounds: Tensor  # [sequences + 1]: the running sum of `queries`
     key_bounds: Tensor
-    key_slots: (
-        Tensor | None
-    )  # each sequence's keys in turn, as places in the row; None when nothing is shared
+    # Each sequence's keys in turn, as places in the row. None when nothing is shared.
+    key_slots: Tensor | None
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict)  # reused by every layer
 
 
 @dataclass(frozen=True)
 class Batch:
-    ids: Tensor
+    ids: Tensor  # [1, tokens] if packed, otherwise [sequences, longest]
     positions: Tensor
     packing: Packing | None  # None for padded rows
     mask: Tensor | None  # of padded rows
@@ -50,8 +53,8 @@ class Batch:
         return values.new_zeros(self.sequences).index_add(0, self.owners, values)
 
 
-def labelled(items: Sequence[EncodedExample]) -> int:
-    return sum(int(np.count_nonzero(sequence.trained[1:])) for item in items for sequence in item)
+def labelled(examples: Sequence[EncodedExample]) -> int:
+    return sum(int(np.count_nonzero(sequence.trained[1:])) for example in examples for sequence in example)
 
 
 def group(lengths: Sequence[int], max_tokens: int, *, padded: bool = False) -> list[list[int]]:
@@ -68,7 +71,8 @@ def group(lengths: Sequence[int], max_tokens: int, *, padded: bool = False) -> l
     groups = [[] for _ in range(min(len(lengths), math.ceil(sum(lengths) / max_tokens)))]
     loads = [(0, number) for number in range(len(groups))]
     for i in order:
-        if loads[0][0] and loads[0][0] + lengths[i] > max_tokens:
+        lightest, _ = loads[0]
+        if lightest and lightest + lengths[i] > max_tokens:
             heapq.heappush(loads, (0, len(groups)))
             groups.append([])
         load, number = loads[0]
@@ -77,10 +81,9 @@ def group(lengths: Sequence[int], max_tokens: int, *, padded: bool = False) -> l
     return [sorted(members) for members in groups if members]
 
 
-def split(items: Sequence[EncodedExample], max_tokens: int) -> list[list[EncodedExample]]:
-    return [
-        [items[i] for i in members] for members in group([sum(map(len, item)) for item in items], max_tokens)
-    ]
+def split(examples: Sequence[EncodedExample], max_tokens: int) -> list[list[EncodedExample]]:
+    lengths = [sum(map(len, example)) for example in examples]
+    return [[examples[i] for i in members] for members in group(lengths, max_tokens)]
 
 
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
@@ -107,60 +110,87 @@ def is_launch_bound(device: torch.device, width: int) -> bool:
 
     cuBLAS plans each new size of product afresh, so then a few wasted rows cost less than a new size does.
     """
-    return device.type == "cuda" and width <= 2048
+    return device.type == "cuda" and width <= _WIDEST_LAUNCH_BOUND
 
 
 def _filler(tokens: int, coarse: bool) -> int:
     """Unlabelled tokens that round a row up: by about 2% if `coarse`, otherwise just to align it."""
-    return -tokens % max(32, 2 ** tokens.bit_length() // 32 if coarse else 0)
+    step = 2 ** tokens.bit_length() // _COARSE_STEPS if coarse else 0
+    return -tokens % max(_ROW_ALIGNMENT, step)
+
+
+def _send(parts: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    return to_device(np.concatenate(parts, dtype=np.int64), device)
+
+
+class _Rows(NamedTuple):
+    ids: Tensor
+    positions: Tensor
+    slots: list[np.ndarray]  # for each sequence, its tokens' places in the flattened `ids`
+    packing: Packing | None = None
+    mask: Tensor | None = None
+
+
+def _packed(inputs: list[np.ndarray], device: torch.device, coarse: bool) -> _Rows:
+    shared = shared_starts(inputs)
+    filler = _filler(sum(map(len, inputs)) - sum(shared), coarse) if device.type == "cuda" else 0
+    if filler:
+        inputs = [*inputs, np.zeros(filler, int)]
+        shared = [*shared, 0]
+    keys = [len(ids) for ids in inputs]
+    queries = [length - start for length, start in zip(keys, shared, strict=True)]
+    query_bounds = np.cumsum([0, *queries], dtype=np.int32)
+    key_bounds = np.cumsum([0, *keys], dtype=np.int32)
+    slots = [np.arange(query_bounds[1])]
+    for n in range(1, len(inputs)):
+        own = np.arange(query_bounds[n], query_bounds[n + 1])
+        slots.append(np.concatenate([slots[-1][: shared[n]], own]))
+    packing = Packing(
+        queries=queries,
+        keys=keys,
+        query_bounds=to_device(query_bounds, device),
+        key_bounds=to_device(key_bounds, device),
+        key_slots=_send(slots, device) if any(shared) else None,
+    )
+    ids = _send([row[start:] for row, start in zip(inputs, shared, strict=True)], device)
+    positions = _send([np.arange(start, end) for start, end in zip(shared, keys, strict=True)], device)
+    return _Rows(ids[None], positions[None], slots, packing=packing)
+
+
+def _padded(inputs: list[np.ndarray], device: torch.device) -> _Rows:
+    longest = max(map(len, inputs))
+    ids = _send([np.pad(row, (0, longest - len(row)))[None] for row in inputs], device)
+    positions = torch.arange(longest, device=device).expand_as(ids)
+    slots = [n * longest + np.arange(len(row)) for n, row in enumerate(inputs)]
+    mask = _send([(np.arange(longest) < len(row))[None] for row in inputs], device)
+    return _Rows(ids, positions, slots, mask=mask)
 
 
 def collate(
-    items: Sequence[EncodedExample], device: torch.device, *, packed: bool, coarse: bool = False
+    examples: Sequence[EncodedExample], device: torch.device, *, packed: bool, coarse: bool = False
 ) -> Batch:
-    sequences: list[Tokens] = [sequence for item in items for sequence in item]
+    sequences: list[Tokens] = [sequence for example in examples for sequence in example]
     predictors = [np.flatnonzero(sequence.trained[1:]) for sequence in sequences]
-    # Nothing after the last place that predicts a labelled token can affect the loss.
-    inputs = [
-        np.asarray(s.ids[: p[-1] + 1 if len(p) else 1]) for s, p in zip(sequences, predictors, strict=True)
-    ]
-    lengths = [len(ids) for ids in inputs]
-
-    def send(parts: Sequence[np.ndarray]) -> Tensor:
-        return to_device(np.concatenate(parts, dtype=np.int64), device)
-
-    packing = mask = None
-    if packed:
-        shared = shared_starts(inputs)
-        if device.type == "cuda" and (filler := _filler(sum(lengths) - sum(shared), coarse)):
-            inputs, lengths, shared = [*inputs, np.zeros(filler, int)], [*lengths, filler], [*shared, 0]
-        own = [length - start for length, start in zip(lengths, shared, strict=True)]
-        bounds = np.cumsum([0, *own], dtype=np.int32)
-        slots = [np.arange(bounds[1])]
-        for n in range(1, len(inputs)):
-            slots.append(np.concatenate([slots[-1][: shared[n]], np.arange(bounds[n], bounds[n + 1])]))
-        ids = send([row[start:] for row, start in zip(inputs, shared, strict=True)])[None]
-        positions = send([np.arange(start, end) for start, end in zip(shared, lengths, strict=True)])[None]
-        key_bounds = to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
-        packing = Packing(
-            own, lengths, to_device(bounds, device), key_bounds, send(slots) if any(shared) else None
-        )
-    else:
-        width = max(lengths)
-        slots = [n * width + np.arange(length) for n, length in enumerate(lengths)]
-        ids = send([np.pad(row, (0, width - len(row)))[None] for row in inputs])
-        positions = torch.arange(width, device=device).expand_as(ids)
-        mask = send([(np.arange(width) < length)[None] for length in lengths])
+    inputs = []
+    targets = []
+    for sequence, places in zip(sequences, predictors, strict=True):
+        # Nothing after the last place that predicts a labelled token can affect the loss.
+        end = places[-1] + 1 if len(places) else 1
+        inputs.append(np.asarray(sequence.ids[:end]))
+        targets.append(sequence.ids[places + 1])
+    rows = _packed(inputs, device, coarse) if packed else _padded(inputs, device)
+    # The filler has slots and no predictors.
+    picks = [slots[places] for slots, places in zip(rows.slots, predictors, strict=False)]
     counts = np.array([len(places) for places in predictors])
     return Batch(
-        ids=ids,
-        positions=positions,
-        packing=packing,
-        mask=mask,
-        picks=send([row[places] for row, places in zip(slots, predictors, strict=False)]),
-        targets=send([s.ids[places + 1] for s, places in zip(sequences, predictors, strict=True)]),
-        owners=send([np.repeat(np.arange(len(sequences)), counts)]),
-        counts=send([counts]),
+        ids=rows.ids,
+        positions=rows.positions,
+        packing=rows.packing,
+        mask=rows.mask,
+        picks=_send(picks, device),
+        targets=_send(targets, device),
+        owners=_send([np.repeat(np.arange(len(sequences)), counts)], device),
+        counts=_send([counts], device),
         sequences=len(sequences),
         tokens=sum(map(len, sequences)),
     )

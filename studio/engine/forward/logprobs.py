@@ -2,35 +2,41 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from studio.engine import hardware
 from studio.engine.forward.kernels import Ops
 from studio.planning.memory import chunk_rows
+
+if TYPE_CHECKING:
+
+    class _Context(FunctionCtx):
+        saved_tensors: tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
 class Head:
     """Hidden states to fp32 logits, with the scaling and capping that the model applies."""
 
-    layer: Any
+    layer: nn.Module
     dtype: torch.dtype
     vocabulary: int
     scale: float = 1.0
     softcap: float | None = None
 
     @classmethod
-    def of(cls, model: Any, dtype: torch.dtype) -> "Head":
+    def of(cls, model: PreTrainedModel, dtype: torch.dtype) -> "Head":
         config = model.config.get_text_config()
-        scale = (getattr(config, "logit_scale", None) or 1.0) / (
-            getattr(config, "logits_scaling", None) or 1.0
-        )
-        layer = model.get_output_embeddings()
-        return cls(layer, dtype, config.vocab_size, scale, getattr(config, "final_logit_softcapping", None))
+        multiplier = getattr(config, "logit_scale", None) or 1.0
+        divisor = getattr(config, "logits_scaling", None) or 1.0
+        softcap = getattr(config, "final_logit_softcapping", None)
+        return cls(model.get_output_embeddings(), dtype, config.vocab_size, multiplier / divisor, softcap)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         with hardware.autocast(hidden.device, self.dtype):
@@ -44,29 +50,34 @@ class Head:
         return not any(parameter.requires_grad for parameter in self.layer.parameters())
 
     @property
-    def is_matrix(self) -> bool:
-        """Whether the logits are just a product with a frozen matrix."""
-        plain = (
-            type(self.layer) is nn.Linear
-            and self.layer.bias is None
-            and self.layer.weight.dtype == self.dtype
-        )
-        return plain and self.frozen and self.scale == 1 and not self.softcap
+    def matrix(self) -> Tensor | None:
+        """[vocabulary, width], if the logits are just a product with a frozen matrix."""
+        layer = self.layer
+        if type(layer) is not nn.Linear or layer.bias is not None or layer.weight.dtype != self.dtype:
+            return None
+        return layer.weight if self.frozen and self.scale == 1 and not self.softcap else None
 
 
 class _KnownSlopes(torch.autograd.Function):
     """Each token's value depends on its own hidden state alone. So its slope can be taken while its logits
-    are at hand, and be weighted later, when the objective knows how much that token matters."""
+    are at hand, and be weighted later, when the objective knows how much that token matters.
+
+    With `hidden` and `slopes` [tokens, width]: slopes[t] = dvalues[t]/dhidden[t], and dhidden[t] = grad[t] * slopes[t].
+    """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, values: Tensor, slopes: Tensor) -> Tensor:
+    def forward(ctx: "_Context", hidden: Tensor, values: Tensor, slopes: Tensor) -> Tensor:
         ctx.save_for_backward(slopes)
         return values.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: "_Context", grad: Tensor) -> tuple[Tensor, None, None]:
         (slopes,) = ctx.saved_tensors
-        return slopes.mul_(grad[:, :1] if grad.ndim == 2 else grad[:, None]), None, None
+        return slopes.mul_(_differentiated(grad)[:, None]), None, None
+
+
+def _differentiated(values: Tensor) -> Tensor:
+    return values[:, 0] if values.ndim == 2 else values
 
 
 def per_token(head: Head, fn: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
@@ -84,11 +95,12 @@ def per_token(head: Head, fn: Callable[..., Tensor], hidden: Tensor, *others: Te
         return torch.cat([values(*chunk) for chunk in chunks])
     if not head.frozen:
         return torch.cat([checkpoint(values, *chunk, use_reentrant=False) for chunk in chunks])
-    results, slopes = [], torch.empty_like(hidden)
+    results = []
+    slopes = torch.empty_like(hidden)
     for (states, *rest), slope in zip(chunks, slopes.split(rows), strict=True):
         states = states.detach().requires_grad_()
         result = values(states, *rest)
-        slope.copy_(torch.autograd.grad((result[:, 0] if result.ndim == 2 else result).sum(), states)[0])
+        slope.copy_(torch.autograd.grad(_differentiated(result).sum(), states)[0])
         results.append(result.detach())
     return _KnownSlopes.apply(hidden, torch.cat(results), slopes)
 
@@ -99,19 +111,21 @@ def _picked(logits: Tensor, targets: Tensor) -> Tensor:
 
 def token_logprobs(head: Head, hidden: Tensor, targets: Tensor, ops: Ops) -> Tensor:
     """The log-probability of each target, in fp32."""
-    if not head.is_matrix or not len(targets):
+    weight = head.matrix
+    if weight is None or not len(targets):
         return per_token(head, _picked, hidden, targets)
-    weight, rows = head.layer.weight, chunk_rows(head.vocabulary, hidden.device.type, in_place=True)
+    rows = chunk_rows(head.vocabulary, hidden.device.type, in_place=True)
     hidden = hidden.to(weight.dtype)
     training = torch.is_grad_enabled() and hidden.requires_grad
     with torch.no_grad():
-        results, slopes = [], torch.empty_like(hidden)
-        room = hidden.new_empty(min(rows, len(hidden)), len(weight))
+        results = []
+        slopes = torch.empty_like(hidden)
+        buffer = hidden.new_empty(min(rows, len(hidden)), len(weight))
         for states, wanted, slope in zip(
             hidden.split(rows), targets.split(rows), slopes.split(rows), strict=True
         ):
-            logits = torch.mm(states, weight.T, out=room[: len(states)])
+            logits = torch.mm(states, weight.T, out=buffer[: len(states)])
             results.append(ops.logprob_(logits, wanted))
-            if training:
+            if training:  # `logits` holds its own gradient by now.
                 torch.mm(logits, weight, out=slope)
     return _KnownSlopes.apply(hidden, torch.cat(results), slopes) if training else torch.cat(results)

@@ -22,10 +22,17 @@ def _five_bits(q: Tensor) -> list[Tensor]:
     return [_fields(q >> 4, 1, 1), _fields(q, 4, 16)]
 
 
-def _k_scales(scale_unit: Tensor, drop_unit: Tensor, multiple: Tensor, drop: Tensor) -> list[Tensor]:
+def _k_scales(scale_unit: Tensor, min_unit: Tensor, scales: Tensor, mins: Tensor) -> list[Tensor]:
     """Sixteen six-bit numbers in twelve bytes: the last four of each kind are split in two."""
-    (a, b), (c, d) = (t.to(torch.uint8).chunk(2, 1) for t in (multiple, drop))
-    return [_half(scale_unit), _half(drop_unit), a | b >> 4 << 6, c | d >> 4 << 6, b & 15 | d << 4]
+    first_scales, last_scales = scales.to(torch.uint8).chunk(2, 1)
+    first_mins, last_mins = mins.to(torch.uint8).chunk(2, 1)
+    return [
+        _half(scale_unit),
+        _half(min_unit),
+        first_scales | (last_scales >> 4 << 6),
+        first_mins | (last_mins >> 4 << 6),
+        (last_scales & 15) | (last_mins << 4),
+    ]
 
 
 def _q6_k(q: Tensor, unit: Tensor, multiple: Tensor) -> list[Tensor]:

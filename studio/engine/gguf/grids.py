@@ -2,7 +2,8 @@
 
 A weight is stored as a whole number `level`, and read as `level * scale + offset`. Each group of 16 or 32
 weights has its own scale. The K types store those scales as small whole multiples of one per 256 weights.
-Here a group lies along the first dimension, so that every operation runs over long contiguous rows.
+Here a group lies along the first dimension, so that every operation runs over long contiguous rows: the weights
+`x`, their importance `w` and their levels `q` are [group size, groups], and a scale or an offset is [groups].
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 SUPER_BLOCK = 256
+_LARGEST_HALF = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Grid:
     stored: tuple[Tensor, ...]
 
     @classmethod
-    def joined(cls, parts: list["Grid"]) -> "Grid":
+    def concatenated(cls, parts: list["Grid"]) -> "Grid":
         stored = tuple(torch.cat(values) for values in zip(*(part.stored for part in parts), strict=True))
         return cls(torch.cat([p.scale for p in parts]), torch.cat([p.offset for p in parts]), stored)
 
@@ -48,7 +50,7 @@ def inverse(x: Tensor) -> Tensor:
 
 
 def _half(x: Tensor) -> Tensor:
-    return x.clamp(-65504, 65504).half().float()
+    return x.clamp(-_LARGEST_HALF, _LARGEST_HALF).half().float()
 
 
 def _peak(x: Tensor, dim: int = 0) -> Tensor:
@@ -57,38 +59,50 @@ def _peak(x: Tensor, dim: int = 0) -> Tensor:
 
 
 def _search_scale(x: Tensor, w: Tensor, levels: Levels) -> Tensor:
-    """The peak goes to about the lowest level, since that side has one level more."""
-    peak, wx = _peak(x), w * x
-    scale, gain = peak / levels.low, torch.zeros_like(peak)
+    """For given levels the best scale is Σwxq / Σwq², which takes (Σwxq)² / Σwq² off the squared error.
+
+    The peak goes to about the lowest level, since that side has one level more.
+    """
+    peak = _peak(x)
+    wx = w * x
+    scale = peak / levels.low
+    best_gain = torch.zeros_like(peak)
     for tenths in levels.stretches:
         q = levels.nearest(x, peak / (levels.low - tenths / 10))
         xq = (wx * q).sum(0)
         fitted = xq * inverse(q.square_().mul_(w).sum(0))
-        scale, gain = torch.where(fitted * xq > gain, fitted, scale), gain.maximum(fitted * xq)
+        gain = fitted * xq
+        scale = torch.where(gain > best_gain, fitted, scale)
+        best_gain = best_gain.maximum(gain)
     return scale
 
 
 def _search_range(x: Tensor, w: Tensor, levels: Levels, ceiling: float) -> tuple[Tensor, Tensor]:
-    """A scale, and an offset of at most `ceiling`: the line through the weights against their levels."""
+    """A scale, and an offset of at most `ceiling`: the regression line of the weights on their levels."""
     w = w * inverse(w.sum(0))
-    wx, top, offset = w * x, x.amax(0), x.amin(0).clamp(max=ceiling)
-    mean, scale = wx.sum(0), (top - offset) / levels.high
-    least = (w * (levels.nearest(x - offset, scale) * scale + offset - x).square()).sum(0)
-    spread = (w * (x - mean).square()).sum(0)
+    wx = w * x
+    x_mean = wx.sum(0)
+    x_variance = (w * (x - x_mean).square()).sum(0)
+    top = x.amax(0)
+    offset = x.amin(0).clamp(max=ceiling)
+    scale = (top - offset) / levels.high
+    least_error = (w * (levels.nearest(x - offset, scale) * scale + offset - x).square()).sum(0)
     for tenths in levels.stretches:
         q = levels.nearest(x - offset, (top - offset) / (levels.high + tenths / 10))
         wq = w * q
-        q_mean, qq, xq = wq.sum(0), wq.mul_(q).sum(0), q.mul_(wx).sum(0)
-        variance, covariance = (qq - q_mean**2).clamp(min=1e-3), xq - mean * q_mean
-        start = (mean - covariance / variance * q_mean).clamp(max=ceiling)
-        slope = ((xq - start * q_mean) * inverse(qq)).clamp(min=0)
-        error = spread + slope * (slope * variance - 2 * covariance) + (start + slope * q_mean - mean) ** 2
-        better = error < least
-        scale, offset, least = (
-            slope.where(better, scale),
-            start.where(better, offset),
-            error.where(better, least),
-        )
+        q_mean = wq.sum(0)
+        qq = wq.mul_(q).sum(0)
+        xq = q.mul_(wx).sum(0)
+        q_variance = (qq - q_mean**2).clamp(min=1e-3)
+        covariance = xq - x_mean * q_mean
+        intercept = (x_mean - covariance / q_variance * q_mean).clamp(max=ceiling)
+        slope = ((xq - intercept * q_mean) * inverse(qq)).clamp(min=0)
+        bias = intercept + slope * q_mean - x_mean
+        error = x_variance + slope * (slope * q_variance - 2 * covariance) + bias**2
+        better = error < least_error
+        scale = slope.where(better, scale)
+        offset = intercept.where(better, offset)
+        least_error = error.where(better, least_error)
     return scale, offset
 
 
@@ -117,9 +131,10 @@ def _symmetric_k(x: Tensor, w: Tensor, levels: Levels) -> Grid:
 
 def _shifted_k(x: Tensor, w: Tensor, levels: Levels) -> Grid:
     scale, offset = _search_range(x, w, levels, 0)
-    (scale_unit, multiple), (drop_unit, drop) = (_multiples(t, levels.group, 63) for t in (scale, -offset))
-    stored = (scale_unit, drop_unit, multiple, drop)
-    return Grid((scale_unit * multiple).flatten(), (-drop_unit * drop).flatten(), stored)
+    scale_unit, scales = _multiples(scale, levels.group, 63)
+    min_unit, mins = _multiples(-offset, levels.group, 63)
+    stored = (scale_unit, min_unit, scales, mins)
+    return Grid((scale_unit * scales).flatten(), (-min_unit * mins).flatten(), stored)
 
 
 # The candidates are llama.cpp's. A wider search lowers the squared error by a few percent, but moves a

@@ -7,22 +7,22 @@ some tokenizers' rules. For the families that Whetstone writes, all of that is r
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import gguf
 import torch
-from transformers import AutoConfig, AutoTokenizer, modeling_gguf_pytorch_utils
-from transformers.utils import logging
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from studio.engine import compat
 from studio.engine.gguf import hyperparameters, vocabulary
+from studio.engine.gguf.writer import Metadata
 from studio.errors import StudioError
 
-modeling_gguf_pytorch_utils.tqdm = logging.tqdm  # Its own bar ignores that progress bars are off.
+compat.silence_gguf_progress()
 
 
 @dataclass(frozen=True)
 class _Header:
-    metadata: dict[str, Any]
+    metadata: Metadata
     names: set[str]
     rope: dict[str, torch.Tensor]
 
@@ -55,13 +55,13 @@ def _read_header(path: Path, _size: int, _modified: int) -> _Header:
     return _Header(metadata, {tensor.name for tensor in reader.tensors}, rope)
 
 
-def read_config(path: Path) -> Any:
+def read_config(path: Path) -> PreTrainedConfig:
     header = _header(path)
     config = hyperparameters.rebuild(header.metadata, header.names, header.rope)
     return config or AutoConfig.from_pretrained(path.parent, gguf_file=path.name, trust_remote_code=False)
 
 
-def read_tokenizer(path: Path) -> Any:
+def read_tokenizer(path: Path) -> PreTrainedTokenizerBase:
     try:
         tokenizer = vocabulary.rebuild(_header(path).metadata)
         if tokenizer is None:
@@ -71,7 +71,5 @@ def read_tokenizer(path: Path) -> Any:
     return tokenizer
 
 
-def make_ordinary(model: Any) -> None:
-    """transformers marks a model from GGUF as quantized even when it has expanded it, and won't save it."""
-    if quantizer := getattr(model, "hf_quantizer", None):
-        quantizer.remove_quantization_config(model)
+def make_ordinary(model: PreTrainedModel) -> None:
+    compat.forget_quantizer(model)

@@ -13,6 +13,11 @@ from studio.engine.gguf.grids import LEVELS, Grid, Levels, inverse
 
 _K_TYPES = (Type.Q4_K, Type.Q5_K, Type.Q6_K)
 _COLUMNS_AT_ONCE = 64
+# The search for scales passes over its weights many times. On a CPU, this many stay in the cache.
+_CPU_WEIGHTS_AT_ONCE = 2**17
+_GPU_WEIGHTS_AT_ONCE = 2**24
+_MOST_TRUST = 0.9
+_DAMPING = 1e-4  # of the mean diagonal, so that the Hessian can always be factored
 
 
 @dataclass(frozen=True)
@@ -24,36 +29,36 @@ class HessianFactor:
     cost of the error that remains in each column.
     """
 
-    order: Tensor
-    carry: Tensor
-    importance: Tensor
+    order: Tensor  # [columns]
+    carry: Tensor  # [columns, columns]
+    importance: Tensor  # [columns]
 
     @classmethod
     def of(cls, products: Tensor, tokens: int, *, floor: float = 0.05) -> "HessianFactor | None":
-        """From XᵀX over `tokens` inputs. `floor` is added to each column's power, as a share of the median."""
+        """From the Hessian XᵀX of `tokens` inputs. `floor` is added to each column's power, as a share of the median."""
         power = products.diagonal()
         if not (power.isfinite().all() and power.any()):
             return None
-        backwards = power.argsort()
+        ascending = power.argsort()
         # Correlations from few tokens are mostly noise, and trusting them would harm other text.
-        trust = min(0.9, tokens / (tokens + 2 * len(power)))
-        moments = products[backwards[:, None], backwards].mul_(trust / power.mean())
-        moments.diagonal().div_(trust).add_(floor * power.median() / power.mean() + 1e-4)
-        factor = torch.linalg.cholesky(moments)
-        del moments
+        trust = min(_MOST_TRUST, tokens / (tokens + 2 * len(power)))
+        hessian = products[ascending[:, None], ascending].mul_(trust / power.mean())
+        hessian.diagonal().div_(trust).add_(floor * power.median() / power.mean() + _DAMPING)
+        factor = torch.linalg.cholesky(hessian)
+        del hessian
         roots = factor.diagonal().clone()
-        importance = torch.empty_like(roots).scatter_(0, backwards, roots**2)
-        return cls(backwards.flip(0), factor.div_(roots).mT.flip(0, 1), importance)
+        importance = torch.empty_like(roots).scatter_(0, ascending, roots**2)
+        return cls(ascending.flip(0), factor.div_(roots).mT.flip(0, 1), importance)
 
 
 def encode(weight: Tensor, kind: Type, hessian: HessianFactor | None = None) -> np.ndarray:
-    """The stored form of fp32 rows. Without `feedback`, all but the K types are llama.cpp's bit for bit."""
+    """The stored form of fp32 rows. Without `hessian`, all but the K types are llama.cpp's bit for bit."""
     if kind not in LEVELS or (hessian is None and kind not in _K_TYPES):
         return gguf.quantize(weight.cpu().contiguous().numpy(), kind)
     levels = LEVELS[kind]
-    # The search passes over its data many times: on a CPU, a piece at a time stays in the cache.
-    rows = max(1, (2**17 if weight.is_cpu else 2**24) // weight.shape[1])
-    grid = Grid.joined([_fit(part, levels, hessian) for part in weight.split(rows)])
+    at_once = _CPU_WEIGHTS_AT_ONCE if weight.is_cpu else _GPU_WEIGHTS_AT_ONCE
+    rows = max(1, at_once // weight.shape[1])
+    grid = Grid.concatenated([_fit(part, levels, hessian) for part in weight.split(rows)])
     x = weight.reshape(-1, levels.group) - grid.offset[:, None]
     if hessian:
         q = _round_in_turn(x.view(weight.shape), grid.scale.view(len(weight), -1), levels, hessian)
@@ -68,15 +73,22 @@ def _fit(weight: Tensor, levels: Levels, hessian: HessianFactor | None) -> Grid:
     if hessian:
         return levels.fit(x, hessian.importance.view(-1, levels.group).T.repeat(1, len(weight)), levels)
     # With no inputs to go by, large weights are taken to matter more.
-    return levels.fit(x, x.square() if levels.low else x.abs() + x.square().mean(0).sqrt(), levels)
+    importance = x.square() if levels.low else x.abs() + x.square().mean(0).sqrt()
+    return levels.fit(x, importance, levels)
 
 
 def _round_in_turn(x: Tensor, scales: Tensor, levels: Levels, hessian: HessianFactor) -> Tensor:
+    """The levels of `x` [rows, columns], given `scales` [rows, groups]. In the Hessian's order of columns,
+
+    q_j = round((x_j + Σ_{k<j} carry[j, k] error_k) / scale_j), where error_k = x_k - q_k scale_k.
+    """
     errors = x.T[hessian.order]  # Each row holds a column's weights until it is rounded, then its errors.
     result = torch.empty(x.T.shape, dtype=torch.int8, device=x.device)
     for start in range(0, len(errors), _COLUMNS_AT_ONCE):
         batch = slice(start, start + _COLUMNS_AT_ONCE)
-        columns, pending, carry = hessian.order[batch], errors[batch], hessian.carry[batch]
+        columns = hessian.order[batch]
+        pending = errors[batch]
+        carry = hessian.carry[batch]
         scale = scales.T[columns // levels.group]
         step = inverse(scale) * (pending != 0)  # Pruned weights stay zero.
         q = torch.addmm(pending, carry[:, :start], errors[:start])

@@ -3,20 +3,20 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import gguf
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from studio.engine.gguf.hyperparameters import assumed_query_scalar, head_size
 from studio.engine.gguf.mixes import tensor_type
 from studio.errors import StudioError
-from studio.models.families import FAMILIES, gguf_obstacle
+from studio.models.families import NOT_TEXT, family_of, gguf_obstacle
 
-HEAD, EMBEDDINGS = "output.weight", "token_embd.weight"
-_VISION = re.compile(r"vision_tower|multi_modal_projector")
+HEAD = "output.weight"
+EMBEDDINGS = "token_embd.weight"
 
 
 @dataclass(frozen=True)
@@ -40,36 +40,39 @@ class MappedTensor:
         return self.name.rpartition(".")[2]
 
 
-class TensorMap:
-    """`entries` has the blocks in order, then the rest."""
+def _refusal(cause: str) -> StudioError:
+    return StudioError(cause, "Export it as safetensors.", field="format")
 
-    def __init__(self, skeleton: Any, *, tied: bool) -> None:
-        if obstacle := gguf_obstacle(skeleton.config.to_dict()):
-            raise StudioError(obstacle, "Export it as safetensors.", field="format")
+
+class TensorMap:
+    """`entries` has the blocks in order, then the rest. Of a multimodal model, only the text model is written."""
+
+    def __init__(self, skeleton: PreTrainedModel, *, tied: bool) -> None:
+        obstacle = gguf_obstacle(skeleton.config.to_dict())
+        if obstacle:
+            raise _refusal(obstacle)
+        family = family_of(skeleton.config.model_type).gguf
+        assert family
+        if not (tied or family.own_head):
+            raise _refusal(
+                "This model's output head differs from its embeddings, and llama.cpp would ignore it."
+            )
+        self.family = family
         self.config = skeleton.config.get_text_config()
-        self.family = FAMILIES[self.config.model_type]
-        if not (tied or self.family.own_head):
-            cause = "This model's output head differs from its embeddings, and llama.cpp would ignore it."
-            raise StudioError(cause, "Export it as safetensors.", field="format")
-        architecture = next(
-            key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.family.architecture
-        )
+        architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
         names = gguf.get_tensor_name_map(architecture, self.config.num_hidden_layers)
+        head = EMBEDDINGS if tied else HEAD
         entries = []
         for path, tensor in skeleton.named_parameters(remove_duplicate=False):
-            if _VISION.search(path) or (tied and path == "lm_head.weight"):
+            if re.fullmatch(NOT_TEXT, path) or (tied and path == "lm_head.weight"):
                 continue
             name = names.get_name(path.replace("language_model.", ""), try_suffixes=(".weight", ".bias"))
             if not name:
-                raise StudioError(
-                    f"GGUF has no place for {path}.", "Export it as safetensors.", field="format"
-                )
+                raise _refusal(f"GGUF has no place for {path}.")
             layer = path.rpartition(".")[0]
             transposed = isinstance(skeleton.get_submodule(layer), Conv1D) and tensor.dim() == 2
             shape = tuple((tensor.T if transposed else tensor).shape)
-            entries.append(
-                MappedTensor(name, layer, shape, transposed, name == (EMBEDDINGS if tied else HEAD))
-            )
+            entries.append(MappedTensor(name, layer, shape, transposed, head=name == head))
         self.entries = sorted(entries, key=lambda entry: math.inf if entry.block is None else entry.block)
 
     def type_of(self, entry: MappedTensor, quant: str, *, exact: bool = False) -> gguf.GGMLQuantizationType:

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from studio.engine.gguf.writer import Metadata
 from studio.engine.text.encoder import Encoder
 from studio.engine.text.tokenizer import adds_bos
 from studio.errors import StudioError
@@ -19,11 +19,21 @@ PROBE = (
     "def camelCase(x):\n    return x//2  # café/naïve\n\n/path\n你好，世界 こんにちは 🙂👍🏽 Привет!"
 )
 _KEY = "tokenizer.ggml."
+# GGUF names each kind of tokenizer after a model that has it.
+_SENTENCEPIECE = "llama"
+_BYTE_LEVEL = "gpt2"
+_SPECIAL_TOKEN_KEYS = {
+    "bos_token": "bos_token_id",
+    "eos_token": "eos_token_id",
+    "unk_token": "unknown_token_id",
+    "pad_token": "padding_token_id",
+}
 _SPACE = "▁"
 _ENDING = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SIGNS = r"| ?[^\s\p{L}\p{N}]+"
 
 
@@ -36,25 +46,42 @@ def _cased_words(digits: str, suffix: str) -> str:
     return rf"{words}|\p{{N}}{digits}{_SIGNS}[\r\n/]*{_ENDING}"
 
 
-# llama.cpp's name -> (a first split, whether GPT-2's follows, whether a word in the vocabulary stays whole)
+class _Bpe(TypedDict, total=False):
+    """The "model" section of a tokenizer.json."""
+
+    type: str
+    merges: list[list[str]]
+    byte_fallback: bool
+    ignore_merges: bool
+
+
+class _Splitter(NamedTuple):
+    """How a byte-level tokenizer splits text into words."""
+
+    pattern: str | None
+    then_gpt2: bool = False  # GPT-2's own pattern splits the words further.
+    ignore_merges: bool = False  # A word that is in the vocabulary stays whole.
+    adds_bos: bool = False  # where the file doesn't say
+
+    def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
+        first = [pre_tokenizers.Split(Regex(self.pattern), "isolated")] if self.pattern else []
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=self.then_gpt2)
+        return pre_tokenizers.Sequence([*first, to_bytes])
+
+
+# By llama.cpp's names.
 SPLITTERS = {
-    "gpt-2": (None, True, False),
-    "smollm": (r"\p{N}", True, False),
-    "qwen2": (_words(""), False, False),
-    "llama-bpe": (_words("{1,3}"), False, True),
-    "dbrx": (_words("{1,3}"), False, False),
-    "tekken": (_cased_words("", ""), False, True),
-    "gpt-4o": (_cased_words("{1,3}", f"{_SUFFIX}?"), False, False),
+    "gpt-2": _Splitter(None, then_gpt2=True),
+    "smollm": _Splitter(r"\p{N}", then_gpt2=True),
+    "qwen2": _Splitter(_words("")),
+    "llama-bpe": _Splitter(_words("{1,3}"), ignore_merges=True, adds_bos=True),
+    "dbrx": _Splitter(_words("{1,3}")),
+    "tekken": _Splitter(_cased_words("", ""), ignore_merges=True, adds_bos=True),
+    "gpt-4o": _Splitter(_cased_words("{1,3}", f"{_SUFFIX}?")),
 }
 # llama.cpp drops the spaces after special tokens when, and only when, the model's name matches this.
 _STRIPPING_NAME = re.compile(r"phi-?3", re.IGNORECASE)
 _NEVER_STRIPPED = ("<unk>", "<s>", "<|endoftext|>")
-
-
-def _splitter(name: str) -> Any:
-    pattern, gpt2, _ = SPLITTERS[name]
-    first = [pre_tokenizers.Split(Regex(pattern), "isolated")] if pattern else []
-    return pre_tokenizers.Sequence([*first, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=gpt2)])
 
 
 def _unknown() -> StudioError:
@@ -64,11 +91,13 @@ def _unknown() -> StudioError:
     return StudioError(cause, "Export it as safetensors.", field="format")
 
 
-def describe(encoder: Encoder, size: int, name: str, *, chat: bool) -> dict[str, Any]:
+def describe(encoder: Encoder, size: int, name: str, *, chat: bool) -> Metadata:
     """The metadata for `size` embeddings. `chat` says that the model was trained on conversations."""
     tokenizer = encoder.tokenizer
     backend = getattr(tokenizer, "backend_tokenizer", None)
-    model = json.loads(backend.to_str())["model"] if backend else {}
+    if not backend:
+        raise _unknown()
+    model: _Bpe = json.loads(backend.to_str())["model"]
     if model.get("type") != "BPE":
         raise _unknown()
     known = {index: token for token, index in tokenizer.get_vocab().items()}
@@ -84,9 +113,9 @@ def describe(encoder: Encoder, size: int, name: str, *, chat: bool) -> dict[str,
         values = _sentencepiece(encoder, model, tokens, types, chat)
     else:
         merges = [" ".join(pair) for pair in model["merges"]]
-        values = {"model": "gpt2", "pre": _splitter_name(backend, model), "merges": merges}
+        values = {"model": _BYTE_LEVEL, "pre": _splitter_name(backend, model), "merges": merges}
     prompt = encoder.prompt_ids([{"role": "user", "content": "Hello"}])
-    others = [index for index in encoder.stop_ids if index != tokenizer.eos_token_id]
+    other_stops = [index for index in encoder.stop_ids if index != tokenizer.eos_token_id]
     values |= {
         "tokens": tokens,
         "token_type": [int(kind) for kind in types],
@@ -98,7 +127,8 @@ def describe(encoder: Encoder, size: int, name: str, *, chat: bool) -> dict[str,
         # A BOS that the template doesn't write was never seen before a conversation.
         "add_bos_token": adds_bos(tokenizer) and (not chat or prompt[0] == tokenizer.bos_token_id),
         "add_eos_token": False,
-    } | dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
+    }
+    values.update(zip(("eot_token_id", "eom_token_id"), other_stops, strict=False))
     name = _STRIPPING_NAME.sub("phi 3", name)
     if any(token.rstrip for token in added.values()) and {"</s>", *_NEVER_STRIPPED} <= set(tokens):
         name += " (phi3)"
@@ -107,20 +137,25 @@ def describe(encoder: Encoder, size: int, name: str, *, chat: bool) -> dict[str,
     return named | {_KEY + key: value for key, value in usable.items()}
 
 
-def _splitter_name(backend: Any, model: Mapping[str, Any]) -> str:
+def _splitter_name(backend: Tokenizer, model: _Bpe) -> str:
     """Found by what the tokenizer does, so that a retrained or renamed one is recognised too."""
     found = backend.pre_tokenizer.pre_tokenize_str(PROBE) if backend.pre_tokenizer else None
-    names = [name for name in SPLITTERS if _splitter(name).pre_tokenize_str(PROBE) == found]
+    names = [
+        name
+        for name, splitter in SPLITTERS.items()
+        if splitter.pre_tokenizer().pre_tokenize_str(PROBE) == found
+    ]
     if not names:
         raise _unknown()
-    return min(names, key=lambda name: SPLITTERS[name][2] != bool(model.get("ignore_merges")))
+    return min(names, key=lambda name: SPLITTERS[name].ignore_merges != bool(model.get("ignore_merges")))
 
 
 def _sentencepiece(
-    encoder: Encoder, model: Mapping[str, Any], tokens: list[str], types: list[TokenType], chat: bool
-) -> dict[str, Any]:
-    """llama.cpp joins the neighbours whose union scores highest, so a score is minus the first merge's rank."""
-    tokenizer, merges = encoder.tokenizer, model["merges"]
+    encoder: Encoder, model: _Bpe, tokens: list[str], types: list[TokenType], chat: bool
+) -> Metadata:
+    """llama.cpp merges the neighbours whose union scores highest, so a score is minus the first merge's rank."""
+    tokenizer = encoder.tokenizer
+    merges = model["merges"]
     ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
     for index, token in enumerate(tokens):
         if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
@@ -134,24 +169,22 @@ def _sentencepiece(
     if chat and not encoder.special.match(encoder.template.prompt([{"role": "user", "content": "a"}])):
         spaced = _SPACE in "".join(tokenizer.tokenize("a"))
     scores = [-float(ranks.get(token, len(merges))) for token in tokens]
-    return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
+    return {"model": _SENTENCEPIECE, "pre": "default", "scores": scores, "add_space_prefix": spaced}
 
 
-def rebuild(metadata: Mapping[str, Any]) -> Any:
+def rebuild(metadata: Metadata) -> PreTrainedTokenizerFast | None:
     """The tokenizer that llama.cpp would use, or None for a kind that `describe` never writes."""
     values = {key.removeprefix(_KEY): value for key, value in metadata.items() if key.startswith(_KEY)}
-    tokens, sentencepiece = values.get("tokens", []), values.get("model") == "llama"
+    tokens = values.get("tokens", [])
     vocabulary = {token: index for index, token in enumerate(tokens)}
-    keys = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-    named = {
-        f"{k}_token": tokens[values[f"{v}_token_id"]] for k, v in keys.items() if f"{v}_token_id" in values
-    }
-    if sentencepiece:
-        backend = _rebuild_sentencepiece(vocabulary, values, named.get("unk_token"))
-    elif values.get("model") == "gpt2" and values.get("pre") in SPLITTERS:
-        merges = [tuple(merge.split(" ")) for merge in values.get("merges", [])]
-        backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=SPLITTERS[values["pre"]][2]))
-        backend.pre_tokenizer, backend.decoder = _splitter(values["pre"]), decoders.ByteLevel()
+    special = {role: tokens[values[key]] for role, key in _SPECIAL_TOKEN_KEYS.items() if key in values}
+    if values.get("model") == _SENTENCEPIECE:
+        backend = _rebuild_sentencepiece(vocabulary, values, special.get("unk_token"))
+        bos_by_default = True
+    elif values.get("model") == _BYTE_LEVEL and values.get("pre") in SPLITTERS:
+        splitter = SPLITTERS[values["pre"]]
+        backend = _rebuild_byte_level(vocabulary, values, splitter)
+        bos_by_default = splitter.adds_bos
     else:
         return None
     strips = bool(_STRIPPING_NAME.search(metadata.get("general.name", "")))
@@ -167,28 +200,37 @@ def rebuild(metadata: Mapping[str, Any]) -> Any:
             if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
         ]
     )
-    by_default = sentencepiece or values["pre"] in ("llama-bpe", "tekken")
-    if values.get("add_bos_token", by_default) and (bos := named.get("bos_token")):
+    bos = special.get("bos_token")
+    if bos and values.get("add_bos_token", bos_by_default):
         backend.post_processor = processors.TemplateProcessing(
             single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, vocabulary[bos])]
         )
     template = metadata.get("tokenizer.chat_template")
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **named)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
 
 
-def _rebuild_sentencepiece(vocabulary: dict[str, int], values: Mapping[str, Any], unknown: str | None) -> Any:
-    tokens, scores = values["tokens"], values["scores"]
+def _rebuild_byte_level(vocabulary: dict[str, int], values: Metadata, splitter: _Splitter) -> Tokenizer:
+    merges = [tuple(merge.split(" ")) for merge in values.get("merges", [])]
+    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitter.ignore_merges))
+    backend.pre_tokenizer = splitter.pre_tokenizer()
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def _rebuild_sentencepiece(vocabulary: dict[str, int], values: Metadata, unknown: str | None) -> Tokenizer:
+    scores = values["scores"]
     merges = [
         (token[:cut], token[cut:])
-        for token in sorted(tokens, key=lambda token: -scores[vocabulary[token]])
+        for token in sorted(values["tokens"], key=lambda token: -scores[vocabulary[token]])
         for cut in range(1, len(token))
         if token[:cut] in vocabulary and token[cut:] in vocabulary
     ]
+    normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if values.get("add_space_prefix", True):
+        normalizing.insert(0, normalizers.Prepend(_SPACE))
+        decoding.append(decoders.Strip(" ", 1, 0))
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spaced = bool(values.get("add_space_prefix", True))
-    backend.normalizer = normalizers.Sequence(
-        [*[normalizers.Prepend(_SPACE)] * spaced, normalizers.Replace(" ", _SPACE)]
-    )
-    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * spaced])
+    backend.normalizer = normalizers.Sequence(normalizing)
+    backend.decoder = decoders.Sequence(decoding)
     return backend

@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol, cast
 
 import gguf
 import numpy as np
 from gguf import GGUFValueType
+
+# A file's header. Each key has its own type: a number, a string, a flag or a list.
+Metadata = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -19,19 +22,22 @@ class Rows:
     pieces: Iterable[np.ndarray]
 
     def tofile(self, file: BinaryIO) -> None:
-        for piece in self.pieces:
-            file.write(
-                np.ascontiguousarray(piece).data
-            )  # numpy's own writing would hide a full disk's errno.
+        for rows in self.pieces:
+            # numpy's own writing would hide a full disk's errno.
+            file.write(np.ascontiguousarray(rows).data)
+
+
+class TensorWriter(Protocol):
+    def write_tensor_data(self, tensor: np.ndarray | Rows) -> None: ...
 
 
 @contextmanager
 def gguf_file(
     path: Path,
     architecture: str,
-    metadata: Mapping[str, Any],
+    metadata: Metadata,
     tensors: Mapping[str, tuple[Sequence[int], gguf.GGMLQuantizationType]],
-) -> Iterator[Any]:
+) -> Iterator[TensorWriter]:
     """Writes the header, and yields a writer whose `write_tensor_data` takes `tensors` in order."""
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
         for key, value in metadata.items():
@@ -44,4 +50,4 @@ def gguf_file(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        yield writer
+        yield cast(TensorWriter, writer)

@@ -2,70 +2,80 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from studio.engine.forward.batches import Batch, is_launch_bound
 from studio.engine.forward.kernels.block import Block, linear_layers
 from studio.engine.forward.kernels.ops import Ops
 from studio.engine.forward.kernels.projections import can_stack
-from studio.planning.sizes import FUSED_FAMILIES
+from studio.models.families import SLIDING_ATTENTION, family_of
 
 
-def can_fuse(decoder: Any, dtype: torch.dtype) -> bool:
+def can_fuse(decoder: PreTrainedModel, dtype: torch.dtype) -> bool:
     config = decoder.config
-    if config.model_type not in FUSED_FAMILIES or config.hidden_act != "silu":
+    if not family_of(config.model_type).fusable or config.hidden_act != "silu":
         return False
-    if not type(decoder).__module__.startswith(
-        "transformers.models."
-    ):  # The model's own code may do anything.
+    # A model that brings its own code may do anything under a known name.
+    if not type(decoder).__module__.startswith("transformers.models."):
         return False
-    norms = [p for name, p in decoder.named_parameters() if name.endswith("norm.weight")]
-    return all(p.dtype == dtype and not p.requires_grad for p in norms) and all(
-        can_stack(group) for layer in decoder.layers for group in linear_layers(layer)
-    )
+    norms = [parameter for name, parameter in decoder.named_parameters() if name.endswith("norm.weight")]
+    if any(norm.dtype != dtype or norm.requires_grad for norm in norms):
+        return False
+    return all(can_stack(group) for layer in decoder.layers for group in linear_layers(layer))
 
 
 @contextmanager
-def _replaying(block: Block) -> Iterator[None]:
-    block.replaying = True
+def _recomputing(block: Block) -> Iterator[None]:
+    block.recomputing = True
     try:
         yield
     finally:
-        block.replaying = False
+        block.recomputing = False
 
 
-def _contexts(block: Block) -> tuple[Any, Any]:
-    return nullcontext(), _replaying(block)
+def _checkpoint_contexts(block: Block) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    return nullcontext(), _recomputing(block)
 
 
 class FusedDecoder:
-    def __init__(self, decoder: Any, ops: Ops, dtype: torch.dtype) -> None:
-        self._decoder, self._dtype = decoder, dtype
-        self._blocks = [Block(layer, ops, dtype) for layer in decoder.layers]
+    def __init__(self, decoder: PreTrainedModel, ops: Ops, dtype: torch.dtype) -> None:
+        self._decoder = decoder
+        self._dtype = dtype
+        self.blocks = [Block(layer, ops, dtype) for layer in decoder.layers]
+        config = decoder.config
+        listed = getattr(config, "layer_types", None)
+        self._layer_kinds = family_of(config.model_type).layer_kinds(listed, len(self.blocks))
 
     def __call__(self, batch: Batch, checkpointing: bool) -> Tensor:
-        """The last hidden states of the places that predict a labelled token."""
+        """[labelled tokens, width]: the last hidden states of the places that predict a labelled token."""
         assert batch.packing is not None
-        x = self._decoder.embed_tokens(batch.ids[0]).to(self._dtype)
+        decoder = self._decoder
+        x = decoder.embed_tokens(batch.ids[0]).to(self._dtype)
+        # transformers gives each angle twice, once for each half of a head.
         cos, sin = (
-            t[0].chunk(2, dim=-1)[0].contiguous() for t in self._decoder.rotary_emb(x, batch.positions)
+            table[0].chunk(2, dim=-1)[0].contiguous() for table in decoder.rotary_emb(x, batch.positions)
         )
-        narrowed = None if is_launch_bound(x.device, x.shape[1]) else self._blocks[-1]
-        for block in self._blocks:
-            arguments = x, cos, sin, batch.packing, batch.picks if block is narrowed else None
+        # Read for each pass, as the model's own layers do, so that the trial can shrink it for both.
+        sliding_window = getattr(decoder.config, "sliding_window", None)
+        # The last block can leave out the unlabelled rows, but that makes products of a new size.
+        picks_early = not is_launch_bound(x.device, x.shape[1])
+        for block, kind in zip(self.blocks, self._layer_kinds, strict=True):
+            window = sliding_window if kind == SLIDING_ATTENTION else None
+            picks = batch.picks if picks_early and block is self.blocks[-1] else None
+            arguments = (x, cos, sin, batch.packing, window, picks)
             if checkpointing and torch.is_grad_enabled():
                 x = checkpoint(
                     block,
                     *arguments,
                     use_reentrant=False,
                     preserve_rng_state=False,
-                    context_fn=functools.partial(_contexts, block),
+                    context_fn=functools.partial(_checkpoint_contexts, block),
                 )
             else:
                 x = block(*arguments)
-        return self._decoder.norm(x if narrowed else x.index_select(0, batch.picks))
+        return decoder.norm(x if picks_early else x.index_select(0, batch.picks))

@@ -1,25 +1,34 @@
-"""The steps between the matrix products, in plain torch. A name that ends in _ overwrites its input."""
+"""The steps between the matrix products, in plain torch. A name that ends in _ overwrites its input.
+
+In the equations, dz is the gradient of z, and `grad` is the gradient of the step's output y.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from studio.engine import compat
 
 
 class Ops:
     name = "torch"
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """y = u * weight, where u = x / rms and rms = sqrt(mean(x²) + eps). x is [..., width]."""
         return (x * self._inverse_rms(x, eps)).to(x.dtype).mul_(weight)
 
     def rms_norm_backward_(
-        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, plus: Tensor | None
+        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, residual_grad: Tensor | None
     ) -> Tensor:
-        """The gradient of `x`, plus the one that reaches it by the residual path."""
-        inverse = self._inverse_rms(x, eps)
-        unit, grad32 = x * inverse, grad.float().mul_(weight)
-        along = (grad32 * unit).mean(-1, keepdim=True)
-        result = grad32.addcmul_(unit, along, value=-1).mul_(inverse)
-        return (result if plus is None else result.add_(plus)).to(x.dtype)
+        """dx = (du - u * mean(du * u)) / rms + residual_grad, where du = dy * weight. All are shaped like x."""
+        inverse_rms = self._inverse_rms(x, eps)
+        unit = x * inverse_rms
+        unit_grad = grad.float().mul_(weight)
+        along_unit = (unit_grad * unit).mean(-1, keepdim=True)
+        x_grad = unit_grad.addcmul_(unit, along_unit, value=-1).mul_(inverse_rms)
+        if residual_grad is not None:
+            x_grad.add_(residual_grad)
+        return x_grad.to(x.dtype)
 
     @staticmethod
     def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -27,28 +36,42 @@ class Ops:
         return norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
 
     def rotate_(self, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> None:
-        """Rotary embedding of [tokens, heads, size] by [tokens, size / 2]. Sign -1 is its backward pass."""
+        """RoPE of x [tokens, heads, head size], whose halves are a and b, by angles [tokens, head size / 2].
+
+            a, b = a cos - sign * b sin, b cos + sign * a sin
+
+        A rotation's transpose is its inverse, so sign -1 is the backward pass.
+        """
         first, second = x.chunk(2, dim=-1)
-        cos, sin = cos[:, None], sin[:, None]
+        cos = cos[:, None]
+        sin = sin[:, None]
         rotated = torch.addcmul(first * cos, second, sin, value=-sign)
         second.mul_(cos).addcmul_(first, sin, value=sign)
         first.copy_(rotated)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
+        """y = silu(gate) * up, from [tokens, 2 * MLP width] to [tokens, MLP width]."""
         gate, up = gate_up.chunk(2, 1)
         return F.silu(gate).mul_(up)
 
-    def swiglu_backward_(self, grad: Tensor, gate_up: Tensor) -> None:
-        """Leaves the gradient in `gate_up`, and in `grad` the forward result, which was not kept."""
+    def swiglu_backward_(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns y, which was not kept, in the memory of `grad`; and the gradient of `gate_up`, in its own.
+
+        dgate = dy * up * s * (1 + gate * (1 - s)), where s = sigmoid(gate)
+        dup = dy * silu(gate)
+        """
         gate, up = gate_up.chunk(2, 1)
         activated = F.silu(gate)
-        torch.ops.aten.silu_backward.grad_input(grad * up, gate, grad_input=gate)
-        result = activated * up
+        compat.silu_backward_(grad * up, gate)
+        gated = activated * up
         torch.mul(grad, activated, out=up)
-        grad.copy_(result)
+        return grad.copy_(gated), gate_up
 
     def logprob_(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Returns each target's log-probability, and leaves its gradient in `logits`."""
+        """y = log_softmax(logits)[target] in fp32, from [tokens, vocabulary] and [tokens].
+
+        Leaves dy/dlogits = one_hot(target) - softmax(logits) in `logits`.
+        """
         logprobs = logits if logits.dtype == torch.float32 else logits.float()
         torch.log_softmax(logprobs, -1, out=logprobs)
         picked = logprobs.gather(1, targets[:, None])

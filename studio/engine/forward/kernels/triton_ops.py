@@ -1,7 +1,9 @@
-"""The same steps as `ops`, each in one pass over memory.
+"""The same steps as `ops`, which has their equations, each in one pass over memory.
 
 No kernel takes the number of tokens as an argument, so each compiles once for a model.
 """
+
+import math
 
 import torch
 import triton
@@ -10,7 +12,11 @@ from torch import Tensor
 
 from studio.engine.forward.kernels.ops import Ops
 
-_SPAN = 2048
+# Columns that one program takes at once.
+_SWIGLU_SPAN = 2048
+_LOGIT_SPAN = 8192
+_COLUMNS_PER_WARP = 512
+_MOST_WARPS = 16
 
 
 @triton.jit
@@ -18,7 +24,8 @@ def _rms_norm(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float, width: tl.constexpr, block: tl.constexpr
 ) -> None:
     columns = tl.arange(0, block)
-    inside, at = columns < width, tl.program_id(0).to(tl.int64) * width + columns
+    inside = columns < width
+    at = tl.program_id(0).to(tl.int64) * width + columns
     row = tl.load(x + at, inside, other=0).to(tl.float32)
     unit = row * tl.rsqrt(tl.sum(row * row) / width + eps)
     tl.store(out + at, unit * tl.load(weight + columns, inside), inside)
@@ -29,21 +36,24 @@ def _rms_norm_backward(
     grad: tl.tensor,
     x: tl.tensor,
     weight: tl.tensor,
-    plus: tl.tensor,
+    residual_grad: tl.tensor,
     eps: float,
     add: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, block)
-    inside, at = columns < width, tl.program_id(0).to(tl.int64) * width + columns
+    inside = columns < width
+    at = tl.program_id(0).to(tl.int64) * width + columns
     row = tl.load(x + at, inside, other=0).to(tl.float32)
-    slope = tl.load(grad + at, inside, other=0).to(tl.float32) * tl.load(weight + columns, inside, other=0)
-    inverse = tl.rsqrt(tl.sum(row * row) / width + eps)
-    unit = row * inverse
-    result = (slope - unit * (tl.sum(slope * unit) / width)) * inverse
+    unit_grad = tl.load(grad + at, inside, other=0).to(tl.float32) * tl.load(
+        weight + columns, inside, other=0
+    )
+    inverse_rms = tl.rsqrt(tl.sum(row * row) / width + eps)
+    unit = row * inverse_rms
+    result = (unit_grad - unit * (tl.sum(unit_grad * unit) / width)) * inverse_rms
     if add:
-        result += tl.load(plus + at, inside)
+        result += tl.load(residual_grad + at, inside)
     tl.store(grad + at, result, inside)
 
 
@@ -60,32 +70,40 @@ def _rotate(
     block: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    head, column = tl.arange(0, head_block)[:, None], tl.arange(0, block)[None, :]
-    inside, at = (head < heads) & (column < half), x + token * stride + head * 2 * half + column
+    head = tl.arange(0, head_block)[:, None]
+    column = tl.arange(0, block)[None, :]
+    inside = (head < heads) & (column < half)
+    at = x + token * stride + head * 2 * half + column
     c = tl.load(cos + token * half + column, column < half).to(tl.float32)
     s = tl.load(sin + token * half + column, column < half).to(tl.float32) * sign
-    first, second = tl.load(at, inside).to(tl.float32), tl.load(at + half, inside).to(tl.float32)
+    first = tl.load(at, inside).to(tl.float32)
+    second = tl.load(at + half, inside).to(tl.float32)
     tl.store(at, first * c - second * s, inside)
     tl.store(at + half, second * c + first * s, inside)
 
 
 @triton.jit
 def _swiglu(gate_up: tl.tensor, out: tl.tensor, width: tl.constexpr, span: tl.constexpr) -> None:
-    row, columns = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * span + tl.arange(0, span)
-    inside, gate = columns < width, gate_up + 2 * row + columns
+    row = tl.program_id(0).to(tl.int64) * width
+    columns = tl.program_id(1) * span + tl.arange(0, span)
+    inside = columns < width
+    gate = gate_up + 2 * row + columns
     g = tl.load(gate, inside).to(tl.float32)
     tl.store(out + row + columns, g * tl.sigmoid(g) * tl.load(gate + width, inside), inside)
 
 
 @triton.jit
 def _swiglu_backward(grad: tl.tensor, gate_up: tl.tensor, width: tl.constexpr, span: tl.constexpr) -> None:
-    row, columns = tl.program_id(0).to(tl.int64) * width, tl.program_id(1) * span + tl.arange(0, span)
-    inside, gate = columns < width, gate_up + 2 * row + columns
-    slope = tl.load(grad + row + columns, inside).to(tl.float32)
-    g, u = tl.load(gate, inside).to(tl.float32), tl.load(gate + width, inside).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64) * width
+    columns = tl.program_id(1) * span + tl.arange(0, span)
+    inside = columns < width
+    gate = gate_up + 2 * row + columns
+    dy = tl.load(grad + row + columns, inside).to(tl.float32)
+    g = tl.load(gate, inside).to(tl.float32)
+    u = tl.load(gate + width, inside).to(tl.float32)
     sigmoid = tl.sigmoid(g)
-    tl.store(gate, slope * u * sigmoid * (1 + g * (1 - sigmoid)), inside)
-    tl.store(gate + width, slope * g * sigmoid, inside)
+    tl.store(gate, dy * u * sigmoid * (1 + g * (1 - sigmoid)), inside)
+    tl.store(gate + width, dy * g * sigmoid, inside)
     tl.store(grad + row + columns, g * sigmoid * u, inside)
 
 
@@ -94,9 +112,12 @@ def _logprob(
     logits: tl.tensor, targets: tl.tensor, out: tl.tensor, width: tl.constexpr, span: tl.constexpr
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    row, target = logits + token * width, tl.load(targets + token)
+    row = logits + token * width
+    target = tl.load(targets + token)
     picked = tl.load(row + target).to(tl.float32)
-    top, total = picked, 0.0
+    # Online softmax: `total` is the sum of exp(z - top) over the logits so far, and `top` is their maximum.
+    top = picked
+    total = 0.0
     for start in range(0, width, span):
         columns = start + tl.arange(0, span)
         z = tl.load(row + columns, columns < width, other=-float("inf")).to(tl.float32)
@@ -114,9 +135,19 @@ def _logprob(
         )
 
 
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
 def _row(width: int) -> dict[str, int]:
-    block = 1 << (width - 1).bit_length()
-    return {"width": width, "block": block, "num_warps": min(max(block // 512, 1), 16)}
+    """The launch options of a kernel that takes a whole row at once."""
+    block = _power_of_two(width)
+    warps = min(max(block // _COLUMNS_PER_WARP, 1), _MOST_WARPS)
+    return {"width": width, "block": block, "num_warps": warps}
+
+
+def _swiglu_grid(tokens: int, width: int) -> tuple[int, int]:
+    return tokens, math.ceil(width / _SWIGLU_SPAN)
 
 
 class TritonOps(Ops):
@@ -130,31 +161,33 @@ class TritonOps(Ops):
         return out
 
     def rms_norm_backward_(
-        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, plus: Tensor | None
+        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, residual_grad: Tensor | None
     ) -> Tensor:
-        add = plus is not None
+        add = residual_grad is not None
         _rms_norm_backward[(x.numel() // len(weight),)](
-            grad, x, weight, plus if add else x, eps, add, **_row(len(weight))
+            grad, x, weight, residual_grad if add else x, eps, add, **_row(len(weight))
         )
         return grad
 
     def rotate_(self, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> None:
         tokens, heads, size = x.shape
         _rotate[(tokens,)](
-            x, cos, sin, sign, x.stride(0), heads, size // 2, _row(heads)["block"], _row(size // 2)["block"]
+            x, cos, sin, sign, x.stride(0), heads, size // 2, _power_of_two(heads), _power_of_two(size // 2)
         )
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        tokens, width = len(gate_up), gate_up.shape[1] // 2
+        tokens = len(gate_up)
+        width = gate_up.shape[1] // 2
         out = gate_up.new_empty(tokens, width)
-        _swiglu[(tokens, -(-width // _SPAN))](gate_up, out, width, _SPAN)
+        _swiglu[_swiglu_grid(tokens, width)](gate_up, out, width, _SWIGLU_SPAN)
         return out
 
-    def swiglu_backward_(self, grad: Tensor, gate_up: Tensor) -> None:
+    def swiglu_backward_(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         tokens, width = grad.shape
-        _swiglu_backward[(tokens, -(-width // _SPAN))](grad, gate_up, width, _SPAN)
+        _swiglu_backward[_swiglu_grid(tokens, width)](grad, gate_up, width, _SWIGLU_SPAN)
+        return grad, gate_up
 
     def logprob_(self, logits: Tensor, targets: Tensor) -> Tensor:
         out = logits.new_empty(len(targets), dtype=torch.float32)
-        _logprob[(len(targets),)](logits, targets, out, logits.shape[1], 8192, num_warps=16)
+        _logprob[(len(targets),)](logits, targets, out, logits.shape[1], _LOGIT_SPAN, num_warps=_MOST_WARPS)
         return out
