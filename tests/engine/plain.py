@@ -1,5 +1,7 @@
 """The reference: a padded batch through an unmodified transformers or PEFT model."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
@@ -24,6 +26,14 @@ def tuned(family="llama", kind="lora", targets="all-linear", **overrides):
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)
     return model.train()
+
+
+def frozen_in(model, dtype):
+    """As in a run, what is trained stays in fp32."""
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    return model
 
 
 def sequences(lengths=(23, 5, 17, 30), shared=0, seed=0, vocabulary=320):
@@ -52,6 +62,22 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+@contextmanager
+def saved_activations(model):
+    """Yields the bytes that autograd keeps meanwhile, by storage, without the model's own weights."""
+    weights = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
+    storages = {}
+
+    def note(tensor):
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in weights:
+            storages[storage.data_ptr()] = storage.nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        yield storages
 
 
 def distance(found, expected):

@@ -4,12 +4,16 @@ import math
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from studio import devices
 from studio.engine import hardware
 from studio.engine.forward import kernels
 from studio.engine.forward.kernels import Ops, ops_for
+from studio.engine.forward.kernels.projections import Projections
 from studio.engine.forward.network import Network
+from studio.engine.model import low_bit
 from studio.engine.train.micro_batches import GradientAccumulator
 from studio.engine.train.optimizer import Optimizer
 from studio.errors import StudioError
@@ -44,8 +48,7 @@ def test_triton_kernels_equal_torch(dtype):
         found = [ops.rms_norm(x, weight, 1e-6), ops.rms_norm_backward_(grad.clone(), x, weight, 1e-6, plus)]
         found += [ops.swiglu(gate_up), ops.logprob_(logits, torch.arange(37, device="cuda") * 541)]
         ops.rotate_(heads[:, :2], cos, sin, -1.0)
-        ops.swiglu_backward_(grad, gate_up)
-        return [*found, heads, grad, gate_up, logits]
+        return [*found, heads, *ops.swiglu_backward_(grad, gate_up), logits]
 
     triton = ops_for(torch.device("cuda", 0))
     assert triton.name == "Triton"
@@ -57,9 +60,8 @@ def test_triton_kernels_equal_torch(dtype):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_packed_step_equals_padded_step(family, dtype):
     reference, model = plain.tuned(family).cuda(), plain.tuned(family).cuda()
-    for parameter in model.parameters():
-        parameter.data = parameter.data if parameter.requires_grad else parameter.data.to(dtype)
-    network = Network(model, dtype)
+    network = Network(plain.frozen_in(model, dtype), dtype)
+    assert network.refusals == []
     assert network.packed
     assert ("flash" in network.describe()) == (dtype != torch.float32 and family != "gemma2")
     for shared in (0, 150):
@@ -71,6 +73,29 @@ def test_packed_step_equals_padded_step(family, dtype):
         assert (
             plain.distance(plain.gradients(model, loss), plain.gradients(reference, expected_loss)) < rounding
         )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [(torch.bfloat16, 16), (torch.float16, 16), (torch.bfloat16, 8), (torch.bfloat16, 4), (torch.float32, 4)],
+)
+def test_the_trial_of_a_deep_model_tells_rounding_from_a_fault(dtype, bits, tmp_path, monkeypatch):
+    shape = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32, "sliding_window": 4096}
+    folder = tiny.save(tmp_path / "deep", "mistral", initializer_range=0.06, **shape)
+    options = {"quantization_config": low_bit.loading_config(bits, dtype)} if bits < 16 else {}
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map={"": "cuda:0"}, **options)
+    low_bit.prepare(base)
+    model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear"))
+    random_state = torch.cuda.get_rng_state()
+    network = Network(model, dtype)
+    assert network.refusals == []
+    assert "fused layers in Triton" in network.describe()
+    assert torch.cuda.get_rng_state().equal(random_state)
+
+    sound = Projections.parameter_grads
+    monkeypatch.setattr(Projections, "parameter_grads", lambda *args: [1.21 * grad for grad in sound(*args)])
+    [refusal] = Network(model, dtype).refusals
+    assert refusal.startswith("The fused layers are not used: their gradients differ")
 
 
 @pytest.mark.parametrize(

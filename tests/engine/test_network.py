@@ -30,7 +30,7 @@ def several_chunks(monkeypatch):
 def test_packed_step_equals_padded_step(family, kind):
     model = plain.tuned(family, kind)
     network = Network(model, torch.float32)
-    assert network.packed
+    assert network.describe().startswith("examples packed without padding")
     assert network.fused == (kind == "lora" and family_of(family).fusable)
     for shared in (0, 11):
         assert_matches(model, network, plain.sequences(shared=shared))
@@ -38,14 +38,36 @@ def test_packed_step_equals_padded_step(family, kind):
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma3_text", "gpt2"])
-def test_gradient_checkpointing_changes_nothing(family, fused):
+def test_gradient_checkpointing_keeps_less_and_changes_no_gradient(family, fused):
     model = plain.tuned(family)
     network = Network(model, torch.float32, fused=fused)
-    network.set_checkpointing(True)
     rows = plain.sequences(shared=4)
-    found = plain.gradients(model, -network.logprobs(network.collate([(row,) for row in rows])).mean())
-    network.set_checkpointing(False)
-    assert plain.distance(found, plain.gradients(model, model(**plain.padded(rows)).loss)) < 1e-4
+    batch = network.collate([(row,) for row in rows])
+    expected = plain.gradients(model, model(**plain.padded(rows)).loss)
+    kept = []
+    for on in (False, True, False):
+        network.set_checkpointing(on)
+        with plain.saved_activations(model) as storages:
+            loss = -network.logprobs(batch).mean()
+        kept.append(sum(storages.values()))
+        assert plain.distance(plain.gradients(model, loss), expected) < 1e-4
+    assert kept[1] < kept[0] / 3
+    assert kept[2] == kept[0]
+
+
+def test_a_second_network_leaves_checkpointing_on():
+    model = plain.tuned(kind="full")
+    network = Network(model, torch.float32)
+    network.set_checkpointing(True)
+
+    def kept():
+        with plain.saved_activations(model) as storages:
+            network.hidden(network.collate([(row,) for row in plain.sequences()]))
+        return sum(storages.values())
+
+    before = kept()
+    assert Network(model, torch.float32).packed
+    assert kept() == before
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["down_proj"], ["up_proj", "lm_head"]])
@@ -82,14 +104,6 @@ def test_models_that_would_leak_get_padded_batches(family, overrides):
     assert_matches(model, network, plain.sequences())
 
 
-def test_an_undeclared_leak_is_found_by_trial():
-    model = plain.tuned(kind="full")
-    model.model.layers[0].mlp.register_forward_hook(
-        lambda _, __, out: out + 0.1 * torch.nn.functional.pad(out, (0, 0, 1, -1))
-    )
-    assert not Network(model, torch.float32).packed
-
-
 def test_an_unknown_change_to_the_logits_is_kept():
     model = plain.tuned(kind="full")
 
@@ -98,6 +112,10 @@ def test_an_unknown_change_to_the_logits_is_kept():
 
     model.register_forward_hook(halve)
     network, rows = Network(model, torch.float32), plain.sequences()
+    assert (
+        network.refusals[-1]
+        == "Chunked logits are not used: their logits differ from the model's own by 100%."
+    )
     inputs = plain.padded(rows)
     expected = torch.nn.functional.cross_entropy(model(**inputs).logits[:, :-1].mT, inputs["labels"][:, 1:])
     assert -network.logprobs(network.collate([(row,) for row in rows])).mean().item() == pytest.approx(

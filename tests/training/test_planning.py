@@ -51,25 +51,15 @@ def test_parameters_are_counted_as_the_model_has_them(family):
 def test_activations_are_those_that_autograd_keeps(family, kind):
     def kept(blocks):
         model = plain.tuned(family, kind, num_hidden_layers=blocks)
-        network, storages = Network(model, torch.float32), {}
+        network = Network(model, torch.float32)
         batch = network.collate([(row,) for row in plain.sequences((101,) * 4)])
-
-        def note(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        with plain.saved_activations(model) as storages:
             network.hidden(batch)
-        for parameter in model.parameters():
-            storages.pop(parameter.untyped_storage().data_ptr(), None)
-        config, setup = (
-            CONFIG.changed({"tuning": {"kind": kind, "rank": 4}}),
-            memory.MemorySettings("cpu", "fp32", 400, False),
-        )
-        parts = memory.estimate(
-            ModelSizes.of(model.config.to_dict()), config, setup, memory.MicroBatch(400, 0, True)
-        )
-        return np.array([sum(t.untyped_storage().nbytes() for t in storages.values()), parts["Activations"]])
+        config = CONFIG.changed({"tuning": {"kind": kind, "rank": 4}})
+        settings = memory.MemorySettings("cpu", "fp32", 400, False)
+        sizes = ModelSizes.of(model.config.to_dict())
+        parts = memory.estimate(sizes, config, settings, memory.MicroBatch(400, 0, True))
+        return np.array([sum(storages.values()), parts["Activations"]])
 
     real, estimated = kept(4) - kept(3)
     assert estimated == pytest.approx(real, rel=0.1)

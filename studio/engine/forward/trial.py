@@ -63,7 +63,10 @@ _TOLERANCES = {
     torch.bfloat16: _Tolerances(hidden_states=0.02, logits=0.03, gradients=0.08, leak=0.02),
 }
 _NOISE_MULTIPLE = 2.0
-_NOISE_SAMPLES = 3  # at most: they are taken one by one, while a path is still in doubt
+# Samples are taken one by one, while a path is in doubt. Many are allowed, since rounding can send a token to another
+# expert, and only some samples show that.
+_NOISE_SAMPLES = 8
+_PAST_DOUBT = 0.5  # An error this large that one sample doesn't explain needs no more.
 
 # In fp16, the loss is scaled until the largest gradient is far from both ends of the format's range.
 _FP16_PEAKS = (2.0**-2, 2.0**11)
@@ -271,6 +274,8 @@ class Trial:
             for measure, error in list(excess.items()):
                 if math.isfinite(noise[measure]) and error <= _NOISE_MULTIPLE * noise[measure]:
                     del excess[measure]
+            if any(error > _PAST_DOUBT for error in excess.values()):
+                break
         return excess
 
     def _measure_noise(self) -> _Errors:

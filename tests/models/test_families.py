@@ -1,0 +1,211 @@
+"""Each family's record against transformers' own modules."""
+
+import ast
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
+
+import studio
+from studio.engine.forward.network import Network
+from studio.models import families
+from studio.models.families import FAMILIES, FULL_ATTENTION, SLIDING_ATTENTION, UNKNOWN, Family, family_of
+from studio.planning.sizes import ModelSizes
+from tests import tiny
+from tests.engine import plain
+
+# Records that describe one family in full, and the others.
+WHOLE = [family.model_types[0] for family in FAMILIES if family.gguf or family.fusable]
+RELATIVES = [name for family in FAMILIES if family.model_types[0] not in WHOLE for name in family.model_types]
+
+
+def first_block(model):
+    depth = model.config.num_hidden_layers
+    return next(one for one in model.modules() if isinstance(one, torch.nn.ModuleList) and len(one) == depth)[
+        0
+    ]
+
+
+def linear_sizes(block):
+    sizes = {}
+    for name, layer in block.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            sizes[name] = (layer.in_features, layer.out_features)
+        elif isinstance(layer, Conv1D):
+            sizes[name] = tuple(layer.weight.shape)
+    return sizes
+
+
+def matrix_parameters(model):
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 2)
+
+
+def has_head_norms(block):
+    return {"q_norm", "k_norm"} <= {name.rpartition(".")[2] for name, _ in block.named_modules()}
+
+
+def block_norms(block):
+    return [layer for layer in block.children() if type(layer).__name__.endswith("Norm")]
+
+
+def test_each_model_type_has_one_record_and_is_known_to_transformers():
+    names = [name for family in FAMILIES for name in family.model_types]
+    assert len(names) == len(set(names))
+    assert [AutoConfig.for_model(name).model_type for name in names] == names
+
+
+def test_the_tiny_models_cover_every_whole_record():
+    assert set(WHOLE) == set(tiny.FAMILIES)
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_record_has_the_layers_of_the_real_block(name):
+    family = family_of(name)
+    model = tiny.model(name, **({} if family.learned_positions else {"head_dim": 24}))
+    block = first_block(model)
+    sizes = ModelSizes.of(model.config.to_dict())
+    assert all(kind.linears == linear_sizes(block) for kind in sizes.blocks)
+    assert sizes.parameters == matrix_parameters(model)
+    assert family.head_norms == has_head_norms(block)
+    norms = ["layer" if isinstance(norm, torch.nn.LayerNorm) else "rms" for norm in block_norms(block)]
+    assert norms == [family.norm] * family.block_norms
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_a_record_has_the_defaults_of_the_real_config(name):
+    family = family_of(name)
+    config = AutoConfig.for_model(name)
+    assert family.tied == config.tie_word_embeddings
+    assert family.softcapped_logits == bool(getattr(config, "final_logit_softcapping", None))
+    assert families.gguf_obstacle(config.to_dict()) is None
+    assert family.gguf.architecture in gguf.MODEL_ARCH_NAMES.values()
+    assert family.gguf.rotary == hasattr(config, "rope_parameters")
+    assert family.gguf.optional_biases or not hasattr(config, "mlp_bias")
+    assert hasattr(config, family.gguf.mlp_key)
+    if family.gguf.window_period:
+        assert config.layer_types.index(FULL_ATTENTION) == family.gguf.window_period - 1
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_an_unfused_activation_is_one_that_keeps_several_tensors(name):
+    mlp = first_block(tiny.model(name)).mlp
+    [activation] = [layer for child, layer in mlp.named_children() if child.startswith("act")]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda tensor: tensor):
+        activation(torch.ones(3, requires_grad=True))
+    assert family_of(name).unfused_activation == (len(saved) > 1)
+
+
+@pytest.mark.parametrize("name", WHOLE)
+def test_layer_kinds_say_which_blocks_have_a_window(name):
+    windows = {"sliding_window": 3, "use_sliding_window": True, "max_window_layers": 1}
+    model = tiny.model(name, **windows).eval()
+    with torch.no_grad():
+        attentions = model(input_ids=torch.arange(3, 11)[None], output_attentions=True).attentions
+    real = [FULL_ATTENTION if weights[0, :, -1, 0].any() else SLIDING_ATTENTION for weights in attentions]
+    assert family_of(name).layer_kinds(model.config.to_dict().get("layer_types"), 2) == real
+
+
+@pytest.mark.parametrize("name", RELATIVES)
+def test_a_shared_record_has_the_traits_that_it_claims(name):
+    family = family_of(name)
+    config = AutoConfig.for_model(name)
+    with torch.device("meta"):
+        model = AutoModel.from_config(config)
+    depth = config.num_hidden_layers
+    blocks = next(
+        one for one in model.modules() if isinstance(one, torch.nn.ModuleList) and len(one) == depth
+    )
+    assert family.head_norms == any(map(has_head_norms, blocks))
+    if family.head_norms:  # Gemma's per-layer inputs add norms of their own.
+        assert family.block_norms <= len(block_norms(blocks[0])) <= family.block_norms + 2
+    if family.mlp is not UNKNOWN.mlp:
+        sizes = ModelSizes.of(config.to_dict())
+        wide = [size for size in linear_sizes(blocks[0]).values() if sizes.mlp_width in size]
+        assert wide == [size for size in sizes.blocks[0].linears.values() if sizes.mlp_width in size]
+
+
+@pytest.mark.parametrize("name", ["olmo", "granite", "gemma"])
+def test_a_family_without_a_record_is_planned_as_a_llama_and_trains(name):
+    model = plain.tuned(name, "full")
+    config = model.config.to_dict()
+    assert family_of(name) is UNKNOWN
+    assert ModelSizes.of(config).parameters == matrix_parameters(model)
+    assert Network(model, torch.float32).packed
+    assert families.gguf_obstacle(config) == (
+        f"GGUF is unavailable for {name} models: Whetstone writes it for "
+        "Llama, Mistral, Qwen2, Qwen3, Gemma 2, Gemma 3, Phi-3 and GPT-2."
+    )
+
+
+def test_one_record_adds_a_family_with_another_layer_kind(monkeypatch):
+    model = tiny.model("lfm2", layer_types=["conv", FULL_ATTENTION], block_auto_adjust_ff_dim=False)
+    assert ModelSizes.of(model.config.to_dict()).parameters != matrix_parameters(model)
+
+    def convolution(widths):
+        return {"conv.in_proj": (widths.hidden, 3 * widths.hidden), "conv.out_proj": (widths.hidden,) * 2}
+
+    monkeypatch.setattr(
+        families, "FAMILIES", [*FAMILIES, Family("LFM2", ("lfm2",), mixers={"conv": convolution})]
+    )
+    assert ModelSizes.of(model.config.to_dict()).parameters == matrix_parameters(model)
+
+
+@pytest.mark.parametrize(("name", "is_a_llama"), [("seed_oss", True), ("granite", False)])
+def test_a_record_offers_the_fused_layers_and_the_trial_decides(name, is_a_llama, monkeypatch):
+    record = replace(family_of("llama"), model_types=(name,))
+    monkeypatch.setattr(families, "FAMILIES", [*FAMILIES, record])
+    network = Network(plain.tuned(name, head_dim=16, residual_multiplier=0.8), torch.float32)
+    assert network.fused == is_a_llama
+    assert len(network.refusals) == (not is_a_llama)
+
+
+def test_a_multimodal_model_has_the_record_of_its_text_model():
+    config = AutoConfig.for_model("gemma3")
+    assert family_of(config.model_type) is family_of(config.text_config.model_type)
+    assert ModelSizes.of(config.to_dict()) == ModelSizes.of(config.text_config.to_dict())
+
+
+def test_not_text_matches_the_towers_alone():
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("gemma3"))
+    text = {*model.get_decoder().parameters(), *model.lm_head.parameters()}
+    assert {
+        one for name, one in model.named_parameters() if not re.fullmatch(families.NOT_TEXT, name)
+    } == text
+    assert len(text) < len(list(model.parameters()))
+
+
+def test_the_records_need_no_torch():
+    code = "import sys, studio.planning.choice; print({'torch', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def family_names_in(source):
+    names = {
+        *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *(name for family in FAMILIES for name in family.model_types),
+    }
+    names |= {family.label for family in FAMILIES}
+    return {node.value for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Constant)} & names
+
+
+def test_the_engine_and_the_planner_name_no_family():
+    assert family_names_in('if kind.startswith(("gemma", "x")) or kind == "gpt2": pass') == {"gemma", "gpt2"}
+    root = Path(studio.__file__).parent
+    found = {
+        path.relative_to(root).as_posix(): family_names_in(path.read_text(encoding="utf-8"))
+        for package in ("engine", "planning")
+        for path in (root / package).rglob("*.py")
+    }
+    # These are GGUF's names for kinds of tokenizer, which any family can have.
+    found["engine/gguf/vocabulary.py"] -= {"llama", "gpt2", "qwen2", "dbrx"}
+    assert {path: names for path, names in found.items() if names} == {}
