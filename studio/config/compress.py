@@ -34,7 +34,7 @@ def _share(sparsity: float, pattern: str | None) -> float:
     return 1 - parsed[0] / parsed[1] if parsed else sparsity
 
 
-Pattern = Annotated[str | None, AfterValidator(_tidy_pattern)]
+PatternText = Annotated[str | None, AfterValidator(_tidy_pattern)]
 
 
 class QuantizationConfig(Section):
@@ -85,7 +85,7 @@ class PruningConfig(Section):
         lt=1,
         binds=True,
     )
-    pattern: Pattern = setting(None, "Pattern", _PATTERN_HELP, only=("gradual",), binds=True)
+    pattern: PatternText = setting(None, "Pattern", _PATTERN_HELP, only=("gradual",), binds=True)
     schedule: Literal["cubic", "linear"] = setting(
         "cubic", "Pruning schedule", "Cubic prunes fast at first, then gently.", only=("gradual",), binds=True
     )
@@ -137,7 +137,7 @@ class PruneConfig(Section):
     sparsity: float = setting(
         0.5, "Share to remove", "Of each layer's weights; with depth, of the blocks.", gt=0, lt=1
     )
-    pattern: Pattern = setting(None, "Pattern", _PATTERN_HELP, only=("wanda", "sparsegpt", "magnitude"))
+    pattern: PatternText = setting(None, "Pattern", _PATTERN_HELP, only=("wanda", "sparsegpt", "magnitude"))
     data: str | None = setting(
         None,
         "Text",

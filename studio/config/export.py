@@ -6,9 +6,9 @@ from pydantic import field_validator
 
 from studio.config.base import Section, setting, trust_setting
 
-Format = Literal["adapter", "safetensors", "gguf", "gguf-adapter"]
+FormatName = Literal["adapter", "safetensors", "gguf", "gguf-adapter"]
 Quant = Literal["Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0", "F16", "BF16"]
-FORMATS: tuple[Format, ...] = get_args(Format)
+FORMATS: tuple[FormatName, ...] = get_args(FormatName)
 QUANTS: tuple[Quant, ...] = get_args(Quant)
 DEFAULT_QUANT: Quant = "Q4_K_M"
 _GGUF = ("gguf",)
@@ -16,7 +16,7 @@ _GGUF = ("gguf",)
 
 class ExportConfig(Section):
     source: str = setting(..., "Model", "A run, a checkpoint, a folder, a file or a Hub name.", min_length=1)
-    format: Format = setting(..., "Format", "A PEFT adapter, a merged model, GGUF, or the adapter as GGUF.")
+    format: FormatName = setting(..., "Format", "A PEFT adapter, a merged model, GGUF, or the adapter as GGUF.")
     out: str = setting(..., "Folder", "Where the files go. It must be new or empty.", min_length=1)
     quants: tuple[Quant, ...] = setting(
         (),

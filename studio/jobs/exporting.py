@@ -46,7 +46,9 @@ def export_options(config: ExportConfig, monitor: Monitor) -> ExportOptions:
                 raise
             obstacles[name] = error.cause
     home = model.run.exports if model.run else paths.data_dir() / "exports"
-    return ExportOptions(context.name, home, sizes, obstacles, FORMATS["gguf"](context).chosen()[0], model.bits)
+    return ExportOptions(
+        context.name, home, sizes, obstacles, FORMATS["gguf"](context).chosen()[0], model.bits
+    )
 
 
 def _warn_if_unfinished(model: TrainedModel, monitor: Monitor) -> None:

@@ -13,7 +13,7 @@ from studio.config import RunConfig
 from studio.errors import StudioError
 
 Messages = Sequence[Mapping[str, Any]]
-Row = dict[str, Any]
+FeedbackRow = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Collection:
     def count(self) -> int:
         return len(self._lines())
 
-    def add(self, row: Row, replacing: Row | None = None) -> None:
+    def add(self, row: FeedbackRow, replacing: FeedbackRow | None = None) -> None:
         """`replacing` is a row added earlier, about which the user has changed their mind."""
         with FileLock(self.path.with_suffix(".lock")), files.new_file(self.path) as staged:
             lines = self._lines()
@@ -55,13 +55,13 @@ PREFERENCES = Collection("preference", "dpo")
 CORRECTIONS = Collection("correction", "sft")
 
 
-def preference(prompt: Messages, chosen: str, rejected: str) -> Row:
+def preference(prompt: Messages, chosen: str, rejected: str) -> FeedbackRow:
     if not chosen.strip() or not rejected.strip() or chosen.strip() == rejected.strip():
         raise StudioError("A preference needs two different answers.", "Ask again, or correct one instead.")
     return {"prompt": list(prompt), "chosen": [_answer(chosen)], "rejected": [_answer(rejected)]}
 
 
-def correction(prompt: Messages, answer: str) -> Row:
+def correction(prompt: Messages, answer: str) -> FeedbackRow:
     if not answer.strip():
         raise StudioError("The corrected answer is empty.", "Write the answer that you wanted.")
     # The model's earlier answers are only context: the user did not vouch for them.
@@ -69,9 +69,9 @@ def correction(prompt: Messages, answer: str) -> Row:
     return {"messages": [*context, _answer(answer)]}
 
 
-def _answer(text: str) -> Row:
+def _answer(text: str) -> FeedbackRow:
     return {"role": "assistant", "content": text.strip()}
 
 
-def _line(row: Row) -> bytes:
+def _line(row: FeedbackRow) -> bytes:
     return json.dumps(row, ensure_ascii=False).encode()

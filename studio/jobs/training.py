@@ -197,6 +197,8 @@ def _train(
         hooks.append(SampleHook(session))
     loop = Loop(session, hooks, control)
     monitor.log(_summary(session))
+    for refusal in session.network.refusals:
+        monitor.log(refusal)
     loop.prepare(checkpoint.path if checkpoint else None)
     if processes.is_leader:
         _save_settings(session, trust, resumed=checkpoint is not None)

@@ -6,8 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from studio.engine.compress import masks, pruning
 from studio.engine.compress.calibration import Calibration
-from studio.engine.model.layers import linears, matrix
-from studio.engine.model.loader import blocks
+from studio.engine.model.layers import blocks, linears, matrix
 from studio.errors import StudioError
 from studio.events import Monitor
 from tests import tiny

@@ -46,7 +46,7 @@ def dialogs(monkeypatch):
         answers.problems.append(dialog.problem.text())
         return answers.agree and dialog.yes.isEnabled()
 
-    monkeypatch.setattr(dialog_module.Question, "exec", question)
+    monkeypatch.setattr(dialog_module.QuestionDialog, "exec", question)
     monkeypatch.setattr(QFileDialog, "getOpenFileName", lambda *_: (str(answers.path), ""))
     monkeypatch.setattr(QFileDialog, "getOpenFileNames", lambda *_: ([str(answers.path)], ""))
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_: (str(answers.path), ""))

@@ -19,7 +19,7 @@ from studio.engine.forward.kernels import Ops, ops_for
 from studio.engine.forward.kernels.decoder import FusedDecoder, can_fuse
 from studio.engine.forward.logprobs import Head, token_logprobs
 from studio.engine.forward.trial import open_trial
-from studio.engine.model.loader import blocks, unwrapped
+from studio.engine.model.layers import blocks, unwrapped
 from studio.engine.text.tokens import EncodedExample
 from studio.models.families import ATTENTION_KINDS, family_of
 

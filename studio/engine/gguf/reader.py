@@ -10,7 +10,7 @@ from pathlib import Path
 
 import gguf
 import torch
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from studio.engine import compat
 from studio.engine.gguf import hyperparameters, vocabulary
@@ -69,7 +69,3 @@ def read_tokenizer(path: Path) -> PreTrainedTokenizerBase:
     except (ValueError, KeyError, IndexError):
         raise _refusal(path, "has a tokenizer that cannot be read", "Use the model's safetensors.") from None
     return tokenizer
-
-
-def make_ordinary(model: PreTrainedModel) -> None:
-    compat.forget_quantizer(model)

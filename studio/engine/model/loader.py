@@ -24,7 +24,7 @@ from transformers.utils import logging
 from studio.engine import compat, hardware
 from studio.engine.hardware import CPU, DTYPES
 from studio.engine.model import constraints, embeddings
-from studio.engine.model.layers import CausalLM, blocks, context_length, is_quantized, unwrapped  # noqa: F401
+from studio.engine.model.layers import CausalLM, context_length, is_quantized
 from studio.engine.text import tokenizer as tokenizers
 from studio.engine.text.encoder import Encoder
 from studio.errors import Cancelled, Damaged, StudioError

@@ -9,6 +9,8 @@ import os
 import re
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from studio.data.examples import Message, Tools, is_answer
 from studio.data.rows import MAX_ROW_CHARS, BadRow, Fault
 from studio.errors import StudioError
@@ -24,7 +26,7 @@ class Span(NamedTuple):
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
         self.added = any_of([token for token in tokenizer.get_added_vocab() if token.strip()])
         try:

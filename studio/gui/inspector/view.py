@@ -44,7 +44,7 @@ from studio.results.data import DataReport, Finding
 
 if TYPE_CHECKING:
     from studio.data.inspection import Inspection
-    from studio.engine.text.token_view import TokenView
+    from studio.jobs.inspection import TokenView
 
 PREVIEW_ROWS = 1000
 _SHAPES = {"sharegpt": "ShareGPT", "prompt_completion": "Prompt and answer", "preference": "Preference pairs"}

@@ -12,7 +12,7 @@ from studio.gui.widgets.basics import Button, Label, column, restyle, row
 WIDTH = 440
 
 
-class Question(QDialog):
+class QuestionDialog(QDialog):
     """With `danger`, Enter refuses."""
 
     def __init__(
@@ -59,7 +59,7 @@ def ask(
     parent: QWidget, title: str, text: str, action: str, *, danger: bool = False, refusal: str = "Cancel"
 ) -> bool:
     """Whether the user chose `action` rather than `refusal`."""
-    question = Question(parent, title, text, action, danger, refusal)
+    question = QuestionDialog(parent, title, text, action, danger, refusal)
     agreed = bool(question.exec())
     question.deleteLater()
     return agreed
@@ -75,7 +75,7 @@ def ask_text(
     problem: Callable[[str], str] = lambda _: "",
 ) -> str | None:
     """`problem` says what is wrong with an answer, which then cannot be given."""
-    question = Question(parent, title, text, action)
+    question = QuestionDialog(parent, title, text, action)
     question.field.setText(value)
     question.field.selectAll()
     question.field.show()
