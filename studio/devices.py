@@ -119,7 +119,8 @@ def _nvidia() -> list[Device]:
         for index, handle in enumerate(handles):
             try:
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-                total, free = memory.total, memory.free
+                total = memory.total
+                free = memory.free
             except pynvml.NVMLError_NotSupported:  # The card shares the computer's memory.
                 total, free = psutil.virtual_memory()[:2]
             capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
@@ -140,7 +141,8 @@ def _amd(root: Path = Path("/sys/class/drm")) -> list[Device]:
     for total_file in sorted(root.glob("card[0-9]/device/mem_info_vram_total")):
         card = total_file.parent
         if (card / "vendor").read_text().strip() == _AMD_VENDOR:
-            total, used = int(total_file.read_text()), int((card / "mem_info_vram_used").read_text())
+            total = int(total_file.read_text())
+            used = int((card / "mem_info_vram_used").read_text())
             devices.append(
                 _gpu(len(devices), "AMD", total, total - used, "" if _torch_build("hip") else note, None)
             )

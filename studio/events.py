@@ -153,5 +153,6 @@ class Monitor:
     def relay(self, listener: Callable[[Event], None]) -> "Monitor":
         """A monitor with another listener, which is cancelled and paused together with this one."""
         other = Monitor(listener)
-        other._cancelled, other._paused = self._cancelled, self._paused
+        other._cancelled = self._cancelled
+        other._paused = self._paused
         return other

@@ -1,3 +1,4 @@
 """The command line: arguments in, a job run, its events printed."""
 
-BAD_INPUT, INTERRUPTED = 2, 130  # exit codes
+BAD_INPUT = 2
+INTERRUPTED = 130  # exit codes

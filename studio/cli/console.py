@@ -32,7 +32,8 @@ class Console:
     def _close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        self._bar, self._label = None, ""
+        self._bar = None
+        self._label = ""
 
     def _progress(self, event: Progress, note: str = "") -> None:
         if event.label != self._label:

@@ -16,7 +16,9 @@ _GGUF = ("gguf",)
 
 class ExportConfig(Section):
     source: str = setting(..., "Model", "A run, a checkpoint, a folder, a file or a Hub name.", min_length=1)
-    format: FormatName = setting(..., "Format", "A PEFT adapter, a merged model, GGUF, or the adapter as GGUF.")
+    format: FormatName = setting(
+        ..., "Format", "A PEFT adapter, a merged model, GGUF, or the adapter as GGUF."
+    )
     out: str = setting(..., "Folder", "Where the files go. It must be new or empty.", min_length=1)
     quants: tuple[Quant, ...] = setting(
         (),

@@ -49,7 +49,8 @@ def measure(selection: Selection, context: int | None) -> Lengths | None:
     lengths = selection.lengths[selection.lengths > 0] if selection.lengths is not None else np.empty(0)
     if not len(lengths):
         return None
-    longest, most = int(lengths.max()), float(np.percentile(lengths, 99, method="higher"))
+    longest = int(lengths.max())
+    most = float(np.percentile(lengths, 99, method="higher"))
     # Nothing is padded, so a high limit costs only what the long examples use. A rare giant is not worth it.
     suggested = _round_up(longest if longest <= 2 * most else most, context)
     width = -(-longest // _BINS)
@@ -71,7 +72,8 @@ def _round_up(length: float, context: int | None) -> int:
 
 
 def _suitability(selection: Selection, objective: str | None) -> Iterator[Finding]:
-    dataset, kept = selection.dataset, int(selection.kept.sum())
+    dataset = selection.dataset
+    kept = int(selection.kept.sum())
     if not kept:
         yield Finding("no_examples", "error", "No row can be trained on.")
     elif mismatch := goal_mismatch(dataset.kind, objective in ("dpo", "orpo")):
@@ -125,7 +127,8 @@ def _bad_rows(selection: Selection, config: DataConfig) -> Iterator[Finding]:
 
 
 def _doubtful_rows(selection: Selection, config: DataConfig, context: int | None) -> Iterator[Finding]:
-    tokens, limit = selection.tokens, f"{selection.limit:,}"
+    tokens = selection.tokens
+    limit = f"{selection.limit:,}"
     special = ", ".join(tokens.about["special"][:3]) if tokens else ""
     # What is the matter, and what follows if the rows stay.
     wording = {
@@ -175,7 +178,8 @@ def _doubtful_rows(selection: Selection, config: DataConfig, context: int | None
 
 
 def _assumptions(selection: Selection, config: DataConfig) -> Iterator[Finding]:
-    dataset, tokens = selection.dataset, selection.tokens
+    dataset = selection.dataset
+    tokens = selection.tokens
     if tokens and (count := int(tokens.flagged(TOOLS_AS_TEXT).sum())):
         text = f"This model's template has no place for tools, so in {counted(count, 'row')} they are written as tagged text."
         yield Finding("tools_as_text", "info", text, count)

@@ -104,7 +104,8 @@ def _wrapped_list(document: str, at: int, name: str) -> int | None:
         try:
             value, at = _DECODER.raw_decode(document, start)
         except (ValueError, RecursionError):
-            value, at = None, len(document)
+            value = None
+            at = len(document)
         if _LIST_OF_ROWS.match(document, start) and not _is_one_examples(key[1], value):
             found[key[1]] = start
     if _skip(document, _skip(document, at) + 1) < len(document) or recognised(keys, {}) >= 2:
@@ -130,7 +131,10 @@ def _is_turn(item: dict[str, Any]) -> bool:
 
 
 def _values(document: str, at: int, name: str, closer: str = "", wrapped: bool = False) -> Iterator[Row]:
-    line, counted, errors, closed = 1, 0, 0, not closer
+    line = 1
+    counted = 0
+    errors = 0
+    closed = not closer
     while (at := _skip(document, at)) < len(document):
         if document[at] == closer:
             if wrapped:

@@ -68,7 +68,8 @@ def scan(paths: list[Path], config: DataConfig, limit: int | None, folder: Path,
         for source, row in islice(chain(sample, rows), limit):
             try:
                 example = _example(row.value, mapper, layout)
-                record, fault = _encoded(example), Fault.NONE
+                record = _encoded(example)
+                fault = Fault.NONE
                 digest = hashlib.sha256(record).digest()
                 prompt = hashlib.sha256(_asked(example).encode()).digest()
                 contents.update(digest)
@@ -77,7 +78,9 @@ def scan(paths: list[Path], config: DataConfig, limit: int | None, folder: Path,
                     roles[bad.subject] += 1
                 shown = bad.subject if isinstance(row.value, BadRow) else _excerpt(row.value)
                 record = _JSON.encode({"reason": bad.reason, "row": shown}).encode(errors="replace") + b"\n"
-                fault, digest, prompt = bad.fault, b"", b""
+                fault = bad.fault
+                digest = b""
+                prompt = b""
             end += records.write(record)
             index.write(
                 _ENTRY.pack(end, row.line, sources.setdefault(source, len(sources)), fault, digest, prompt)

@@ -125,7 +125,9 @@ def _pair(parts: Parts, roles: Roles) -> Example:
             (n for n, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b),
             min(len(chosen), len(rejected)),
         )
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        prompt = chosen[:shared]
+        chosen = chosen[shared:]
+        rejected = rejected[shared:]
     elif not (prompt := _prompt(parts, roles)) and parts.get("messages"):
         prompt = read_messages(unpacked(parts["messages"]), roles)
     if any(side and side[0]["role"] != "assistant" for side in (chosen, rejected)):

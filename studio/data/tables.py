@@ -38,7 +38,8 @@ def find_dialect(head: str, recognise: Recognise) -> Dialect:
         rows = [cells for _, cells in islice(_records(io.StringIO(head), delimiter, False), _SAMPLE_ROWS)]
         table = [cells for cells in rows if isinstance(cells, list)] or [[""]]
         header = table[_header_index(table, recognise)]
-        known, width = recognise(header), len(header)
+        known = recognise(header)
+        width = len(header)
         even = sum(len(cells) == width for cells in table) / max(len(rows), 1) if width > 1 or known else 0
         padded = width > 1 and all(name.startswith(" ") for name in header[1:] if name)
         return Dialect(known, even, width, delimiter, padded)
@@ -111,7 +112,8 @@ def with_names(
     """Finds the header, and turns the rows under it into dicts."""
     sample = list(islice(rows, _SAMPLE_ROWS))
     table = [(line, cells) for line, cells in sample if isinstance(cells, list)]
-    top, titles = 0, [""] * max((len(cells) for _, cells in table), default=0)
+    top = 0
+    titles = [""] * max((len(cells) for _, cells in table), default=0)
     if header and table:
         top, titles = table[_header_index([cells for _, cells in table], recognise)]
         if skipped := sum(line < top for line, _ in sample):

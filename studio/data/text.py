@@ -45,12 +45,19 @@ def lines(text: IO[str]) -> Iterator[str]:
 def read_passages(text: IO[str]) -> Iterator[Row]:
     """Prose in pieces that end with a paragraph where they can. Joined again, they are the whole file."""
     held: list[str] = []
-    size, start, number, opens, after_blank = 0, 1, 1, True, False
+    size = 0
+    start = 1
+    number = 1
+    opens = True
+    after_blank = False
     while line := text.readline(16 * PASSAGE_CHARS):
         blank = line.isspace()
         if size >= PASSAGE_CHARS * (16 if blank else 1 if after_blank else 4):
             yield Row(start, Document("".join(held), opens, closes=False))
-            held, size, start, opens = [], 0, number, False
+            held = []
+            size = 0
+            start = number
+            opens = False
         held.append(line)
         size += len(line.rstrip()) + 1
         number += line.endswith("\n")

@@ -11,7 +11,10 @@ from studio.data.cache import mapped
 SEQUENCE = np.dtype([("row", "<i8"), ("length", "<i8"), ("answer", "<i8")])
 TRAINED = 2**31  # the bit of a stored id that marks it as trained
 # What the encoder noticed in a row
-REFUSED, SPECIAL_TEXT, TOOLS_AS_TEXT, CONTINUES = 1, 2, 4, 8
+REFUSED = 1
+SPECIAL_TEXT = 2
+TOOLS_AS_TEXT = 4
+CONTINUES = 8
 
 
 class Tokenized:
@@ -19,7 +22,9 @@ class Tokenized:
         self.about = files.read_json(folder / "about.json")
         self.flags = np.fromfile(folder / "flags.bin", np.uint8)
         sequences = np.fromfile(folder / "sequences.bin", SEQUENCE)
-        self.rows, self.lengths, self.answers = sequences["row"], sequences["length"], sequences["answer"]
+        self.rows = sequences["row"]
+        self.lengths = sequences["length"]
+        self.answers = sequences["answer"]
         self.starts = np.cumsum(self.lengths) - self.lengths
         self._ids = mapped(folder / "ids.bin", np.uint32)
 
@@ -48,7 +53,8 @@ class Tokenized:
     def answerless(self, kind: str, pairs: bool, limit: int) -> np.ndarray:
         """Marks the rows that the limit leaves without an answer. A pair needs both of its answers."""
         used = self.used(kind, pairs)
-        rows, fits = self.rows[used], self.answers[used] < limit
+        rows = self.rows[used]
+        fits = self.answers[used] < limit
         count = len(self.flags)
         kept = np.bincount(rows[fits], minlength=count)
         return (np.bincount(rows, minlength=count) > 0) & (kept < (2 if kind == "pairs" and pairs else 1))

@@ -41,7 +41,8 @@ class Sidebar(QFrame):
             button.setShortcut(QKeySequence(f"Ctrl+{number}"))
             set_tip(button, button.shortcut().toString(QKeySequence.SequenceFormat.NativeText))
             self.buttons[place] = button
-        self.live, self._bar = Choice("", " "), ProgressBar()
+        self.live = Choice("", " ")
+        self._bar = ProgressBar()
         self.live.title.elide_mode = Qt.TextElideMode.ElideRight
         self.live.setAccessibleName("The latest run")
         self.live.body.addSpacing(4)

@@ -142,16 +142,19 @@ class Trainer(QObject):
                 history.state = "paused" if event.paused else "running"
             case RunStarted():
                 self.has_begun = True
-                history.state, history.name = "running", summarize(event.run_dir).name
+                history.state = "running"
+                history.name = summarize(event.run_dir).name
             case queue.Taken():
-                self.item, history.name = event.item, event.item.name
+                self.item = event.item
+                history.name = event.item.name
                 with suppress(StudioError):  # The job reports it.
                     history.config = RunConfig.parse(event.item.settings)
         self.changed.emit()
 
     def _failed(self, error: StudioError) -> None:
         assert self.history
-        self.failure, self.history.error = error, str(error)
+        self.failure = error
+        self.history.error = str(error)
         if not (self.item or self.history.config or self.history.path):  # The queue itself cannot be run.
             self.working_queue = False
         with suppress(StudioError, OSError):
@@ -174,7 +177,9 @@ class Trainer(QObject):
     def _end(self, state: str) -> None:
         history = self.history
         assert history
-        history.state, self.task, self.progress = state, None, None
+        history.state = state
+        self.task = None
+        self.progress = None
         self.changed.emit()
         self.ended.emit(history)
         if self.working_queue and not self.task:

@@ -70,7 +70,8 @@ class _Thread(QThread):
 
 
 def _attempt(task: Task) -> tuple[str, tuple[Any, ...]]:
-    job, task.job = task.job, None
+    job = task.job
+    task.job = None
     assert job
     try:
         task.monitor.check()
@@ -186,7 +187,8 @@ class Worker(QObject):
             task, kind, arguments = message
             callback = task.callbacks.get(kind)
             if kind != "event":
-                task.finished, task.callbacks = True, {}
+                task.finished = True
+                task.callbacks = {}
                 self._tasks.remove(task)
             if callback:
                 callback(*arguments)

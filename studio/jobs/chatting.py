@@ -49,13 +49,15 @@ class Chat:
             raise StudioError(f"The conversation is over {MAX_CHARACTERS:,} characters.", "Shorten it.")
         if any(_UNDECODED.search(str(message.get("content"))) for message in messages):
             raise StudioError("A message is not valid text.", "Give it as UTF-8.")
-        conversation, sampling = [dict(message) for message in messages], sampling or SamplingConfig()
+        conversation = [dict(message) for message in messages]
+        sampling = sampling or SamplingConfig()
         answers: list[Answer] = []
         for side, encoder in enumerate(self._encoders):
             if monitor.cancelled:
                 answers.append(Answer("", 0, "cut"))
                 continue
-            prompts, send = [encoder.prompt_ids(conversation)], partial(_send, monitor, side)
+            prompts = [encoder.prompt_ids(conversation)]
+            send = partial(_send, monitor, side)
             with (
                 self._pool.using(side) as model,
                 hardware.needing_memory("answer", "Start a new chat, or use 4 bits."),

@@ -22,9 +22,11 @@ from studio.runs.checkpoint import checkpoint_step
 from studio.runs.folder import RunFolder
 
 ANSWER_SECONDS = 30.0
-VERDICT_SHARE, VERDICT_SECONDS = 0.2, (20.0, 300.0)
+VERDICT_SHARE = 0.2
+VERDICT_SECONDS = (20.0, 300.0)
 VERDICT_EXAMPLES = 2000
-GLIMPSES, GLIMPSE_SECONDS = 4, 8.0  # With nothing held out, a few answers are all there is to show.
+GLIMPSES = 4
+GLIMPSE_SECONDS = 8.0  # With nothing held out, a few answers are all there is to show.
 LOSS_SHARE = 0.4  # of each model's time; the rest is for answers
 
 

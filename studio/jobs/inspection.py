@@ -46,10 +46,15 @@ def full_report(inspection: Inspection) -> DataReport:
 def open_inspection(
     config: DataConfig | RunConfig, monitor: Monitor, model: str | None, first: int | None
 ) -> tuple[Inspection, "TokenView | None"]:
-    data, objective, tokenizer, trusted = config, None, None, False
+    data = config
+    objective = None
+    tokenizer = None
+    trusted = False
     if isinstance(config, RunConfig):
-        data, objective = config.data, config.objective.kind
-        tokenizer, trusted = config.tokenizer, config.trust_remote_code
+        data = config.data
+        objective = config.objective.kind
+        tokenizer = config.tokenizer
+        trusted = config.trust_remote_code
         model = model or (config.objective.teacher if config.model.startswith(NEW_MODEL) else config.model)
     assert isinstance(data, DataConfig)
     if model:

@@ -128,7 +128,8 @@ def _wish(monitor: Monitor) -> str:
 
 def _crash(workers: Sequence[_Worker]) -> StudioError:
     """One failure brings the others down, and only their logs show which came first."""
-    logs, reports = [], []
+    logs = []
+    reports = []
     for rank, worker in enumerate(workers):
         with suppress(subprocess.TimeoutExpired):
             worker.process.wait(2)

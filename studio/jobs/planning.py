@@ -49,7 +49,8 @@ def plan_for(
     devices: Sequence[Device] = (),
 ) -> Plan:
     """The plan for examples of known `lengths`. It needs torch only to read the header of a GGUF file."""
-    teacher, download = None, 0
+    teacher = None
+    download = 0
     if config.teacher:
         teacher, download = _sizes(config.teacher, config, monitor)
     preset = preset_of(config.model)

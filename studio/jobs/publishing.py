@@ -97,7 +97,8 @@ class _Counted(io.BufferedReader):
 
     def __init__(self, path: Path, monitor: Monitor) -> None:
         super().__init__(io.FileIO(path))
-        self.monitor, self.reached = monitor, 0
+        self.monitor = monitor
+        self.reached = 0
 
     def read(self, size: int | None = -1) -> bytes:
         self.monitor.check()

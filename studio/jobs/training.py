@@ -223,7 +223,8 @@ def _train(
 
 
 def _save_settings(session: Session, trust: Trust, *, resumed: bool) -> None:
-    folder, config = session.folder, session.config
+    folder = session.folder
+    config = session.config
     if resumed:  # Only the length is stored. Another device, say, may be just for this once.
         length = {"training.epochs": config.training.epochs, "training.max_steps": config.training.max_steps}
         config = folder.config().changed(length)
@@ -250,7 +251,8 @@ def _eval_fingerprint(session: Session) -> str:
 
 
 def _summary(session: Session) -> str:
-    settings, network = session.config.training, session.network
+    settings = session.config.training
+    network = session.network
     trained = sum(parameter.numel() for parameter in network.model.parameters() if parameter.requires_grad)
     work = f"{counted(len(session.data.train), 'example')} for {counted(session.state.total_steps, 'step')}"
     devices = str(network.device)

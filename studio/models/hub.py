@@ -49,7 +49,8 @@ def fetch(repo: str, gguf: str | None, revision: str | None, monitor: Monitor, *
     """The model's folder, or its file `gguf`. A whole copy on disk is used as it is, without the network."""
     if cached := _cached(repo, gguf, revision, weights):
         return cached
-    done, total = [0], [0]
+    done = [0]
+    total = [0]
     result: Future[Path] = Future()
 
     def work() -> None:

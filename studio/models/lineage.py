@@ -26,7 +26,8 @@ def keep_parent(run: RunFolder, parent: TrainedModel, monitor: Monitor) -> Train
     An adapter is small, so it is always copied. A whole model is kept if it lies in another run, whose
     checkpoints rotate and whose result can be replaced.
     """
-    source, adapter = parent.source, parent.adapter
+    source = parent.source
+    adapter = parent.adapter
     owner = RunFolder.around(source.folder)
     if owner and owner.path != run.path:
         monitor.progress("Keeping the starting model")
@@ -86,7 +87,8 @@ def base_of(name: str) -> str | None:
             kept = [path for path in (run.initial_adapter, run.initial) if path.is_dir()]
             return str(kept[0]) if kept else run.config().model
         folder = _folder_of(name)
-        adapter, parent = Adapter.at(folder), provenance_of(folder).parent
+        adapter = Adapter.at(folder)
+        parent = provenance_of(folder).parent
         if adapter:
             return adapter.base_name or None
         if (folder / METADATA).is_file():

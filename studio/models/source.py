@@ -11,7 +11,8 @@ from studio import files
 from studio.errors import Damaged, StudioError
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 NO_PICKLES = (
     "Whetstone loads only safetensors and GGUF, since .bin and .pt files can run code. Convert it first."
 )

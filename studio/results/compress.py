@@ -28,7 +28,8 @@ class PruneResult:
 
     def recovery(self, *, distill: bool, data: DataConfig | None = None) -> RunConfig:
         """A run that wins back quality with the zeros kept: by SFT, or by imitating the unpruned model."""
-        config, data = self.config, data or self.data
+        config = self.config
+        data = data or self.data
         if data is None:
             raise StudioError("Recovery needs data to train on.", "Choose a file.", field="data")
         # A high temperature weighs the unlikely tokens, and recovery is after the likely ones.

@@ -97,7 +97,8 @@ class Verdict:
     def figures(self) -> list[Figure]:
         lines = []
         for name, label, share, help in _FIGURES:
-            value, base = getattr(self.scores, name), getattr(self.base, name, None)
+            value = getattr(self.scores, name)
+            base = getattr(self.base, name, None)
             if value is None:
                 continue
             gain = 0.0 if base is None else value - base if share else (base - value) / max(base, 1e-9)

@@ -52,7 +52,8 @@ def summarize(path: Path) -> RunSummary:
     try:
         status = RunFolder(path).status()
         settings = tomllib.loads(_UNLISTED.sub("", (path / "run.toml").read_text(encoding="utf-8-sig")))
-        data, tuning = settings["data"]["path"], settings["tuning"]
+        data = settings["data"]["path"]
+        tuning = settings["tuning"]
         loss, eval_loss = (status.metrics.get(key) for key in ("loss", "eval_loss"))
         return RunSummary(
             path,

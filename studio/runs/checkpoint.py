@@ -11,7 +11,8 @@ from studio import checksums, files
 from studio.errors import Damaged
 
 FORMAT_VERSION = 2
-STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
+STATE = "state.json"
+OPTIMIZER = "optimizer.safetensors"
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".py")
 _OWN_SUFFIXES = (*_TEXT_SUFFIXES, ".safetensors", ".bits", ".model")
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -128,7 +129,8 @@ def holds_other_files(folder: Path) -> bool:
 
 def set_aside(folder: Path, reason: str) -> Path:
     """Renames it to `reason-NAME`, with a number if that is taken."""
-    aside, copy = folder.with_name(f"{reason}-{folder.name}"), 1
+    aside = folder.with_name(f"{reason}-{folder.name}")
+    copy = 1
     while aside.exists():
         copy += 1
         aside = folder.with_name(f"{reason}-{folder.name}-{copy}")

@@ -28,7 +28,8 @@ def differences(records: Sequence[RunHistory]) -> dict[str, list[Any]]:
 
 def labels(records: Sequence[RunHistory]) -> list[str]:
     """The runs' names, numbered where they are the same."""
-    totals, seen = Counter(record.name for record in records), Counter[str]()
+    totals = Counter(record.name for record in records)
+    seen = Counter[str]()
     names = []
     for record in records:
         seen[record.name] += 1

@@ -23,8 +23,11 @@ from studio.runs.checkpoint import TrainerState, checkpoint_step
 
 FORMAT_VERSION = 1
 RunState = Literal["running", "finished", "stopped", "failed", "interrupted"]
-CONFIG, STATUS = "run.toml", "status.json"
-_ARTIFACT, _LOCK, _EXPORTS = "artifact.json", ".lock", "exports"
+CONFIG = "run.toml"
+STATUS = "status.json"
+_ARTIFACT = "artifact.json"
+_LOCK = ".lock"
+_EXPORTS = "exports"
 _OWN = (
     CONFIG,
     STATUS,
@@ -71,7 +74,8 @@ class RunFolder:
             return cls(config.output_dir)
         name = f"{datetime.now():%Y-%m-%d-%H%M}-{default_name(config)}"
         stem = paths.clipped(re.sub(r"[^\w.-]+", "-", name)[:100])
-        path, copy = Settings.load().runs_path / stem, 1
+        path = Settings.load().runs_path / stem
+        copy = 1
         while True:
             try:
                 path.mkdir(parents=True)

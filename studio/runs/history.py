@@ -16,7 +16,8 @@ RECENT_STEPS = 50
 
 class RunHistory:
     def __init__(self, config: RunConfig | None = None, path: Path | None = None) -> None:
-        self.config, self.path = config, path
+        self.config = config
+        self.path = path
         self.name = self.error = ""
         self.state = "running"
         self.total_steps = 0
@@ -29,8 +30,11 @@ class RunHistory:
     @classmethod
     def load(cls, path: Path) -> Self:
         folder = RunFolder(path)
-        record, status = cls(folder.config(), folder.path), folder.status()
-        record.name, record.state, record.error = status.name, status.state, status.error
+        record = cls(folder.config(), folder.path)
+        status = folder.status()
+        record.name = status.name
+        record.state = status.state
+        record.error = status.error
         record.total_steps = status.total_steps
         for event in folder.history():
             record.add(event)
@@ -52,7 +56,8 @@ class RunHistory:
                 self._append(event.step, {"eval_loss": event.eval_loss, **extra})
                 self._note(event.step, f"validation loss {event.eval_loss:.4f}")
             case RunStarted():
-                self.path, self.total_steps = event.run_dir, event.total_steps
+                self.path = event.run_dir
+                self.total_steps = event.total_steps
                 self._rewind(event.step or -1)
             case CheckpointSaved():
                 self.checkpoints.append(event.step)
@@ -106,7 +111,8 @@ class RunHistory:
 
 
 def format_duration(seconds: float) -> str:
-    minutes, hours = round(seconds / 60), seconds / 3600
+    minutes = round(seconds / 60)
+    hours = seconds / 3600
     if seconds < 90:
         return f"{max(1, round(seconds))} s"
     if minutes < 60:

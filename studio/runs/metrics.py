@@ -10,7 +10,8 @@ from typing import Any
 from studio import files
 from studio.events import CheckpointSaved, Evaluation, Event, Log, Samples, Step
 
-METRICS, EVENTS = "metrics.jsonl", "events.jsonl"
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
 _STEP_FIELDS = [field.name for field in fields(Step) if field.name != "extra"]
 
 
@@ -55,16 +56,21 @@ class Recorder:
         match event:
             case Step():
                 self._step = event.step
-                name, row = METRICS, {**{key: getattr(event, key) for key in _STEP_FIELDS}, **event.extra}
+                name = METRICS
+                row = {**{key: getattr(event, key) for key in _STEP_FIELDS}, **event.extra}
             case Evaluation():
                 extra = {f"eval_{key}": value for key, value in event.extra.items()}
-                name, row = METRICS, {"step": event.step, "eval_loss": event.eval_loss, **extra}
+                name = METRICS
+                row = {"step": event.step, "eval_loss": event.eval_loss, **extra}
             case CheckpointSaved():
-                name, row = EVENTS, {"kind": "checkpoint", "step": event.step}
+                name = EVENTS
+                row = {"kind": "checkpoint", "step": event.step}
             case Samples():
-                name, row = EVENTS, {"kind": "samples", **asdict(event)}
+                name = EVENTS
+                row = {"kind": "samples", **asdict(event)}
             case Log():
-                name, row = EVENTS, {"kind": "log", "step": self._step, **asdict(event)}
+                name = EVENTS
+                row = {"kind": "log", "step": self._step, **asdict(event)}
             case _:
                 return
         with (self._folder / name).open("a", encoding="utf-8") as file:

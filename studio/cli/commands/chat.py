@@ -83,11 +83,12 @@ def _on_interrupt(handler: Any) -> Iterator[None]:
 
 class _Conversation:
     def __init__(self, chat: "Chat", sampling: SamplingConfig, system: str | None) -> None:
-        self._chat, self._sampling = chat, sampling
+        self._chat = chat
+        self._sampling = sampling
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = list(self._opening)
         self._answers: list[str] = []
-        self._saved: dict[feedback.Collection, feedback.Row] = {}
+        self._saved: dict[feedback.Collection, feedback.FeedbackRow] = {}
         self._side = -1
 
     def hold(self) -> None:
@@ -111,9 +112,12 @@ class _Conversation:
 
     def _obey(self, line: str) -> None:
         command, _, rest = line.partition(" ")
-        command, rest, prompt = command.lower(), rest.strip(), self._messages[:-1]
+        command = command.lower()
+        rest = rest.strip()
+        prompt = self._messages[:-1]
         if command == "/new":
-            self._messages, self._answers = list(self._opening), []
+            self._messages = list(self._opening)
+            self._answers = []
         elif command == "/fix":
             if not self._answers:
                 raise StudioError("There is no answer to correct yet.")
@@ -130,19 +134,21 @@ class _Conversation:
             with _on_interrupt(lambda *_: monitor.cancel()):
                 self.ask(line, monitor)
 
-    def _save(self, collection: feedback.Collection, row: feedback.Row, answer: str) -> None:
+    def _save(self, collection: feedback.Collection, row: feedback.FeedbackRow, answer: str) -> None:
         collection.add(row, replacing=self._saved.get(collection))
         self._saved[collection] = row
         self._messages[-1] = {"role": "assistant", "content": answer}
         _note(f"Saved in {collection.path}")
 
     def ask(self, question: str, monitor: Monitor) -> None:
-        messages, self._side = [*self._messages, {"role": "user", "content": question}], -1
+        messages = [*self._messages, {"role": "user", "content": question}]
+        self._side = -1
         answers = self._chat.reply(messages, self._sampling, monitor)
         print(flush=True)
         if any(answer.ending == "length" for answer in answers):
             _note("(Cut off at the length limit.)")
-        self._answers, self._saved = [answer.text.strip() for answer in answers], {}
+        self._answers = [answer.text.strip() for answer in answers]
+        self._saved = {}
         self._messages = [*messages, {"role": "assistant", "content": self._answers[0]}]
 
     def show(self, event: Event) -> None:

@@ -16,7 +16,8 @@ class Calibration:
     """`hidden` holds each sequence's input to the next block."""
 
     def __init__(self, model: PreTrainedModel, sequences: Sequence[Tensor], monitor: Monitor) -> None:
-        self._blocks, self._monitor = blocks(model), monitor
+        self._blocks = blocks(model)
+        self._monitor = monitor
         self.hidden: list[Tensor] = []
         # Masks and rotary tables can differ from block to block, so each block's arguments are recorded.
         self._calls: list[list[tuple[tuple[Any, ...], dict[str, Any]]]] = [[] for _ in self._blocks]
@@ -52,10 +53,12 @@ class Calibration:
 
     def advance(self, index: int) -> float:
         """Moves past a block, and returns how much it turned the hidden state: the mean of 1 - cosine."""
-        change, tokens = 0.0, 0
+        change = 0.0
+        tokens = 0
         for position, output in enumerate(self.outputs(index)):
             cosines = torch.cosine_similarity(self.hidden[position].float(), output.float(), dim=-1)
-            change, tokens = change + (1 - cosines).sum().item(), tokens + cosines.numel()
+            change = change + (1 - cosines).sum().item()
+            tokens = tokens + cosines.numel()
             self.hidden[position] = output
         return change / tokens
 

@@ -24,7 +24,8 @@ def _lowest(scores: Tensor, count: int) -> Tensor:
     if count == 0:
         return torch.zeros_like(scores, dtype=torch.bool)
     threshold = scores.kthvalue(count, -1, keepdim=True).values
-    below, tied = scores < threshold, scores == threshold
+    below = scores < threshold
+    tied = scores == threshold
     return below | (tied & (tied.cumsum(-1, dtype=torch.int32) <= count - below.sum(-1, keepdim=True)))
 
 
@@ -69,7 +70,8 @@ def sparsegpt(weight: Tensor, factor: Tensor, share: float, pattern: Pattern = N
     width = _COLUMNS // group * group
     for start in range(0, len(columns), width):
         end = start + width
-        part, local = columns[start:end], factor[start:end, start:end]
+        part = columns[start:end]
+        local = factor[start:end, start:end]
         diagonal = local.diagonal()[:, None]
         removed = select((part / diagonal).abs(), 0 if pattern else share)
         errors = torch.zeros_like(part)

@@ -15,7 +15,8 @@ _PARALLEL = 0.9995  # above this cosine, SLERP's sines are mostly rounding error
 
 def linear(tensors: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     """The weighted average. Where all the tensors agree, it is exactly their value."""
-    first, total = tensors[0], sum(weights)
+    first = tensors[0]
+    total = sum(weights)
     change = torch.zeros_like(first)
     for tensor, weight in zip(tensors[1:], weights[1:], strict=True):
         change.add_(tensor - first, alpha=weight / total)
@@ -39,7 +40,8 @@ def ties(changes: Sequence[Tensor], weights: Sequence[float], density: float) ->
     share = 1 - max(1, round(density * size)) / size
     trimmed = [change.masked_fill(masks.magnitude(change, share), 0) for change in changes]
     sign = torch.where(linear(trimmed, weights) >= 0, 1.0, -1.0)
-    total, votes = torch.zeros_like(sign), torch.zeros_like(sign)
+    total = torch.zeros_like(sign)
+    votes = torch.zeros_like(sign)
     for change, weight in zip(trimmed, weights, strict=True):
         agrees = change * sign > 0
         total.add_(change * agrees, alpha=weight)

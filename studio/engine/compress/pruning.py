@@ -54,7 +54,8 @@ def prune_depth(
     model: PreTrainedModel, share: float, text: Sequence[Tensor], monitor: Monitor
 ) -> tuple[list[float], list[int]]:
     """Drops the blocks that change the hidden state least (Men et al. 2024). Returns changes and dropped."""
-    stack, config = blocks(model), model.config.get_text_config()
+    stack = blocks(model)
+    config = model.config.get_text_config()
     count = len(stack)
     keep = count - int(share * count + 0.5)
     if not 0 < keep < count:

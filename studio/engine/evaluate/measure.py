@@ -21,8 +21,10 @@ from studio.events import Monitor
 from studio.results.evaluation import Answer, Comparison, Scores
 
 BATCH_TOKENS = 2048
-ANSWER_BATCH, ANSWER_BATCH_TOKENS = 16, 4096
-LONG_ANSWERS, SHORT_ANSWERS = 16, 256  # how many to write; exact match needs many, and they are cheap
+ANSWER_BATCH = 16
+ANSWER_BATCH_TOKENS = 4096
+LONG_ANSWERS = 16
+SHORT_ANSWERS = 256  # how many to write; exact match needs many, and they are cheap
 LONGEST_ANSWER = 512
 SHOWN = 8
 
@@ -106,7 +108,8 @@ def _groups(lengths: Sequence[int]) -> Iterator[slice]:
         tokens += length
         if end == len(lengths) or tokens + lengths[end] > BATCH_TOKENS:
             yield slice(start, end)
-            start, tokens = end, 0
+            start = end
+            tokens = 0
 
 
 @torch.no_grad()
@@ -158,7 +161,8 @@ def scores(eval_set: EvalSet, measured: Measurements, other: Measurements | None
     loss = preference = exact = stops = None
     tokens = sum(row[0] for row in measured.counts[:count])
     if count:
-        logprobs, counts = np.array(measured.logprobs[:count]), np.array(measured.counts[:count])
+        logprobs = np.array(measured.logprobs[:count])
+        counts = np.array(measured.counts[:count])
         loss = float(-logprobs[:, 0].sum() / tokens)
         if logprobs.shape[1] == 2:
             means = logprobs / counts  # Sums would prefer whichever answer is shorter.

@@ -32,7 +32,8 @@ def conclude(
     `gains` has, for each held-out example, how much better the tuned model did: the fall in summed loss, or
     the rise in the chosen answer's lead. `curve` is the validation loss up to the step that was measured.
     """
-    base, tuned = measured.base, measured.scores
+    base = measured.base
+    tuned = measured.scores
     assert base
     outcome, headline, sentences = _compare(
         base, tuned, gains, pairs, "held-out " if measured.step is not None else ""
@@ -45,7 +46,8 @@ def conclude(
         and best.step > 0
         and _rose(best.eval_loss, curve[-1].eval_loss)
     ):
-        outcome, headline = "overfitted", f"It overfitted after step {best.step}"
+        outcome = "overfitted"
+        headline = f"It overfitted after step {best.step}"
         use_step = best.step if best.step in kept_steps else None
         advice = "Use that checkpoint." if use_step else f"Train again for {best.step} steps."
         sentences = [
@@ -80,7 +82,8 @@ def _compare(
     if count < ENOUGH_EXAMPLES:
         advice = f"It takes at least {ENOUGH_EXAMPLES} to tell: add data, or raise the validation share."
         return "unknown", "Too little data to tell", [fact, advice]
-    gain, error = float(gains.mean()), margin_of_error(gains)
+    gain = float(gains.mean())
+    error = margin_of_error(gains)
     # Half a percent of the loss; for pairs, a tenth of a nat, which moves the odds by 10%.
     slight = 0.1 if pairs else NOTABLE / 4 * base.loss * base.tokens / count
     if abs(gain) <= slight and error <= 2 * slight:

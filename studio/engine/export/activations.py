@@ -32,7 +32,8 @@ def measure(
     monitor: Monitor,
 ) -> Iterator[HessianFactor | None]:
     """Yields the Hessian's factor for each of `entries`, which have the blocks in order and the head after them."""
-    layers, tokens = blocks(model), sum(map(len, rows))
+    layers = blocks(model)
+    tokens = sum(map(len, rows))
     for block in layers[1:]:  # Calibration's trial run needs only the form of an output, and undoes this.
         block.forward = layers[0].forward
     with embedding_in_fp32(model, device), in_fp32(layers[0], device):

@@ -33,7 +33,8 @@ def _figure(value: float | None, form: str) -> str:
 def model_card(
     name: str, metadata: Mapping[str, Any], run: RunConfig | None, models: Sequence[Exported]
 ) -> str:
-    kind, base = metadata["format"], metadata["base_model"]
+    kind = metadata["format"]
+    base = metadata["base_model"]
     on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", base))
     header = ModelCardData(
         base_model=base if on_hub else None,

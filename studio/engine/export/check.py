@@ -135,7 +135,8 @@ class Reference:
         return _finite(float(losses[:count].double().mean().exp()))
 
     def _compare_text(self, reloaded: PreTrainedTokenizerBase) -> tuple[bool, bool]:
-        encoder, text = self._context.encoder, self._text
+        encoder = self._context.encoder
+        text = self._text
         chats = [*text.prompts, [{"role": "user", "content": PROBE}]]
         prompts = list(map(encoder.template.prompt, chats))
         passages = [encoder.tokenizer.decode(passage.tokens.ids[1:]) for passage in text.checked]

@@ -99,7 +99,8 @@ class ExportContext:
 
     def training(self) -> dict[str, Any]:
         """What export_metadata.json says of the training."""
-        model, run = self.model, self.model.run
+        model = self.model
+        run = self.model.run
         history = run.history() if run else []
         steps = [
             event for event in history if isinstance(event, Step) and event.step <= (model.step or math.inf)

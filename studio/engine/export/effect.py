@@ -47,7 +47,9 @@ class TrainingEffect:
 
 def training_effect(trained: Tensor, base: Tensor, file: Tensor) -> TrainingEffect | None:
     """From log-probabilities, [places, tokens]. None if training changed nothing that can be measured."""
-    trained, base, file = trained.double(), base.double(), file.double()
+    trained = trained.double()
+    base = base.double()
+    file = file.double()
     change = trained.exp() - base.exp()
     effect = float((change * (trained - base)).sum())
     if not effect > _NO_EFFECT * len(trained):

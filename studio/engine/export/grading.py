@@ -7,9 +7,13 @@ from studio.engine.export.effect import TrainingEffect
 from studio.results.export import CheckVerdict
 
 # Limits on the mean KL divergence, in nats per token
-SAME, UNROUNDED_LIMIT, CLOSE, BROKEN = 0.002, 0.02, 0.1, 1.0
+SAME = 0.002
+UNROUNDED_LIMIT = 0.02
+CLOSE = 0.1
+BROKEN = 1.0
 # Limits on the share of the training's effect that is kept
-LOST, WHOLE = 0.5, 0.9
+LOST = 0.5
+WHOLE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +28,8 @@ class Findings:
 
 def grade(findings: Findings, *, rounded: bool, advice: str) -> tuple[CheckVerdict, str]:
     """`rounded` says that the format is meant to lose some precision, and `advice` how to lose less."""
-    kl, effect = findings.kl, findings.effect
+    kl = findings.kl
+    effect = findings.effect
     if not findings.same_tokens:
         return "failed", "Do not use it: it splits text into other tokens than the trained model does."
     if not findings.same_prompt:

@@ -17,12 +17,16 @@ from studio.engine.text.run_examples import run_examples
 from studio.engine.text.tokens import Tokens
 from studio.errors import StudioError
 
-FEWEST_SCORED, MOST_SCORED = 256, 1024
+FEWEST_SCORED = 256
+MOST_SCORED = 1024
 # Tokens to read, prompts included: at most the first once there are enough to score, and the second in any case.
-_READ, _READ_AT_MOST = 3072, 12_288
+_READ = 3072
+_READ_AT_MOST = 12_288
 _CALIBRATION_ROW = 512
 _PROMPTS = 16
-HELD_OUT, TRAINING, BUILT_IN = "held-out examples", "training examples", "built-in text"
+HELD_OUT = "held-out examples"
+TRAINING = "training examples"
+BUILT_IN = "built-in text"
 
 _BUILT_IN = (
     "The ferry left the harbour at six, an hour before the fog lifted. Most of the passengers stayed inside, "
@@ -102,7 +106,8 @@ def gather(context: ExportContext) -> ExportText:
 
 
 def _examples(context: ExportContext) -> Kept | None:
-    config, monitor = context.config, context.monitor
+    config = context.config
+    monitor = context.monitor
     monitor.progress("Reading the examples")
     if config.data:
         data = DataConfig(path=str(paths.expand(config.data)), validation_split=0.2)
@@ -139,7 +144,8 @@ def _enough(candidates: Iterator[Passage]) -> list[Passage]:
             break
         if read >= _READ_AT_MOST and passage.origin != BUILT_IN:
             continue
-        ids, trained = passage.tokens.ids, passage.tokens.trained
+        ids = passage.tokens.ids
+        trained = passage.tokens.trained
         # No one example may take more than a quarter of the places.
         places = np.flatnonzero(trained)[: min(MOST_SCORED - scored, MOST_SCORED // 4)]
         end = places[-1] + 1

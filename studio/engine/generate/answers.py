@@ -80,7 +80,8 @@ def _answering(
 ) -> Iterator[None]:
     """Evaluation mode, and none of the sampling defaults that the model was published with."""
     modes = [(module, module.training) for module in model.modules()]
-    published, model.generation_config = model.generation_config, settings
+    published = model.generation_config
+    model.generation_config = settings
     model.eval()
     try:
         with torch.no_grad():
@@ -133,7 +134,9 @@ class _Stream:
     """Sends each new piece of text, holding back a character until all its bytes have come."""
 
     def __init__(self, encoder: Encoder, on_text: Callable[[str], None]) -> None:
-        self._encoder, self._on_text, self._sent = encoder, on_text, 0
+        self._encoder = encoder
+        self._on_text = on_text
+        self._sent = 0
 
     def update(self, ids: list[int]) -> None:
         self.send(_answer(self._encoder, ids, len(ids)).text.rstrip(UNFINISHED_CHARACTER))

@@ -72,10 +72,15 @@ class FakeQuantizer(nn.Module):
         ):
             if not valid:
                 raise ValueError(f"{name} cannot be {value!r}. It should be {wanted}.")
-        self.bits, self.symmetric = bits, symmetric
-        self.granularity, self.group_size = granularity, group_size
-        self.calibration, self.percentile, self.momentum = calibration, percentile, momentum
-        self.clamp_gradient, self.auto_calibrate = clamp_gradient, auto_calibrate
+        self.bits = bits
+        self.symmetric = symmetric
+        self.granularity = granularity
+        self.group_size = group_size
+        self.calibration = calibration
+        self.percentile = percentile
+        self.momentum = momentum
+        self.clamp_gradient = clamp_gradient
+        self.auto_calibrate = auto_calibrate
         self.qmax = 2 ** (bits - 1) - 1 if symmetric else 2**bits - 1
         self.qmin = -self.qmax if symmetric else 0
         for name in ("scale", "zero_point", "low", "high"):
@@ -88,8 +93,10 @@ class FakeQuantizer(nn.Module):
 
     def reset(self) -> None:
         """Forgets the calibration."""
-        self.scale, self.zero_point = torch.ones(()), torch.zeros(())
-        self.low, self.high = torch.empty(0), torch.empty(0)
+        self.scale = torch.ones(())
+        self.zero_point = torch.zeros(())
+        self.low = torch.empty(0)
+        self.high = torch.empty(0)
 
     @torch.no_grad()
     def calibrate(self, x: Tensor) -> None:
@@ -100,13 +107,18 @@ class FakeQuantizer(nn.Module):
         if self.calibration == "percentile":
             low, high = self._percentiles(self._rows(x, padding=math.nan))
         else:
-            low, high = rows.amin(-1), rows.amax(-1)
+            low = rows.amin(-1)
+            high = rows.amax(-1)
         if self.granularity == "tensor":
-            low, high = low[0], high[0]
+            low = low[0]
+            high = high[0]
         if self.calibration == "moving_average" and self.calibrated:
-            low, high = low.lerp(self.low, self.momentum), high.lerp(self.high, self.momentum)
-        self.low, self.high = low, high
-        low, high = low.clamp(max=0), high.clamp(min=0)
+            low = low.lerp(self.low, self.momentum)
+            high = high.lerp(self.high, self.momentum)
+        self.low = low
+        self.high = high
+        low = low.clamp(max=0)
+        high = high.clamp(min=0)
         if self.symmetric:
             self.scale = (torch.maximum(-low, high) / self.qmax).clamp(min=MIN_SCALE)
             self.zero_point = torch.zeros_like(self.scale)

@@ -50,7 +50,8 @@ def header(folder: Path) -> dict[str, str]:
 def sparsity(tensors: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     """Counts the zeros of named torch tensors or numpy arrays."""
     counts = sorted((name, int((tensor == 0).sum()), math.prod(tensor.shape)) for name, tensor in tensors)
-    zeros, total = sum(count[1] for count in counts), sum(count[2] for count in counts)
+    zeros = sum(count[1] for count in counts)
+    total = sum(count[2] for count in counts)
     return {
         "version": "1.0",
         "global_sparsity": zeros / total if total else 0.0,

@@ -159,7 +159,8 @@ def _add_adapter(model: PreTrainedModel, tuning: TuningConfig, tokens: list[int]
     names = {module: name for name, module in model.named_modules()}
     if isinstance(tuning.targets, list):
         _require_layers(tuning.targets, names)
-    inputs, head = model.get_input_embeddings(), model.get_output_embeddings()
+    inputs = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     rows = tokens if head.weight is inputs.weight else {names[inputs]: tokens, names[head]: tokens}
     is_multimodal = model.config.get_text_config() is not model.config
     lora = LoraConfig(

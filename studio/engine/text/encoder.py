@@ -85,7 +85,8 @@ class Encoder:
         if isinstance(items, BadRow):
             raise StudioError(items.reason, "Change the order or the roles of the messages.")
         if isinstance(example, Document):
-            ids, trained = items[0][0].ids, items[0][0].trained
+            ids = items[0][0].ids
+            trained = items[0][0].trained
             items = [(Tokens(ids[at:], trained[at:]),) for at in range(0, len(ids) - 1, self.max_length)]
         kept = [item for item in items if all(side.trained[1 : self.max_length].any() for side in item)]
         return [tuple(self.fit(side, len(item) > 1) for side in item) for item in kept]
@@ -151,7 +152,8 @@ class Encoder:
         for (context, text), ids in zip(pieces, joined, strict=True):
             lead = self._context_ids(context)
             for anchor in ("\n", "0", self.tokenizer.eos_token, "") if ids[: len(lead)] != lead else ():
-                lead, ids = self._context_ids(anchor), self._tokenize([anchor + text])[0]
+                lead = self._context_ids(anchor)
+                ids = self._tokenize([anchor + text])[0]
                 if ids[: len(lead)] == lead:
                     break
             yield ids[len(lead) :]

@@ -17,7 +17,8 @@ from studio.engine.text.tokens import EncodedExample, Tokens
 from studio.errors import Damaged
 from studio.events import Monitor
 
-HELD_OUT, TRAINED_ON = "held-out.jsonl", "training-sample.jsonl"
+HELD_OUT = "held-out.jsonl"
+TRAINED_ON = "training-sample.jsonl"
 SAMPLE_TOKENS = 65_536  # of training examples: twice what pruning calibrates on
 MOST_READ = 2000  # held-out examples; nothing measures more
 _SYSTEM_SAMPLE = 64

@@ -38,11 +38,14 @@ class Template:
         if closers := list(self.added.finditer(ending)):
             # A second token belongs to the turn if every turn has it, and not only the last of a chat.
             closer = closers[-1 if following.startswith(ending) else 0]
-            self.end_of_turn, self._missing, self._trailer = closer[0], "", ending[closer.end() :]
+            self.end_of_turn = closer[0]
+            self._missing = ""
+            self._trailer = ending[closer.end() :]
         else:  # The turn is ended by the next speaker's token, as in GLM, or by nothing.
             opener = self.added.match(following.removeprefix(ending))
             self.end_of_turn = opener[0] if opener else tokenizer.eos_token
-            self._missing, self._trailer = self.end_of_turn, ""
+            self._missing = self.end_of_turn
+            self._trailer = ""
         self.has_system = _MARK in self._try([{"role": "system", "content": _MARK}, _ASK], prompt=True)
         self.has_tools, self.end_of_call = self._try_tools()
 
@@ -58,7 +61,8 @@ class Template:
         """
         messages, tools = self._adapt(messages, tools)
         sequences: list[list[Span]] = []
-        so_far, earlier = "", 0
+        so_far = ""
+        earlier = 0
         for index, message in enumerate(messages):
             if not is_answer(message):
                 continue
@@ -129,7 +133,8 @@ class Template:
     def _adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         """Rewrites what the template would refuse, or drop in silence, as text that it keeps."""
         if not self.has_tools and uses_tools(messages, tools):
-            messages, tools = _tools_as_text(messages, tools), None
+            messages = _tools_as_text(messages, tools)
+            tools = None
         if not self.has_system and any(message["role"] == "system" for message in messages):
             messages = _joined([{**m, "role": "user"} if m["role"] == "system" else m for m in messages])
         return messages, tools

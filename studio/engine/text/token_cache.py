@@ -42,7 +42,8 @@ def _batches(dataset: Dataset) -> Iterator[list[tuple[int, str]]]:
             size += len(line)
         if size >= _BATCH_BYTES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 

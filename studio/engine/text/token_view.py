@@ -32,7 +32,9 @@ class TokenView:
 
     def render(self, inspection: Inspection, row: int) -> list[Rendering]:
         """The row's sequences, decoded from the very ids that training reads."""
-        selection, tokens, kind = inspection.selection, inspection.selection.tokens, inspection.dataset.kind
+        selection = inspection.selection
+        tokens = inspection.selection.tokens
+        kind = inspection.dataset.kind
         assert tokens is not None
         sequences = range(*np.searchsorted(tokens.rows, [row, row + 1]))
         renderings = []
@@ -40,7 +42,8 @@ class TokenView:
             length = int(tokens.lengths[sequence])
             ids, trained = tokens.read(tokens.starts[sequence], min(length, _SHOWN_TOKENS))
             if kind == "pairs" and not selection.pairs and number:
-                title, trained = "Rejected (not used)", np.zeros_like(trained)
+                title = "Rejected (not used)"
+                trained = np.zeros_like(trained)
             else:
                 title = ("Chosen", "Rejected")[number] if kind == "pairs" else ""
                 title = title or (f"Sequence {number + 1} of {len(sequences)}" if len(sequences) > 1 else "")
@@ -56,12 +59,14 @@ class TokenView:
         def decode(start: int, end: int) -> str:
             return self._encoder.tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False)
 
-        pieces, start = [], 0
+        pieces = []
+        start = 0
         styles = zip(trained.tolist(), np.isin(ids, self._added).tolist(), cut.tolist(), strict=True)
         for style, run in groupby(styles):
             end = start + len(list(run))
             lead = max(start - 1, 0)  # Decoded alone, a SentencePiece run would lose its first space.
-            text, before = decode(lead, end), decode(lead, start)
+            text = decode(lead, end)
+            before = decode(lead, start)
             pieces.append(
                 Piece(text[len(before) :] if text.startswith(before) else decode(start, end), *style)
             )

@@ -22,7 +22,8 @@ MAX_ROUNDS = 20  # of gradual pruning; ranking every weight costs more than a st
 
 
 def hooks(session: Session) -> list[Hook]:
-    config, parent = session.config, session.parent
+    config = session.config
+    parent = session.parent
     pruned = config.pruning.keep_zeros and any(map(sidecars.is_pruned, (parent.folder, parent.source.folder)))
     found: list[Hook] = []
     if constraints := _constrain(session, pruned):
@@ -109,7 +110,8 @@ def schedule(config: PruningConfig, total_steps: int) -> dict[int, float]:
 
 class _Constrained(Hook):
     def __init__(self, session: Session, constraints: ConstrainedLayers) -> None:
-        self._constraints, self._monitor = constraints, session.monitor
+        self._constraints = constraints
+        self._monitor = session.monitor
         settings = session.config.pruning
         self._pattern = parse_pattern(settings.pattern)
         self._rounds = schedule(settings, session.state.total_steps) if settings.kind == "gradual" else {}

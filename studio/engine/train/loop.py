@@ -24,7 +24,8 @@ CHECKPOINT_SECONDS = 300
 MAX_SKIPPED_STEPS = 5
 FIRST_LOSS_SCALE = 2.0**14
 # Steps between doublings of the loss scale. Too high a scale costs one redone step; too low a one, accuracy.
-_SCALE_RECOVERS_EVERY, _SCALE_GROWS_EVERY = 20, 1000
+_SCALE_RECOVERS_EVERY = 20
+_SCALE_GROWS_EVERY = 1000
 
 
 class Loop:

@@ -99,7 +99,8 @@ class GradientAccumulator:
 
     def _micro_batches(self, keys: Sequence[int]) -> list[tuple[list[int], float]]:
         """This process's micro-batches, each with its weight: 1, or 0 for one that only keeps it in step."""
-        size, rank = self._processes.size, self._processes.rank
+        size = self._processes.size
+        rank = self._processes.rank
         ordered = sorted(keys, key=lambda key: -self.lengths[key]) if size > 1 else list(keys)
         shares = [ordered[number::size] for number in range(size)]
         padded = not self._network.packed

@@ -13,14 +13,16 @@ from studio.events import Progress, Samples
 
 CANDIDATES = 24
 LONG_PROMPT = 256
-SHORTEST, LONGEST = 16, 128
+SHORTEST = 16
+LONGEST = 128
 # On a CPU, writing a token costs about as much as training on 25. This holds samples near 10% of a run.
 TRAINED_PER_SAMPLED = 250
 
 
 def pinned(session: Session) -> list[Question]:
     """The user's prompts, or held-out ones that are quick to read."""
-    settings, encoder = session.config.evaluation, session.encoder
+    settings = session.config.evaluation
+    encoder = session.encoder
     corpus = session.data.validation or session.data.train
     if not settings.prompts:
         # From all over the file, which may be sorted.
@@ -28,7 +30,8 @@ def pinned(session: Session) -> list[Question]:
         asked = filter(None, (questions.from_example(corpus, place) for place in places))
         found = sorted(asked, key=lambda question: max(len(question.ids), LONG_PROMPT))
         return found[: settings.samples]
-    is_text, context = corpus.kind == "text", context_length(session.network.model.config)
+    is_text = corpus.kind == "text"
+    context = context_length(session.network.model.config)
     own = [questions.from_text(encoder, prompt, is_text=is_text) for prompt in settings.prompts]
     if any(len(question.ids) >= context for question in own):
         raise StudioError(
@@ -59,7 +62,8 @@ class SampleHook(Hook):
         self._asked = pinned(session) if session.config.evaluation.samples else []
 
     def after_evaluation(self, step: int) -> None:
-        session, monitor = self._session, self._session.monitor
+        session = self._session
+        monitor = self._session.monitor
         if not self._asked or monitor.cancelled:
             return
         monitor.emit(Progress("Answering the sample prompts"))

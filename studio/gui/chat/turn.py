@@ -22,7 +22,9 @@ class AnswerCard(Card):
     corrected = Signal()
 
     def __init__(self, name: str, comparing: bool) -> None:
-        self.box, self.badge, self.note = TextBox(), Badge(), Label("Waiting…", "small", elide=True)
+        self.box = TextBox()
+        self.badge = Badge()
+        self.note = Label("Waiting…", "small", elide=True)
         self.box.setAccessibleName(f"Answer of {name}")
         self.text = ""  # as the conversation holds it: the model's, or the last saved correction
         self._comparing = comparing
@@ -90,7 +92,7 @@ class Turn(QWidget):
         self.prompt = prompt
         self.cards = [AnswerCard(name, len(names) > 1) for name in names]
         self._kept = self.cards[0]
-        self._rows: dict[feedback.Collection, feedback.Row] = {}
+        self._rows: dict[feedback.Collection, feedback.FeedbackRow] = {}
         for card in self.cards:
             card.picked.connect(self._pick)
             card.corrected.connect(self._correct)
@@ -127,7 +129,7 @@ class Turn(QWidget):
             card.stop_editing()
             self._keep(card, "Corrected", "success")
 
-    def _store(self, collection: feedback.Collection, make_row: Callable[[], feedback.Row]) -> bool:
+    def _store(self, collection: feedback.Collection, make_row: Callable[[], feedback.FeedbackRow]) -> bool:
         try:
             new = make_row()
             collection.add(new, replacing=self._rows.get(collection))

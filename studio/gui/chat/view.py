@@ -56,7 +56,8 @@ class ChatView(Page):
 
     def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
         super().__init__("Chat", "Try a model, compare two, and keep the good answers to train on.", parent)
-        self._worker, self._models = worker, _Models()
+        self._worker = worker
+        self._models = _Models()
         self._task: Task | None = None
         self._loaded = False
         self._following = True
@@ -68,7 +69,8 @@ class ChatView(Page):
         self.tools.addWidget(self.new_button)
         self.tools.addWidget(self.settings_button)
 
-        self.source, self.other = SourcePicker(), SourcePicker("The model to compare it with")
+        self.source = SourcePicker()
+        self.other = SourcePicker("The model to compare it with")
         self.source.field.setAccessibleName("Model")
         self.other.field.setAccessibleName("Model to compare with")
         self.compare = QCheckBox("Compare")
@@ -147,7 +149,8 @@ class ChatView(Page):
             self.banner.show_message("Choose a model first.", "warning")
             missing.setFocus()
             return
-        sampling, config = self.sampling.parse(), self.loading.parse(sources=[p.value() for p in pickers])
+        sampling = self.sampling.parse()
+        config = self.loading.parse(sources=[p.value() for p in pickers])
         if not sampling or not config:
             self.settings_button.setChecked(True)
             self._arrange()

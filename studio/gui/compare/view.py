@@ -39,8 +39,10 @@ class CompareView(Page):
         self.csv_button = Button("Save metrics", self._save_metrics, icon="table")
         for tool in (self.chooser, self.png_button, self.csv_button):
             self.tools.addWidget(tool)
-        self.banner, self.progress = Banner(), ProgressPanel(worker)
-        self.plot, self.table = Plot(empty="Nothing to draw yet."), Table()
+        self.banner = Banner()
+        self.progress = ProgressPanel(worker)
+        self.plot = Plot(empty="Nothing to draw yet.")
+        self.table = Table()
         self.table.setTextElideMode(Qt.TextElideMode.ElideMiddle)
         for part, stretch in ((self.banner, 0), (self.progress, 0), (self.plot, 3), (self.table, 2)):
             self.body.addWidget(part, stretch)

@@ -37,9 +37,12 @@ class ResultPanel(QWidget):
 
     def __init__(self, progress: ProgressPanel) -> None:
         super().__init__()
-        self._progress, self._name = progress, ""
+        self._progress = progress
+        self._name = ""
         self.result: ExportResult | None = None
-        self.verdict, self.warnings, self.notice = Banner(), Banner(), Banner()
+        self.verdict = Banner()
+        self.warnings = Banner()
+        self.notice = Banner()
         self.table = Table(_HEADERS, stretch=len(_HEADERS) - 1)
         self.table.itemSelectionChanged.connect(self._show_selected)
         self.basis = Label(role="small", wrap=True)
@@ -66,7 +69,8 @@ class ResultPanel(QWidget):
         progress.running_changed.connect(self._show_selected)
 
     def show_result(self, result: ExportResult, name: str, warnings: Sequence[str]) -> None:
-        self.result, self._name = result, name
+        self.result = result
+        self._name = name
         self.warnings.show_message("\n".join(warnings), "warning")
         self.notice.clear()
         self.table.set_rows([_cells(model) for model in result.models])
@@ -85,7 +89,8 @@ class ResultPanel(QWidget):
     def _show_selected(self) -> None:
         if not self.result or not 0 <= self.table.currentRow() < len(self.result.models):
             return
-        model, idle = self.result.models[self.table.currentRow()], self._progress.task is None
+        model = self.result.models[self.table.currentRow()]
+        idle = self._progress.task is None
         check = model.check
         prefix = f"{model.kind} · " if len(self.result.models) > 1 else ""
         self.verdict.show_message(prefix + check.summary, _TONES[check.verdict])
@@ -98,7 +103,8 @@ class ResultPanel(QWidget):
             reveal(self.result.folder)
 
     def _add_to_ollama(self) -> None:
-        result, index = self.result, self.table.currentRow()
+        result = self.result
+        index = self.table.currentRow()
         assert result
         text = f"The name that Ollama will know the {result.models[index].kind} file by."
         if name := ask_text(self, "Add to Ollama", text, "Add", self._name):
@@ -108,7 +114,8 @@ class ResultPanel(QWidget):
             )
 
     def _upload(self) -> None:
-        result, public = self.result, self.visibility.value()
+        result = self.result
+        public = self.visibility.value()
         assert result
         text = "Anyone will be able to download it." if public else "Only you will be able to see it."
         if repo := ask_text(

@@ -90,7 +90,8 @@ class ExportView(Page):
         self.form = Form(ExportConfig, _ROWS, editors={"data": PathPicker()}, selector="format")
         for name in ("precision", "trust_remote_code"):
             self.form.editor(name).changed.connect(self._look_up)
-        self.banner, self.progress = Banner(), ProgressPanel(worker)
+        self.banner = Banner()
+        self.progress = ProgressPanel(worker)
         self.progress.running_changed.connect(self._refresh)
         self.result_panel = ResultPanel(self.progress)
         self.results = QStackedWidget()
@@ -204,7 +205,8 @@ class ExportView(Page):
 
     def _refresh(self) -> None:
         sizes, obstacles = (self.options.sizes, self.options.obstacles) if self.options else ({}, {})
-        kind, idle = self.format, self.progress.task is None
+        kind = self.format
+        idle = self.progress.task is None
         for destination, choice in self.choices.items():
             choice.set_chosen(destination == self._destination)
             choice.setEnabled(idle and destination not in obstacles)

@@ -90,8 +90,10 @@ def _heading(rendering: Rendering) -> str:
 class ExampleView(QWidget):
     def __init__(self) -> None:
         super().__init__()
-        self.title, self.remark = Label(role="strong"), Label(role="small", wrap=True)
-        self.state, self._key = Badge(), Badge()
+        self.title = Label(role="strong")
+        self.remark = Label(role="small", wrap=True)
+        self.state = Badge()
+        self._key = Badge()
         self.panes = (_Pane(), _Pane())
         self._sides: list[Sequence[Rendering]] = []
         heading = row(self.title, self.state, (self.remark, 1), self._key)

@@ -31,7 +31,8 @@ class FindingsList(QWidget):
         for card in self._cards:
             card.hide()
             card.deleteLater()
-        self._cards, self.buttons = [], []
+        self._cards = []
+        self.buttons = []
         if checked and all(finding.level == "info" for finding in findings):
             self._add("success", "No problems found.", [])
         for finding in findings:

@@ -28,7 +28,9 @@ class Histogram(QWidget):
     def paintEvent(self, event: QPaintEvent) -> None:
         if not (lengths := self.lengths):
             return
-        span, floor, font = self._span(lengths), self.height() - _AXIS, self.font()
+        span = self._span(lengths)
+        floor = self.height() - _AXIS
+        font = self.font()
         scale = self.width() / span
         font.setPixelSize(11)
         with QPainter(self) as painter:
@@ -69,7 +71,8 @@ class LengthsCard(QFrame):
     def __init__(self) -> None:
         super().__init__()
         self.setProperty("role", "card")
-        self.histogram, self.summary = Histogram(), Label(role="small", elide=True)
+        self.histogram = Histogram()
+        self.summary = Label(role="small", elide=True)
         self.limit = QSpinBox(minimum=2, maximum=2**24, singleStep=64)
         self.limit.setKeyboardTracking(False)
         self.limit.setAccessibleName("Length limit")
@@ -96,7 +99,8 @@ class LengthsCard(QFrame):
     def show_lengths(self, lengths: Lengths | None, cuts: bool) -> None:
         """`cuts` is false for plain text, where the limit is the size of the windows."""
         self.setVisible(lengths is not None)
-        self.histogram.lengths, self.histogram.cuts = lengths, cuts
+        self.histogram.lengths = lengths
+        self.histogram.cuts = cuts
         if lengths is None:
             return
         self.histogram.update()

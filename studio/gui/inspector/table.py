@@ -32,7 +32,8 @@ class RowsModel(QAbstractTableModel):
         self._reset(None, headers, range(len(cells)), lambda row: [" ".join(c.split()) for c in cells[row]])
 
     def show_rows(self, inspection: "Inspection", rows: Sequence[int]) -> None:
-        dataset, lengths = inspection.dataset, inspection.selection.lengths
+        dataset = inspection.dataset
+        lengths = inspection.selection.lengths
         texts = {"text": ["Text"], "pairs": ["Prompt", "Chosen"]}.get(dataset.kind, ["Prompt", "Answer"])
 
         def cells(row: int) -> list[str]:
@@ -49,7 +50,9 @@ class RowsModel(QAbstractTableModel):
         cells: Callable[[int], Any],
     ) -> None:
         self.beginResetModel()
-        self.inspection, self.headers, self.rows = inspection, headers, rows
+        self.inspection = inspection
+        self.headers = headers
+        self.rows = rows
         self._cells = functools.lru_cache(512)(cells)
         self.endResetModel()
 
@@ -64,7 +67,8 @@ class RowsModel(QAbstractTableModel):
         return self.headers[section] if wanted and section < len(self.headers) else None
 
     def data(self, index: Index, role: int = Role.DisplayRole) -> Any:
-        row, inspection = int(self.rows[index.row()]), self.inspection
+        row = int(self.rows[index.row()])
+        inspection = self.inspection
         if role == Role.DisplayRole:
             return self._cells(row)[index.column()]
         if inspection is None:

@@ -101,11 +101,15 @@ class DataInspector(QWidget):
         self._view: TokenView | None = None
         self._inspection: Inspection | None = None
         self._tasks: dict[str, Task] = {}
-        self.mapping, self.findings, self.lengths = MappingBar(), FindingsList(), LengthsCard()
+        self.mapping = MappingBar()
+        self.findings = FindingsList()
+        self.lengths = LengthsCard()
         self.mapping.chosen.connect(lambda columns: self._change({"columns": columns}))
         self.findings.remedy_chosen.connect(self._change)
         self.lengths.limit_chosen.connect(lambda limit: self._change({"max_length": limit}))
-        self.example, self.banner, self.progress = ExampleView(), Banner(), ProgressPanel(worker)
+        self.example = ExampleView()
+        self.banner = Banner()
+        self.progress = ProgressPanel(worker)
         split = QSplitter(Qt.Orientation.Vertical, childrenCollapsible=False, handleWidth=8)
         split.addWidget(self._build_table())
         split.addWidget(self.example)
@@ -116,7 +120,8 @@ class DataInspector(QWidget):
         column(self.mapping, self.banner, (body, 1), self.progress, gap=10, on=self)
 
     def _build_tools(self) -> QHBoxLayout:
-        self.shape, self.counts = Badge(), Label(role="muted", elide=True)
+        self.shape = Badge()
+        self.counts = Label(role="muted", elide=True)
         self.search = QLineEdit(placeholderText="Search", clearButtonEnabled=True)
         self.search.setAccessibleName("Search")
         self.search.setFixedWidth(150)
@@ -174,12 +179,14 @@ class DataInspector(QWidget):
     ) -> None:
         wanted = (model, tokenizer, trust_remote_code) if model else None
         if wanted != self._model:
-            self._model, self._view = wanted, None
+            self._model = wanted
+            self._view = None
         if data.path != self._data.path:
             self._clear()
             self.mapping.show_mapping((), {})
             self.search.clear()
-        self._data, self._objective = data, objective_kind
+        self._data = data
+        self._objective = objective_kind
         self._start()
 
     def save(self) -> None:
@@ -265,7 +272,8 @@ class DataInspector(QWidget):
             part.hide()
 
     def _show(self, inspection: "Inspection") -> None:
-        self._inspection, report = inspection, inspection.report
+        self._inspection = inspection
+        report = inspection.report
         for part in (self.example, self._side, self.search, self.only_problems):
             part.show()
         self.shape.set(_SHAPES.get(report.shape, report.shape.capitalize()), "info")
@@ -301,7 +309,8 @@ class DataInspector(QWidget):
 
     def _list(self, inspection: "Inspection", found: Any) -> None:
         shown = (inspection.doubtful | (not self.only_problems.isChecked())) & found
-        current, rows = self.table.currentIndex().row(), shown.nonzero()[0]
+        current = self.table.currentIndex().row()
+        rows = shown.nonzero()[0]
         selected = self.rows.rows[current] if current >= 0 else 0
         self.rows.show_rows(inspection, rows)
         self._size_columns()
@@ -329,7 +338,9 @@ class DataInspector(QWidget):
     def _show_example(self, index: QModelIndex) -> None:
         if not (inspection := self.rows.inspection) or not index.isValid():
             return
-        number, view, selection = int(self.rows.rows[index.row()]), self._view, inspection.selection
+        number = int(self.rows.rows[index.row()])
+        view = self._view
+        selection = inspection.selection
         file, line = inspection.dataset.place(number)
         where = f"Line {line:,}" + (f" of {file[-40:]}" if len(inspection.dataset.about["files"]) > 1 else "")
         self.example.set_heading(where, selection.remark(number), bool(selection.kept[number]))

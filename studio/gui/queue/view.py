@@ -39,7 +39,9 @@ class QueueView(Page):
 
     def __init__(self, worker: Worker, trainer: Trainer, actions: RunActions) -> None:
         super().__init__("Queue")
-        self._worker, self._trainer, self._actions = worker, trainer, actions
+        self._worker = worker
+        self._trainer = trainer
+        self._actions = actions
         self._listing: Task | None = None
         self.start_button = Button("Start the queue", trainer.start_queue, role="primary", icon="play")
         self.hold_button = Button("Hold after this run", trainer.hold_queue, icon="pause")
@@ -51,7 +53,8 @@ class QueueView(Page):
         self.remove_button = Button("Remove", lambda: self._remove(self.table.chosen()), icon="x")
         self.compare_button = Button("Compare", self._compare, icon="chart-line")
         self.clear_button = Button("Clear ended runs", lambda: self._remove(self._ended()), role="quiet")
-        self.banner, self.hint = Banner(), Label(role="small", wrap=True)
+        self.banner = Banner()
+        self.hint = Label(role="small", wrap=True)
         self.unranked = Banner()
         self._list = QWidget()
         tools = self.up_button, self.down_button, self.remove_button, self.compare_button
@@ -110,7 +113,8 @@ class QueueView(Page):
         ]
 
     def _show_buttons(self) -> None:
-        waiting, working = sum(s.state == "waiting" for s in self.table.rows), self._trainer.working_queue
+        waiting = sum(s.state == "waiting" for s in self.table.rows)
+        working = self._trainer.working_queue
         self.start_button.setVisible(bool(waiting) and not working)
         self.hold_button.setVisible(bool(waiting) and working)
         then = "They start by themselves, one after another." if working else "The queue is on hold."

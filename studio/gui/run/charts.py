@@ -44,7 +44,8 @@ def smoothed(values: NDArray[np.float64]) -> NDArray[np.float64]:
     index = np.arange(count)
     # The window narrows towards the start, where a loss falls fastest.
     reach = np.minimum(math.ceil(math.sqrt(count) / 2), index)
-    low, high = index - reach, np.minimum(index + reach + 1, count)
+    low = index - reach
+    high = np.minimum(index + reach + 1, count)
     finite = np.isfinite(values)
     sums, counts = (np.concatenate([[0], np.cumsum(part)]) for part in (np.where(finite, values, 0), finite))
     with np.errstate(invalid="ignore"):
@@ -60,8 +61,10 @@ class Glimpse(Card):
     """One pinned prompt, with its first answer and its latest."""
 
     def __init__(self) -> None:
-        self.prompt, self.when = Label(role="strong", wrap=True), Label(role="small")
-        self.before, self.after = Label(role="muted", wrap=True), Label(wrap=True)
+        self.prompt = Label(role="strong", wrap=True)
+        self.when = Label(role="small")
+        self.before = Label(role="muted", wrap=True)
+        self.after = Label(wrap=True)
         self._later = rule()
         parts = (
             self.prompt,
@@ -78,7 +81,8 @@ class Glimpse(Card):
         self.body.setContentsMargins(14, 14, 4, 8)
 
     def show_samples(self, rounds: list[Samples]) -> None:
-        first, last = rounds[0], rounds[-1]
+        first = rounds[0]
+        last = rounds[-1]
         self.prompt.setText(_brief(first.prompts[0]))
         self.before.setText(_brief(first.answers[0]))
         self.when.setText(f"After step {last.step:,}")

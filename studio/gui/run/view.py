@@ -37,7 +37,9 @@ class RunView(Page):
 
     def __init__(self, worker: Worker, trainer: Trainer, actions: RunActions) -> None:
         super().__init__("")
-        self._worker, self._trainer, self._actions = worker, trainer, actions
+        self._worker = worker
+        self._trainer = trainer
+        self._actions = actions
         self.history = RunHistory()
         self._live = False
         self._loading: Task | None = None
@@ -55,13 +57,17 @@ class RunView(Page):
         for button in (self.pause_button, self.stop_button, *ending):
             self.tools.addWidget(button)
 
-        self.banner, self.badge, self.bar = Banner(), Badge(), ProgressBar()
+        self.banner = Banner()
+        self.badge = Badge()
+        self.bar = ProgressBar()
         self.stage = Label(role="muted", elide=True)
         self.stats = {name: Stat(name) for name in ("Loss", "Validation loss", "Tokens a second", "Time")}
         progress = column(None, row(self.badge, (self.stage, 1)), self.bar, None, gap=8)
         summary = Card(row((progress, 1), *self.stats.values(), gap=32))
         summary.body.setContentsMargins(16, 10, 24, 10)
-        self.charts, self.samples, self.verdict = Charts(), SamplesView(), VerdictView(worker)
+        self.charts = Charts()
+        self.samples = SamplesView()
+        self.verdict = VerdictView(worker)
         self.log = QPlainTextEdit(readOnly=True, maximumBlockCount=5000, tabChangesFocus=True)
         self.log.setProperty("role", "mono")
         log_tab = QWidget()
@@ -100,7 +106,8 @@ class RunView(Page):
             return
         self._live = False
         blank = RunHistory(path=path)
-        blank.name, blank.state = path.name, "loading"
+        blank.name = path.name
+        blank.state = "loading"
         self._adopt(blank)
         self._reload()
 
@@ -113,7 +120,8 @@ class RunView(Page):
         return self._live and self._trainer.task is not None
 
     def _look_again(self) -> None:
-        path, state = self.history.path, self.history.state
+        path = self.history.path
+        state = self.history.state
         if path and (state == "running" or is_removed(path) != (state == "removed")):
             self._reload()
         elif self.isVisible():
@@ -149,7 +157,9 @@ class RunView(Page):
                 self.samples.clear()
                 self.tabs.setCurrentWidget(self.charts)
             self.log.clear()
-            self.history, self._drawn, self._state = history, None, ""
+            self.history = history
+            self._drawn = None
+            self._state = ""
             self._logged = self._sampled = 0
         self._draw()
 
@@ -164,7 +174,8 @@ class RunView(Page):
     def _draw(self) -> None:
         if not self.isVisible():
             return
-        began, history = time.perf_counter(), self.history
+        began = time.perf_counter()
+        history = self.history
         state = self._trainer.state if self._live else history.state
         if state != self._state:
             self._state = state
@@ -182,7 +193,8 @@ class RunView(Page):
             self.samples.add(samples)
         for line in history.log[self._logged :]:
             self.log.appendPlainText(f"Warning: {line.text}" if line.level == "warning" else line.text)
-        self._logged, self._sampled = len(history.log), len(history.samples)
+        self._logged = len(history.log)
+        self._sampled = len(history.samples)
         warnings = sum(line.level == "warning" for line in history.log)
         self.tabs.setTabText(3, f"Log ({warnings} warning{'s' * (warnings > 1)})" if warnings else "Log")
         # Drawing takes its time from training, so a long run is redrawn less often.
@@ -253,7 +265,8 @@ class RunView(Page):
             self.banner.clear()
 
     def _show_progress(self, state: str) -> None:
-        history, config = self.history, self.history.config
+        history = self.history
+        config = self.history.config
         self.title.setText(history.name)
         if config:
             method = method_name(config.objective.kind, config.tuning.kind, config.tuning.base_bits)

@@ -47,7 +47,8 @@ class RunsView(Page):
 
     def __init__(self, worker: Worker, actions: RunActions) -> None:
         super().__init__("Runs")
-        self._worker, self._actions = worker, actions
+        self._worker = worker
+        self._actions = actions
         self.entries: list[RunSummary] = []
         self._listing: Task | None = None
         self.search = QLineEdit(placeholderText="Search names, models and data", clearButtonEnabled=True)
@@ -63,7 +64,8 @@ class RunsView(Page):
         self.compare_button = Button("Compare", self._compare, icon="chart-line")
         self.trash_button = Button("", self._trash, icon="trash", tip="Move to trash")
         self.more_button = Button("", self._more, icon="dots-three-bold", tip="More")
-        self.hint, self.banner = Label(role="small", elide=True), Banner()
+        self.hint = Label(role="small", elide=True)
+        self.banner = Banner()
         buttons = self.open_button, self.compare_button, self.trash_button, self.more_button
         self._list = QWidget()
         column(row(self.search, None, *buttons), (self.table, 1), self.hint, on=self._list)

@@ -39,7 +39,8 @@ class SettingsView(Page):
         except StudioError as error:
             self.banner.show_error(error)
         self.account = AccountCard(worker)
-        self.progress, self.message = ProgressPanel(worker), Banner()
+        self.progress = ProgressPanel(worker)
+        self.message = Banner()
         self.copy_button = Button("Copy diagnostics", self._copy, icon="copy")
         self.check_button = Button("Check installation", self._check, icon="first-aid-kit")
         self.report = Label(role="mono", wrap=True, selectable=True)
@@ -54,10 +55,8 @@ class SettingsView(Page):
             self.report,
             title="If something is wrong",
         )
-        left, right = (
-            column(Card(self.form, title="Look and folders"), None),
-            column(self.account, trouble, None),
-        )
+        left = column(Card(self.form, title="Look and folders"), None)
+        right = column(self.account, trouble, None)
         self.body.addWidget(self.banner)
         self.body.addWidget(scrolling(row((left, 1), (right, 1), gap=theme.GAP)), 1)
 

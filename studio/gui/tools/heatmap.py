@@ -10,7 +10,9 @@ from PySide6.QtWidgets import QToolTip, QWidget
 from studio.gui import theme
 from studio.gui.widgets.basics import as_tip
 
-_LINE, _TALLEST_CELL, _LEGEND_STEPS = 20, 44, 10
+_LINE = 20
+_TALLEST_CELL = 44
+_LEGEND_STEPS = 10
 
 
 class HeatMap(QWidget):
@@ -25,7 +27,9 @@ class HeatMap(QWidget):
         self, names: Sequence[str], values: Sequence[Sequence[float]], dropped: Sequence[int] = ()
     ) -> None:
         """`values[block][layer]`. With `dropped` blocks, which are crossed out, they are changes, as bars."""
-        self.names, self.values, self._dropped = names, values, dropped
+        self.names = names
+        self.values = values
+        self._dropped = dropped
         flat = [value for block in values for value in block]
         # A few blocks change far more than the rest, so changes get a logarithmic scale.
         self._range = (max(min(flat), 1e-4), max(*flat, 2e-4)) if dropped else (0.0, 1.0)
@@ -54,7 +58,8 @@ class HeatMap(QWidget):
 
     def cell(self, block: int, layer: int) -> QRectF:
         grid = self._grid()
-        width, height = grid.width() / len(self.values), grid.height() / len(self.names)
+        width = grid.width() / len(self.values)
+        height = grid.height() / len(self.names)
         return QRectF(grid.left() + block * width, layer * height, width, height)
 
     def describe(self, point: QPointF) -> str:
@@ -103,7 +108,8 @@ class HeatMap(QWidget):
                     painter.drawText(box, Qt.AlignmentFlag.AlignCenter, self._text(value))
 
     def _paint_axes(self, painter: QPainter) -> None:
-        grid, middle = self._grid(), Qt.AlignmentFlag.AlignVCenter
+        grid = self._grid()
+        middle = Qt.AlignmentFlag.AlignVCenter
         for layer, name in enumerate([*self.names, "Block"]):
             cell = self.cell(0, layer)
             box = QRectF(0, cell.top(), grid.left() - 8, cell.height() if layer < len(self.names) else _LINE)
@@ -115,11 +121,9 @@ class HeatMap(QWidget):
             painter.drawText(box, Qt.AlignmentFlag.AlignCenter, str(block))
 
     def _paint_legend(self, painter: QPainter) -> None:
-        top, left, middle = (
-            self._grid().bottom() + _LINE + 4,
-            self.width() - 190,
-            Qt.AlignmentFlag.AlignVCenter,
-        )
+        top = self._grid().bottom() + _LINE + 4
+        left = self.width() - 190
+        middle = Qt.AlignmentFlag.AlignVCenter
         low, high = map(self._text, self._range)
         painter.drawText(QRectF(left, top, 40, _LINE), Qt.AlignmentFlag.AlignRight | middle, low)
         for step in range(_LEGEND_STEPS):

@@ -37,7 +37,8 @@ class Sources(QWidget):
             picker.set_value(values[number] if number < len(values) else None)
 
     def add(self) -> None:
-        picker, line = SourcePicker(), QWidget()
+        picker = SourcePicker()
+        line = QWidget()
         picker.changed.connect(self.changed)
         layout = row((picker, 1), gap=4, on=line)
         if len(self.pickers) >= 2:
@@ -69,8 +70,11 @@ class MergeTool(Tool[MergeResult]):
             "thin out each one's changes first, so that they clash less; SLERP blends two along an arc.",
         )
         super().__init__(worker, Form(MergeConfig, names, editors=editors, selector="method"), "Merge", empty)
-        self.parameters, self.tensors, self.size_stat = Stat("Parameters"), Stat("Tensors"), Stat("On disk")
-        self.table, self.note = Table(["Model", "Share"]), Label(role="small", wrap=True)
+        self.parameters = Stat("Parameters")
+        self.tensors = Stat("Tensors")
+        self.size_stat = Stat("On disk")
+        self.table = Table(["Model", "Share"])
+        self.note = Label(role="small", wrap=True)
         self.report.addLayout(row(self.parameters, self.tensors, self.size_stat, None, gap=32))
         self.report.addWidget(self.table, 1)
         self.report.addWidget(self.note)

@@ -71,8 +71,12 @@ class PruneTool(Tool[PruneResult]):
         )
         super().__init__(worker, Form(PruneConfig, names, editors=editors, selector="method"), "Prune", empty)
         self.form.changed.connect(self._follow_pattern)
-        self.perplexity, self.removed, self.size_stat = Stat("Perplexity"), Stat(""), Stat("On disk")
-        self.note, self.map_title, self.map = Label(role="small", wrap=True), Label(role="strong"), HeatMap()
+        self.perplexity = Stat("Perplexity")
+        self.removed = Stat("")
+        self.size_stat = Stat("On disk")
+        self.note = Label(role="small", wrap=True)
+        self.map_title = Label(role="strong")
+        self.map = HeatMap()
         self.recovery = Combo({True: "By distilling the original", False: "By SFT on the text"})
         self.recover_button = Button("Recover", lambda: self._recover(self.start_requested), icon="play")
         self.adjust_button = Button(
@@ -99,7 +103,8 @@ class PruneTool(Tool[PruneResult]):
             self.run(Job("prune", config))
 
     def show_result(self, result: PruneResult) -> None:
-        before, after = result.perplexity_before, result.perplexity_after
+        before = result.perplexity_before
+        after = result.perplexity_after
         self.perplexity.set(f"{_perplexity(before)} → {_perplexity(after)}" if before and after else "–")
         self.size_stat.set(format_bytes(result.size_bytes))
         scored = f"Measured on {result.held_out_tokens:,} held-out tokens; lower is better."

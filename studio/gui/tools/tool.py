@@ -56,7 +56,8 @@ class Tool(QWidget, Generic[Result]):
     def __init__(self, worker: Worker, form: Form[Any], action: str, empty: EmptyState) -> None:
         super().__init__()
         self.form = form
-        self.banner, self.progress = Banner(), ProgressPanel(worker)
+        self.banner = Banner()
+        self.progress = ProgressPanel(worker)
         self.start_button = Button(action, self.start, role="primary")
         self.progress.running_changed.connect(self._set_running)
         self._settings: QScrollArea = scrolling(column(Card(form), None))

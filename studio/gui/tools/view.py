@@ -17,7 +17,8 @@ class ToolsView(Page):
 
     def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
         super().__init__("Tools", "Prune a model, or merge several into one.", parent)
-        self.prune, self.merge = PruneTool(worker), MergeTool(worker)
+        self.prune = PruneTool(worker)
+        self.merge = MergeTool(worker)
         self.prune.start_requested.connect(self.start_requested)
         self.prune.train_requested.connect(self.train_requested)
         self.tabs = QTabWidget()

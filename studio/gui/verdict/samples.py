@@ -59,7 +59,8 @@ class SamplesView(QWidget):
         self._content.setVisible(bool(self.rounds))
         if not self.rounds:
             return
-        first, shown = self.rounds[0], self.rounds[self.slider.value()]
+        first = self.rounds[0]
+        shown = self.rounds[self.slider.value()]
         if shown.prompts != self._prompts:
             empty(self._list)
             self._prompts = shown.prompts

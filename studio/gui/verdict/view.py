@@ -45,7 +45,8 @@ class VerdictView(QWidget):
         self.again_button = Button("Measure again", self.measure, role="quiet", icon="arrow-clockwise")
         self.empty = EmptyState("scales", "No verdict yet", "", self.measure_button)
 
-        self._icon, self.headline = Icon("question", size=26), Label(role="figure", wrap=True)
+        self._icon = Icon("question", size=26)
+        self.headline = Label(role="figure", wrap=True)
         self.sentences = Label(wrap=True, selectable=True)
         self.chat_button = Button("", lambda: self.chat_requested.emit(self._best()), icon="chats-circle")
         self.export_button = Button("", lambda: self.export_requested.emit(self._best()), icon="export")

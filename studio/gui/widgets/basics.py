@@ -142,7 +142,8 @@ class Icon(QWidget):
         self.setFixedSize(size, size)
 
     def set(self, name: str, tint: str) -> None:
-        self._glyph, self._tint = theme.glyph(name), tint
+        self._glyph = theme.glyph(name)
+        self._tint = tint
         self.update()
 
     def paintEvent(self, event: QPaintEvent) -> None:

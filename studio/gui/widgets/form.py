@@ -180,7 +180,9 @@ class Form(QWidget, Generic[S]):
         fold: bool = True,
     ) -> None:
         super().__init__()
-        self.model, self.prefix, self._selector = model, prefix, selector
+        self.model = model
+        self.prefix = prefix
+        self._selector = selector
         self._kind: object = None
         self._advanced = False
         self.rows: dict[str, _Row] = {}
@@ -228,7 +230,8 @@ class Form(QWidget, Generic[S]):
 
     def show_error(self, error: StudioError, *, prefixed: bool = True) -> bool:
         """Shows the error beside its field, and says whether that field is in this form."""
-        field, prefix = error.field or "", self.prefix if prefixed else ""
+        field = error.field or ""
+        prefix = self.prefix if prefixed else ""
         if field and f"{field}." == prefix:  # A rule between a section's settings.
             field = prefix + self._selector
         line = self.rows.get(field.removeprefix(prefix)) if field.startswith(prefix) else None

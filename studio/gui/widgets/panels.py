@@ -72,14 +72,13 @@ class Choice(QFrame):
         self.setAccessibleName(title)
         self.setAccessibleDescription(text)
         self.chosen = False
-        self.title, self.text = (
-            Label(title, "heading" if large else "strong", elide=True),
-            Label(text, "muted" if large else "small", wrap=True),
-        )
+        self.title = Label(title, "heading" if large else "strong", elide=True)
+        self.text = Label(text, "muted" if large else "small", wrap=True)
         self.badge = Badge()
         self.body = column(row((self.title, 1), self.badge), self.text, gap=3)
         self.body.setAlignment(Qt.AlignmentFlag.AlignVCenter if icon else Qt.AlignmentFlag.AlignTop)
-        picture, space = [Icon(icon, "accent", 40 if large else 28)] if icon else [], 22 if large else 14
+        picture = [Icon(icon, "accent", 40 if large else 28)] if icon else []
+        space = 22 if large else 14
         row(*picture, (self.body, 1), gap=space, margin=space, on=self)
         self.text.setVisible(bool(text))
 
@@ -103,7 +102,8 @@ class Stat(QWidget):
 
     def __init__(self, name: str, value: str = "–") -> None:
         super().__init__()
-        self.name, self.value = Label(name, "small"), Label(value, "figure")
+        self.name = Label(name, "small")
+        self.value = Label(value, "figure")
         column(self.name, self.value, gap=1, on=self)
         self.value.setMinimumWidth(60)  # so that its neighbours stay put as it changes
 
@@ -158,10 +158,12 @@ class EmptyState(QWidget):
 
     def __init__(self, icon: str, title: str, text: str = "", *buttons: Button) -> None:
         super().__init__()
-        self.title, self.text = Label(title, "heading"), Label(text, "muted", wrap=True)
+        self.title = Label(title, "heading")
+        self.text = Label(text, "muted", wrap=True)
         for label in (self.title, self.text):
             label.setAlignment(Qt.AlignmentFlag.AlignCenter)
-        picture, text_row = row(None, Icon(icon, "faint", 44), None), row(None, (self.text, 3), None)
+        picture = row(None, Icon(icon, "faint", 44), None)
+        text_row = row(None, (self.text, 3), None)
         text_row.setContentsMargins(0, 0, 0, 10)
         column(None, picture, self.title, text_row, row(None, *buttons, None), None, gap=10, on=self)
 
@@ -230,7 +232,8 @@ class ProgressPanel(QWidget):
         super().__init__()
         self._worker = worker
         self.task: Task | None = None
-        self.label, self.bar = Label(role="muted", elide=True), ProgressBar()
+        self.label = Label(role="muted", elide=True)
+        self.bar = ProgressBar()
         self.cancel_button = Button("Cancel", self.cancel)
         row((column(self.label, self.bar, gap=6), 1), self.cancel_button, gap=theme.PAD, on=self)
         self.hide()

@@ -24,7 +24,8 @@ class PathPicker(QWidget):
 
     def __init__(self, placeholder: str = "", *, folder: bool = False, kinds: str = "") -> None:
         super().__init__()
-        self._folder, self._kinds = folder, kinds
+        self._folder = folder
+        self._kinds = kinds
         self.field = QLineEdit(placeholderText=placeholder)
         self.field.setAcceptDrops(False)
         self.field.editingFinished.connect(self._typed)

@@ -44,7 +44,8 @@ class _Legend(QWidget):
         with QPainter(self) as painter:
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             painter.setFont(font)
-            metrics, right = painter.fontMetrics(), self.width()
+            metrics = painter.fontMetrics()
+            right = self.width()
             crowded = sum(metrics.horizontalAdvance(text) + 24 for text, _ in self.entries) > right + 12
             room = right // len(self.entries) - 24 if crowded else right
             for text, colour in reversed(self.entries):
@@ -94,8 +95,10 @@ class Plot(QFrame):
         self._from_zero = from_zero
         # Items are reused, never dropped: a job's garbage collection would destroy them on its thread.
         self._spare: list[Any] = []
-        self._x_name, self._labels = x_name, {"bottom": x_label, "left": y_label}
-        self.title, self.legend = Label(title, "strong"), _Legend()
+        self._x_name = x_name
+        self._labels = {"bottom": x_label, "left": y_label}
+        self.title = Label(title, "strong")
+        self.legend = _Legend()
         axes = {side: _Axis(side, maxTickLength=0) for side in self._labels}
         axes["bottom"].whole = x_name == "Step"
         self.canvas = pg.PlotWidget(self, axisItems=axes, enableMenu=False)
@@ -186,7 +189,9 @@ class Plot(QFrame):
         return self._spare.pop() if self._spare else self.view.plot()
 
     def _style(self, series: Series) -> None:
-        colour, item, style = theme.colour(series.colour), series.item, series.style
+        colour = theme.colour(series.colour)
+        item = series.item
+        style = series.style
         if style == "faint":
             colour.setAlpha(90)
         curve = style in ("line", "faint")

@@ -53,7 +53,8 @@ class _Model(QAbstractTableModel, Generic[Record]):
         self, columns: Sequence[Column[Record]], tip: Callable[[Record], str], parent: QTableView
     ) -> None:
         super().__init__(parent)
-        self.columns, self.tip = columns, tip
+        self.columns = columns
+        self.tip = tip
         self.rows: list[Record] = []
 
     def rowCount(self, parent: Index | None = None) -> int:
@@ -112,7 +113,8 @@ class RecordTable(QTableView, Generic[Record]):
         sort_by: int | None = None,
     ) -> None:
         super().__init__()
-        self._key, self._sorted = key, sort_by is not None
+        self._key = key
+        self._sorted = sort_by is not None
         self._model = _Model(columns, tip, self)
         self.setModel(self._model)
         style_table(self)
@@ -145,7 +147,8 @@ class RecordTable(QTableView, Generic[Record]):
         return [self.rows[place] for place in sorted(places)]
 
     def set_rows(self, rows: Sequence[Record]) -> None:
-        rows, header = list(rows), self.horizontalHeader()
+        rows = list(rows)
+        header = self.horizontalHeader()
         if self._sorted:
             column = self._model.columns[header.sortIndicatorSection()]
             order = column.order or (lambda record: column.text(record).casefold())
@@ -156,7 +159,8 @@ class RecordTable(QTableView, Generic[Record]):
         self._model.beginResetModel()
         self._model.rows = rows
         self._model.endResetModel()
-        selection, flags = QItemSelection(), QItemSelectionModel.SelectionFlag
+        selection = QItemSelection()
+        flags = QItemSelectionModel.SelectionFlag
         for place, record in enumerate(rows):
             if self._key(record) in kept:
                 index = self._model.index(place, 0)

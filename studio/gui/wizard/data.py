@@ -43,7 +43,8 @@ class DataStep(WizardStep):
         self._zone.setProperty("role", "drop")
         column(self._invitation, on=self._zone)
 
-        self._name, self._place = Label(role="strong", elide=True), Label(role="small", elide=True)
+        self._name = Label(role="strong", elide=True)
+        self._place = Label(role="small", elide=True)
         change = Button("Change", lambda: self.use([]), role="quiet", icon="arrows-left-right")
         self.inspector = DataInspector(worker, self)
         self.inspector.changed.connect(self._changed)
@@ -69,7 +70,8 @@ class DataStep(WizardStep):
             self.show_error(error)
             return
         if view != self._shown:
-            self._shown, self._report = view, None
+            self._shown = view
+            self._report = None
             self.inspector.show_data(*view)
 
     def use(self, files: list[str]) -> None:
@@ -106,7 +108,8 @@ class DataStep(WizardStep):
 
     def _changed(self, data: DataConfig) -> None:
         self.draft.set_data(data)
-        self._shown, self._report = self._view(), None
+        self._shown = self._view()
+        self._report = None
         self.banner.clear()
 
     def _inspected(self, report: DataReport) -> None:

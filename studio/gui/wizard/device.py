@@ -24,7 +24,8 @@ class DeviceCard(Choice):
     def __init__(self, device: Device) -> None:
         super().__init__(device.label, " ", _ICONS[device.kind])
         self.device = device
-        self.bar, self.tick = MemoryBar(), QCheckBox("Use this GPU, together with others that are ticked")
+        self.bar = MemoryBar()
+        self.tick = QCheckBox("Use this GPU, together with others that are ticked")
         self.body.addSpacing(6)
         self.body.addWidget(self.bar)
         self.body.addWidget(self.tick)
@@ -48,7 +49,8 @@ class DeviceStep(WizardStep):
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__(draft, worker)
         self.cards: dict[str, DeviceCard] = {}
-        self._grid, self.note = grid([], 1), Label(role="muted", wrap=True)
+        self._grid = grid([], 1)
+        self.note = Label(role="muted", wrap=True)
         self.forecast = Forecast(draft, worker)
         self.forecast.planned.connect(self._mark)
         self.forecast.offer_taken.connect(self.forecast.refresh)

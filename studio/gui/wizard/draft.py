@@ -150,7 +150,8 @@ class Draft:
 
     def suit_batch(self, examples: int) -> None:
         """A few full batches teach little, so small data gets smaller ones, unless the user chose a size."""
-        key, usual = "training.batch_size", TrainingConfig()
+        key = "training.batch_size"
+        usual = TrainingConfig()
         if self.values.get(key) == self._suited_batch:
             enough = examples * usual.epochs // ENOUGH_STEPS
             self._suited_batch = max(4, int(enough)) if examples and enough < usual.batch_size else None

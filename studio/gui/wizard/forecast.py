@@ -33,7 +33,8 @@ class Forecast(QWidget):
         super().__init__()
         self._draft = draft
         self.plan: Plan | None = None
-        self.progress, self.banner = ProgressPanel(worker), Banner()
+        self.progress = ProgressPanel(worker)
+        self.banner = Banner()
         self.offers: list[Button] = []
         self._offers = column(gap=6)
         column(self.progress, self.banner, row(self._offers, None), gap=8, on=self)

@@ -9,7 +9,8 @@ from PySide6.QtWidgets import QWidget
 from studio.files import format_bytes
 from studio.gui import theme
 
-BAR, LINE = 12, 20
+BAR = 12
+LINE = 20
 
 
 class MemoryBar(QWidget):
@@ -33,11 +34,14 @@ class MemoryBar(QWidget):
 
     def _fit(self) -> None:
         """Lays the legend out in as many lines as it needs."""
-        self._places, x, y = [], 0, BAR + 8
+        self._places = []
+        x = 0
+        y = BAR + 8
         for name, size, _ in self.parts:
             width = self.fontMetrics().horizontalAdvance(f"{name} {format_bytes(size)}") + 22
             if x and x + width > self.width():
-                x, y = 0, y + LINE
+                x = 0
+                y = y + LINE
             self._places.append((x, y))
             x += width
         self.setFixedHeight(y + LINE)
@@ -45,7 +49,8 @@ class MemoryBar(QWidget):
     def paintEvent(self, event: QPaintEvent) -> None:
         needed = sum(size for _, size, _ in self.parts)
         scale = self.width() / max(self._total, needed)
-        font, outline = self.font(), QPainterPath()
+        font = self.font()
+        outline = QPainterPath()
         font.setPixelSize(12)
         outline.addRoundedRect(QRectF(0, 2, self.width(), BAR), 4, 4)
         with QPainter(self) as painter:

@@ -96,7 +96,8 @@ class MethodStep(WizardStep):
         self.continued.setVisible(bool(self.draft.fixed()))
         training = self.forms["training"]
         for name in training.rows:  # A clone's value may have gone back to "auto".
-            key, editor = f"training.{name}", training.editor(name)
+            key = f"training.{name}"
+            editor = training.editor(name)
             if key not in self.draft.values and editor.value() != self.draft[key]:
                 editor.set_value(self.draft[key])
         if form is training:  # Another seed makes a clone keep the original's split.

@@ -45,7 +45,9 @@ class _Field(QWidget):
         self._worker = worker
         self._task: Task | None = None
         self.error: StudioError | None = None
-        self.title, self.picker, self.note = Label(title, "strong"), SourcePicker(), Banner()
+        self.title = Label(title, "strong")
+        self.picker = SourcePicker()
+        self.note = Banner()
         self.title.setFixedWidth(60)
         self.picker.field.setAccessibleName(title)
         column(row(self.title, (self.picker, 1)), self.note, gap=8, on=self)
@@ -76,7 +78,8 @@ class ModelStep(WizardStep):
         self.cards: dict[str, Choice] = {}
         self._sizing: Task | None = None
         self._downloaded: dict[str, int] = {}
-        self.model, self.teacher = _Field("Model", worker), _Field("Teacher", worker)
+        self.model = _Field("Model", worker)
+        self.teacher = _Field("Teacher", worker)
         self.model.picker.changed.connect(lambda: self.choose(self.model.picker.value() or ""))
         self.teacher.picker.changed.connect(self._teacher_chosen)
         titles = "Suggested", "A new model, from random weights", "Also on this computer"

@@ -33,7 +33,9 @@ _LINES = ("Goal", "Model", "Data", "Trains", "Schedule", "Afterwards", "Saved in
 
 
 def summary(config: RunConfig, goal: str) -> dict[str, str]:
-    data, tuning, training = config.data, config.tuning, config.training
+    data = config.data
+    tuning = config.tuning
+    training = config.training
     files = ", ".join(Path(path).name for path in ([data.path] if isinstance(data.path, str) else data.path))
     if data.validation_path:
         files += f", with {Path(data.validation_path).name} for validation"
@@ -76,7 +78,8 @@ class ReviewStep(WizardStep):
         for place, (name, label) in enumerate(self.lines.items()):
             table.addLayout(column(Label(name, "muted"), None, gap=0), place, 0)
             table.addWidget(label, place, 1)
-        self.gguf, self.sweep = Banner(), SweepCard()
+        self.gguf = Banner()
+        self.sweep = SweepCard()
         self.command = Label(role="mono", elide=True)
         copy = Button(
             "",
@@ -88,11 +91,9 @@ class ReviewStep(WizardStep):
         hint = Label("Save the run file, and this does the same in a terminal.", "small", wrap=True)
         terminal = Card(hint, row((self.command, 1), copy), title="As a command", gap=4)
         left = column(Card(table, title="What will happen"), self.gguf, terminal, None)
-        self.forecast, self.bar, self.device = (
-            Forecast(draft, worker),
-            MemoryBar(),
-            Label(role="muted", wrap=True),
-        )
+        self.forecast = Forecast(draft, worker)
+        self.bar = MemoryBar()
+        self.device = Label(role="muted", wrap=True)
         self.forecast.planned.connect(self._planned)
         self.forecast.ended.connect(self._go_on)
         self.forecast.cancelled.connect(self._stop_waiting)

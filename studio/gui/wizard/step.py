@@ -16,7 +16,8 @@ class WizardStep(QWidget):
 
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__()
-        self.draft, self.worker = draft, worker
+        self.draft = draft
+        self.worker = worker
         self.banner = Banner()
 
     def enter(self) -> None:

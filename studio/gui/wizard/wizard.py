@@ -50,7 +50,8 @@ class Wizard(Page):
 
     def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
         super().__init__("", parent=parent)
-        self.draft, self._worker = Draft(), worker
+        self.draft = Draft()
+        self._worker = worker
         self.current = _NAMES[0]
         self._is_training = False
         self._steps: dict[str, WizardStep] = {}

@@ -36,7 +36,8 @@ class PeftAdapter(AdapterFormat):
         return {"adapter": self.adapter.weights_file.stat().st_size}
 
     def write(self, folder: Path, text: ExportText | None) -> dict[str, Path]:
-        model, source = self.model, self.model.source
+        model = self.model
+        source = self.model.source
         self.warn_of_base()
         if not model.constraints.baked:
             self.monitor.warn(
