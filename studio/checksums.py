@@ -12,7 +12,7 @@ from studio.errors import Damaged
 
 FORMAT_VERSION = 1
 MANIFEST = "checksums.json"
-_CHUNK_BYTES = 2**22
+_CHUNK_BYTES = 2**25  # Large, since each chunk waits twice for the interpreter if another thread is busy.
 _SETTLED_NS = 2 * 10**9  # File systems' clocks are coarse: a younger file could change and keep its times.
 _known: dict[tuple[object, ...], str] = {}
 
@@ -24,10 +24,11 @@ def checksum(path: Path, on_read: Callable[[int], None] = lambda _: None) -> str
     if identity in _known:
         return _known[identity]
     digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while chunk := file.read(_CHUNK_BYTES):
-            digest.update(chunk)
-            on_read(len(chunk))
+    buffer = memoryview(bytearray(min(_CHUNK_BYTES, status.st_size + 1)))
+    with path.open("rb", buffering=0) as file:
+        while size := file.readinto(buffer):
+            digest.update(buffer[:size])
+            on_read(size)
     if time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns) > _SETTLED_NS:
         _known[identity] = digest.hexdigest()
     return digest.hexdigest()

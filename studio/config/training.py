@@ -169,7 +169,7 @@ class TrainingConfig(Section):
     micro_batch_tokens: Auto | Count = setting(
         "auto",
         "Micro-batch tokens",
-        "A step is split into pieces of this size. It changes memory, not the result.",
+        "A step is split into micro-batches of this size. It changes memory, not the result.",
         advanced=True,
     )
     schedule: Literal["cosine", "constant", "linear", "cosine_restarts"] = setting(

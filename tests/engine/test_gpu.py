@@ -84,7 +84,7 @@ def test_the_trial_of_a_deep_model_tells_rounding_from_a_fault(dtype, bits, tmp_
     folder = tiny.save(tmp_path / "deep", "mistral", initializer_range=0.06, **shape)
     options = {"quantization_config": low_bit.loading_config(bits, dtype)} if bits < 16 else {}
     base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map={"": "cuda:0"}, **options)
-    low_bit.prepare(base)
+    low_bit.prepare(base, dtype, dtype)
     model = get_peft_model(base, LoraConfig(r=16, target_modules="all-linear"))
     random_state = torch.cuda.get_rng_state()
     network = Network(model, dtype)

@@ -275,7 +275,7 @@ def test_a_quantized_base(bits, dtype, tiny_model, monkeypatch):
     base = AutoModelForCausalLM.from_pretrained(
         tiny_model, dtype=dtype, device_map={"": "cpu"}, quantization_config=quantization
     )
-    low_bit.prepare(base)
+    low_bit.prepare(base, dtype, dtype)
     model = with_lora(base)
     assert Network(model, dtype).fused
     spoil_adapter_gradients(monkeypatch, lambda grad: grad * 1.21)

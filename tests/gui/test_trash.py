@@ -3,9 +3,9 @@
 import shutil
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
-from PySide6.QtCore import QFile
 
 from studio import jobs
 from studio.files import folder_size, format_bytes
@@ -92,7 +92,7 @@ def test_a_failed_move_leaves_the_run_as_it_was(window, press_trash, shared, mon
 
     moved, before = [], names(shared)
     if fault == "no trash":
-        monkeypatch.setattr(QFile, "moveToTrash", lambda _: False)
+        monkeypatch.setattr("studio.gui.actions.trash.QFile", lambda _: Mock(moveToTrash=lambda: False))
     else:
         monkeypatch.setattr(Path, "rename", rename)
     view = press_trash()

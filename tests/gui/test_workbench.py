@@ -258,7 +258,7 @@ def test_a_name_that_starts_with_a_tilde_is_only_a_name(
     wizard.load(wizard.draft.config())
     settle()
     assert "is not a model" in screens.chat.banner.text()
-    window.start(wizard.draft.config().anchored(tmp_path))
+    window.start(wizard.draft.config().changed({"output_dir": "run"}).anchored(tmp_path))
     settle()
     assert "~draft.csv" in str(window.trainer.failure)
     assert not [line for line in caplog.records if line.name.startswith("studio.gui")]

@@ -1,6 +1,7 @@
 """From settings to a session that is ready to train, with every "auto" resolved."""
 
 import math
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import PureWindowsPath
 
@@ -59,8 +60,7 @@ def open_session(
         if parent.run and not checkpoint:  # A run's name would mean other weights once it has trained on.
             config = config.changed({"model": str(parent.source.weights_file or parent.folder)})
         origin = checkpoint.provenance.parent if checkpoint else None
-        base = parent.bare().pin(monitor)
-        start = parent.pin(monitor) if parent.adapter else base
+        pins = _pin_meanwhile(parent, monitor)
         parent = lineage.keep_parent(folder, parent, monitor)
     config = trainable.inherited_tuning(config, parent, monitor)
     config = processes.broadcast(_resolve_autos(config, parent, teacher, data, device, processes, monitor))
@@ -94,6 +94,8 @@ def open_session(
     )
     if sharded:
         processes.shard(model, blocks(model), device)
+    network = Network(model, dtype, fused=settings.fused and not sharded)
+    base, start = pins.result()
     provenance = Provenance(
         base=None if config.tuning.kind == "full" else base,
         parent=replace(start, name=origin.name) if origin else start,
@@ -108,7 +110,7 @@ def open_session(
         parent=parent,
         teacher=teacher,
         provenance=provenance,
-        network=Network(model, dtype, fused=settings.fused and not sharded),
+        network=network,
         encoder=encoder,
         data=data,
         state=state,
@@ -140,6 +142,20 @@ def _parent(
     own = [path for path in (folder.initial_adapter, folder.initial) if path.is_dir()]
     name = str(own[0]) if own else config.model
     return lookup.resolve(name, monitor, weights=weights, trust=trust)
+
+
+def _pin_meanwhile(parent: TrainedModel, monitor: Monitor) -> Future[tuple[Pin, Pin]]:
+    """The pins of the base and of the whole parent. Reading every byte takes about as long as loading them."""
+    silent = monitor.relay(lambda _: None)
+
+    def pin() -> tuple[Pin, Pin]:
+        base = parent.bare().pin(silent)
+        return base, parent.pin(silent) if parent.adapter else base
+
+    pool = ThreadPoolExecutor(1)
+    pins = pool.submit(pin)
+    pool.shutdown(wait=False)
+    return pins
 
 
 def _names_another(name: str, pin: Pin, parent: TrainedModel) -> bool:
