@@ -12,8 +12,10 @@ import torch
 from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -106,7 +108,7 @@ def load_skeleton(model: TrainedModel) -> PreTrainedModel:
     """The layers and shapes under any adapter, without weights."""
     config = load_config(model)
     with explained(model), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(
+        skeleton = _auto_class(config).from_config(
             copy.deepcopy(config), trust_remote_code=_is_trusted(model)
         )
         if model.adapter:
@@ -221,7 +223,7 @@ def load_base(
         options["dtype"] = DTYPES[model.precision] if model.precision else dtype
         options["quantization_config"] = low_bit.loading_config(model.bits, dtype)
     with explained(model):
-        base, report = AutoModelForCausalLM.from_pretrained(
+        base, report = _auto_class(config).from_pretrained(
             source.folder, config=config, device_map={"": device}, output_loading_info=True, **options
         )
     missing = sorted(report["missing_keys"])
@@ -256,6 +258,14 @@ def stored_dtype(model: TrainedModel) -> torch.dtype:
     except (SafetensorError, ValueError):
         raise Damaged(path, "Copy or download it again.") from None
     return {"BF16": torch.bfloat16, "F16": torch.float16}.get(largest.get_dtype(), torch.float32)
+
+
+def _auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM]:
+    """A multimodal checkpoint stays whole, so that its adapter and its export fit the published class."""
+    is_multimodal = (
+        config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
 
 
 def _is_trusted(model: TrainedModel) -> bool:
