@@ -137,12 +137,13 @@ class Adapter:
             or not {"r", "lora_alpha", "target_modules"} <= self.config.keys()
         ):
             return {}
-        targets = self.config["target_modules"]
+        layers = self.config["target_modules"] or []
+        stacks = self.config.get("target_parameters") or []  # of experts
         return {
             "tuning.kind": self.method,
             "tuning.rank": self.config["r"],
             "tuning.alpha": self.config["lora_alpha"],
-            "tuning.targets": sorted(targets) if isinstance(targets, list) else [targets],
+            "tuning.targets": sorted([*(layers if isinstance(layers, list) else [layers]), *stacks]),
         }
 
     def trained_tokens(self) -> list[int]:
