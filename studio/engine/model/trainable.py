@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import ParamWrapper
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
@@ -16,7 +17,7 @@ from studio.engine.model.layers import CausalLM, is_quantized
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models.families import NOT_TEXT
+from studio.models import targets
 from studio.models.source import Adapter
 from studio.models.trained import TrainedModel
 
@@ -67,6 +68,8 @@ def trainable_model(
     if parent.adapter:
         _require_known(parent.adapter, base, new_tokens, encoder.tokenizer)
         model = loader.load_adapter(base, parent, trainable=True)
+        if targets.has_experts(_shapes(base)):
+            _keep_names(model, parent.adapter.config.get("target_modules"))
     else:
         tokens = resumed.trained_tokens() if resumed else sorted({*new_stops, *new_tokens})
         if tokens:
@@ -77,11 +80,13 @@ def trainable_model(
             )
             embeddings.make_room(base, tokens[-1])
         torch.manual_seed(config.training.seed)
-        model = _add_adapter(base, tuning, tokens)
+        model = _add_adapter(base, tuning, tokens, resumed)
     settings = model.peft_config["default"]
     settings.base_model_name_or_path = parent.source.name
     settings.revision = parent.source.revision
-    settings.lora_dropout = tuning.dropout
+    # PEFT refuses to load an adapter that names both experts and dropout.
+    settings.lora_dropout = 0.0 if settings.target_parameters else tuning.dropout
+    _describe_experts(model, tuning, monitor)
     _set_dropout(model, tuning.dropout)
     return model
 
@@ -155,50 +160,106 @@ def _listed(tokens: list[int], tokenizer: PreTrainedTokenizerBase) -> str:
     return ", ".join(tokenizer.convert_ids_to_tokens(tokens[:5])) + more
 
 
-def _add_adapter(model: PreTrainedModel, tuning: TuningConfig, tokens: list[int]) -> PeftModel:
-    names = {module: name for name, module in model.named_modules()}
+def lora_targets(model: PreTrainedModel, tuning: TuningConfig) -> targets.PeftTargets:
+    """The arguments of a `LoraConfig` with which any trainer adapts what Whetstone does. A skeleton will do."""
+    shapes = _shapes(model)
     if isinstance(tuning.targets, list):
-        _require_layers(tuning.targets, names)
+        _require_layers(tuning.targets, shapes)
+    else:  # A name alone cannot tell a linear layer from every other matrix.
+        head = model.get_output_embeddings()
+        for name, module in model.named_modules():
+            if module is head or not isinstance(module, (nn.Linear, Conv1D)):
+                shapes.pop(f"{name}.weight", None)
+    return targets.for_peft(shapes, model.config.to_dict(), tuning)
+
+
+def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    weights = model.named_parameters(remove_duplicate=False)
+    return {name.replace(".base_layer", ""): tuple(weight.shape) for name, weight in weights}
+
+
+def _stored_targets(adapter: Adapter) -> targets.PeftTargets:
+    stored = adapter.config
+    return targets.PeftTargets(
+        target_modules=stored.get("target_modules") or [],
+        target_parameters=stored.get("target_parameters") or None,
+        exclude_modules=stored.get("exclude_modules"),
+        rank_pattern=dict(stored.get("rank_pattern") or {}),
+        alpha_pattern=dict(stored.get("alpha_pattern") or {}),
+    )
+
+
+def _add_adapter(
+    model: PreTrainedModel, tuning: TuningConfig, tokens: list[int], resumed: Adapter | None
+) -> PeftModel:
+    names = {module: name for name, module in model.named_modules()}
+    is_mixture = targets.has_experts(_shapes(model))
+    # Earlier versions chose otherwise among experts and routers, and a run keeps the adapters that it began with.
+    chosen = _stored_targets(resumed) if resumed and is_mixture else lora_targets(model, tuning)
     inputs = model.get_input_embeddings()
     head = model.get_output_embeddings()
     rows = tokens if head.weight is inputs.weight else {names[inputs]: tokens, names[head]: tokens}
-    is_multimodal = model.config.get_text_config() is not model.config
     lora = LoraConfig(
         task_type="CAUSAL_LM",
         r=tuning.rank,
         lora_alpha=int(tuning.alpha) if tuning.alpha == int(tuning.alpha) else tuning.alpha,
         use_dora=tuning.kind == "dora",
-        target_modules=tuning.targets,
-        exclude_modules=NOT_TEXT if is_multimodal else None,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in names),
         trainable_token_indices=rows if tokens else None,
+        **chosen,
     )
     try:
-        return get_peft_model(model, lora)
+        adapted = get_peft_model(model, lora)
     except ValueError as error:
         raise StudioError(
             f"An adapter cannot be added: {str(error).splitlines()[0]:.300}",
             "Name other target layers, or use full tuning.",
             field="tuning.targets",
         ) from None
+    if is_mixture:
+        _keep_names(adapted, chosen["target_modules"])
+    return adapted
 
 
-def _require_layers(targets: list[str], names: dict[nn.Module, str]) -> None:
-    weights = {
-        name: module.weight
-        for module, name in names.items()
-        if not any(module.children()) and isinstance(getattr(module, "weight", None), torch.Tensor)
+def _keep_names(model: PeftModel, names: object) -> None:
+    """PEFT cuts a long list of layers down to their last names, which it takes for the experts' when it loads."""
+    if isinstance(names, list):
+        model.peft_config["default"].target_modules = set(names)
+
+
+def _require_layers(wanted: list[str], shapes: targets.Shapes) -> None:
+    is_mixture = targets.has_experts(shapes)
+    layers = {
+        name.removesuffix(".weight"): shape
+        for name, shape in shapes.items()
+        if name.endswith(".weight") or targets.is_routed(name, shape)
     }
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in weights):
-            choices = sorted(
-                {name.rpartition(".")[2] for name, weight in weights.items() if weight.ndim == 2}
-            )
+    routers = {layer for layer in layers if is_mixture and targets.is_router(layer)}
+    choices = {
+        layer.rpartition(".")[2]
+        for layer, shape in layers.items()
+        if layer not in routers and (len(shape) == 2 or targets.is_routed(layer, shape))
+    }
+    for target in wanted:
+        named = {layer for layer in layers if targets.is_named(layer, target)}
+        if named <= routers:
             raise StudioError(
-                f"The model has no layer named {target}.",
-                f"Use all-linear, or some of: {', '.join(choices)}.",
+                f"{target} is a router, which an adapter leaves as it is."
+                if named
+                else f"The model has no layer named {target}.",
+                f"Use all-linear, or some of: {', '.join(sorted(choices))}.",
                 field="tuning.targets",
             )
+
+
+def _describe_experts(model: PeftModel, tuning: TuningConfig, monitor: Monitor) -> None:
+    ranks = {layer.r["default"] for layer in model.modules() if isinstance(layer, ParamWrapper)}
+    if ranks:
+        monitor.log(f"Each routed expert has an adapter of rank {min(ranks)}.")
+    if ranks and tuning.dropout:
+        monitor.warn("Dropout acts on every adapter but those of the routed experts, where PEFT has none.")
+    if tuning.kind == "dora" and targets.has_experts(_shapes(model)):
+        monitor.warn("PEFT has no DoRA for routed experts, so they stay as they are. LoRA adapts them too.")
 
 
 def _set_dropout(model: CausalLM, rate: float) -> None:
