@@ -9,7 +9,7 @@ from studio import paths
 from studio.config.run import NEW_MODEL
 from studio.errors import Damaged, StudioError
 from studio.events import Monitor
-from studio.models import fingerprint, hub, version1
+from studio.models import fingerprint, hub, support, version1
 from studio.models.source import ADAPTER_WEIGHTS, Adapter, Source, refusal
 from studio.models.trained import Constraints, Pin, Provenance, TrainedModel
 from studio.models.trust import Trust
@@ -65,6 +65,14 @@ def _run_that_wrote(folder: Path) -> RunFolder | None:
     return run if run and folder in (run.final, *run.checkpoints()) else None
 
 
+def _supported(path: Path, *, weights: bool) -> Source:
+    """The config is judged first: whatever else is wrong with such a model, mending it would not help."""
+    obstacle = support.obstacle(Source.at(path, weights=False).config())
+    if obstacle:
+        raise refusal(obstacle.cause, obstacle.remedy)
+    return Source.at(path, weights=weights)
+
+
 @dataclass(frozen=True)
 class _Place:
     """A path, or a Hub name at a revision."""
@@ -87,7 +95,7 @@ class _Lookup:
         adapter = Adapter.at(folder) if folder.is_dir() else None
         if adapter and whole:
             raise refusal(f"{place.name} is an adapter, where a whole model is needed.")
-        source = None if adapter else Source.at(path, weights=self.weights)
+        source = None if adapter else _supported(path, weights=self.weights)
         if source and on_hub:
             name = place.name.removeprefix("https://huggingface.co/").rstrip("/")
             source = replace(source, name=name, revision=hub.revision_of(path))
@@ -182,7 +190,11 @@ class _Lookup:
         mistyped = "/" in place.name and path.parent.is_dir() and not place.revision
         if not match or mistyped or match[1].endswith((".gguf", ".safetensors")):
             raise refusal(f"There is no model at {place.name}.")
-        return hub.fetch(match[1], match[2], place.revision, self.monitor, weights=self.weights)
+        found = hub.fetch(match[1], match[2], place.revision, self.monitor, weights=False)
+        if not self.weights or found.is_file() or Adapter.at(found):  # Those two have come whole.
+            return found
+        _supported(found, weights=False)
+        return hub.fetch(match[1], None, place.revision, self.monitor, weights=True)
 
     def _intact(self, path: Path) -> Path:
         """For a run, its newest weights that are whole. A result or checkpoint that is named must be whole."""
