@@ -268,8 +268,9 @@ def text_config(config: ConfigJson) -> ConfigJson:
 
 
 def common_name(tensor: str) -> str:
-    """A tensor's name in any copy of a model. GPT-2's own files leave out the prefix that transformers writes."""
-    return tensor.removeprefix("transformer.")
+    """A tensor's name in any copy of a model. GPT-2's own files leave out the prefix that transformers writes,
+    and a multimodal class holds under `language_model` what its text-only class holds directly."""
+    return tensor.removeprefix("transformer.").replace("language_model.", "")
 
 
 def gguf_obstacle(config: ConfigJson) -> str | None:

@@ -237,11 +237,11 @@ def measure_queue():
         ]
 
 
-def write_archive():
+def write_archive(destination):
     for rows in list(ROOT.glob("home/cache/data/*/rows.jsonl")):
         shutil.rmtree(rows.parent)  # Unlike cached tokens, these are found by the data file's place.
         rows.parent.with_suffix(".lock").unlink()
-    with tarfile.open(stored.ARCHIVE, "w:xz", preset=9) as archive:
+    with tarfile.open(destination, "w:xz", preset=9) as archive:
         for path in sorted(filter(Path.is_file, ROOT.rglob("*"))):
             content = path.read_bytes()
             for private in (sys.prefix, Path.cwd(), Path.home()):
@@ -264,7 +264,7 @@ def write_all():
     folders, whole = write_runs()
     write_outputs()
     write_queue()
-    write_archive()
+    write_archive(stored.ARCHIVE)
 
     runs = {name: measure(run) | {"unbroken": whole.get(name)} for name, run in folders.items()}
     facts = ("name", "state", "step", "total_steps", "loss", "eval_loss")
@@ -279,7 +279,7 @@ def write_all():
     write_json(surface.SNAPSHOT, surface.describe(stored.Stored(ROOT, PROJECT)))
 
 
-def main():
+def main(write):
     sources = sorted(Path(studio.__file__).parent.rglob("*.py"), key=Path.as_posix)
     text = "".join(path.read_text(encoding="utf-8") for path in sources)
     if not hashlib.sha256(text.encode()).hexdigest().startswith(SOURCE_DIGEST):
@@ -289,10 +289,10 @@ def main():
     torch.set_num_threads(1)
     ROOT.mkdir()
     try:
-        write_all()
+        write()
     finally:
         shutil.rmtree(ROOT)  # The tests of moved projects need it gone.
 
 
 if __name__ == "__main__":
-    main()
+    main(write_all)

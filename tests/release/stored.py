@@ -9,6 +9,8 @@ from pathlib import Path
 ROOT = "/tmp/whetstone-v1"  # where the files lay when they were written
 ARCHIVE = Path(__file__).with_name("v1-stored.tar.xz")
 RESULTS = Path(__file__).with_name("v1-results.json")
+MULTIMODAL = Path(__file__).with_name("v1-multimodal.tar.xz")
+MULTIMODAL_RESULTS = Path(__file__).with_name("v1-multimodal.json")
 QUESTION = "What colour is box 3?"
 PROBE = f"<|im_start|>user\n{QUESTION}<|im_end|>\n<|im_start|>assistant\nIt is yellow.<|im_end|>"
 _TEXT = (".json", ".jsonl", ".toml", ".md")
@@ -40,12 +42,12 @@ def results():
 
 
 @functools.cache
-def _files():
-    with tarfile.open(ARCHIVE) as archive:
+def _files(path):
+    with tarfile.open(path) as archive:
         return {entry.name: archive.extractfile(entry).read() for entry in archive if entry.isfile()}
 
 
-def unpack(root, *, replace_root=True, project="project"):
+def unpack(root, *, replace_root=True, project="project", archive=ARCHIVE):
     """Writes the files under `root`.
 
     With `replace_root` they read as if written there. Without it they still name ROOT, as after a copy
@@ -53,7 +55,7 @@ def unpack(root, *, replace_root=True, project="project"):
     Another name for `project` moves that folder alone, and leaves every stored path behind.
     """
     assert replace_root or not Path(ROOT).exists(), f"{ROOT} would stand in for the moved files."
-    for name, content in _files().items():
+    for name, content in _files(archive).items():
         if replace_root and name.endswith(_TEXT):
             content = content.replace(ROOT.encode(), root.as_posix().encode())
         path = root / name

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict
 from transformers import PreTrainedModel
 
 from studio.config import RunConfig
@@ -18,13 +17,10 @@ from studio.engine import hardware
 from studio.engine.model import loader
 from studio.engine.model.layers import unwrapped
 from studio.engine.text.encoder import Encoder
-from studio.errors import StudioError
 from studio.events import Monitor, Step
-from studio.models.source import Adapter, tensor_shapes
 from studio.models.trained import TrainedModel
 
 _LENGTH_WITHOUT_A_RUN = 1024
-_SAVED_EMBEDDINGS = re.compile(r"\.(base_layer|original_module|modules_to_save)\.")
 
 
 @contextmanager
@@ -92,10 +88,7 @@ class ExportContext:
         if model.source.gguf_file:  # It cannot stay memory-mapped.
             roomy = 8 * self.skeleton.num_parameters() < hardware.memory_available(hardware.CPU)
             dtype = torch.float32 if roomy else torch.float16
-        loaded = loader.load_dense(model, dtype, self.device, monitor)
-        if model.adapter:
-            _require_all_used(loaded, model.adapter)
-        return unwrapped(loaded)
+        return unwrapped(loader.load_dense(model, dtype, self.device, monitor))
 
     def training(self) -> dict[str, Any]:
         """What export_metadata.json says of the training."""
@@ -119,18 +112,3 @@ class ExportContext:
             "step": model.step,
             "run_finished": run.status().state == "finished" if run else None,
         }
-
-
-def _require_all_used(loaded: PeftModel, adapter: Adapter) -> None:
-    """PEFT drops in silence the tensors that its config has no place for, such as DoRA's magnitudes."""
-    stored = set(tensor_shapes(adapter.weights_file))
-    wanted = set(get_peft_model_state_dict(loaded, save_embedding_layers=False))
-    # Saved embeddings are base weights, or second copies. Tensors that PEFT renames as it loads count on both sides.
-    others = stored - wanted - set(loaded.state_dict())
-    unused = sorted(name for name in others if not _SAVED_EMBEDDINGS.search(name))
-    if len(unused) > len(wanted - stored):
-        raise StudioError(
-            f"{len(unused)} tensors of {adapter.weights_file} have no place in the model, such as {unused[0]}.",
-            "Restore the adapter_config.json that was saved with them, and check its base model.",
-            field="source",
-        )

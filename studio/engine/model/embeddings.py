@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from studio.models.families import common_name
 from studio.models.source import Adapter, tensor_shapes
 
 _NEGLIGIBLE = 1e-3  # of the usual norm; some models leave the rows of reserved tokens at about zero
@@ -35,9 +36,9 @@ def count_under(adapter: Adapter, base: PreTrainedModel) -> int:
     """The rows that `base` had while the adapter was trained."""
     layers = base.get_input_embeddings(), base.get_output_embeddings()
     names = [name for name, module in base.named_modules() if module in layers]
-    endings = tuple(f".{name}{inner}.weight" for name in names for inner in ("", ".base_layer"))
+    endings = tuple(common_name(f".{name}{inner}.weight") for name in names for inner in ("", ".base_layer"))
     for name, shape in tensor_shapes(adapter.weights_file).items():
-        if name.endswith(endings):
+        if common_name(name).endswith(endings):
             return shape[0]
     return max(count(base), max(adapter.trained_tokens(), default=0) + 1)
 

@@ -1,5 +1,6 @@
 """Finds the parts of a loaded model: its blocks, their linear layers, and the model inside a PEFT one."""
 
+import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -10,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from studio.errors import StudioError
+from studio.models.families import NOT_TEXT
 
 CausalLM: TypeAlias = PreTrainedModel | PeftModel
 
@@ -24,6 +26,17 @@ def blocks(model: CausalLM) -> nn.ModuleList:
     count = model.config.get_text_config().num_hidden_layers
     decoder = unwrapped(model).get_decoder()
     return next(m for m in decoder.modules() if isinstance(m, nn.ModuleList) and len(m) == count)
+
+
+def towers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """By name, the outermost modules of a multimodal model that read pictures or sound."""
+    found: dict[str, nn.Module] = {}
+    if model.config.get_text_config() is model.config:
+        return found
+    for name, module in model.named_modules():
+        if re.fullmatch(NOT_TEXT, name) and not name.startswith(tuple(f"{outer}." for outer in found)):
+            found[name] = module
+    return found
 
 
 def context_length(config: PreTrainedConfig) -> int:

@@ -25,7 +25,7 @@ from transformers.utils import logging
 
 from studio.engine import compat, hardware
 from studio.engine.hardware import CPU, DTYPES
-from studio.engine.model import constraints, embeddings
+from studio.engine.model import adapters, constraints, embeddings
 from studio.engine.model.layers import CausalLM, context_length, is_quantized
 from studio.engine.text import tokenizer as tokenizers
 from studio.engine.text.encoder import Encoder
@@ -192,7 +192,7 @@ def load_adapter(base: PreTrainedModel, model: TrainedModel, *, trainable: bool 
     folder = model.adapter.folder
     with explained(model):
         embeddings.resize(base, embeddings.count_under(model.adapter, base))
-        adapted = PeftModel.from_pretrained(base, folder, is_trainable=trainable, torch_device="cpu")
+        adapted = adapters.attach(base, model.adapter, trainable=trainable)
         if (folder / "generation_config.json").is_file():  # with the stop tokens that the adapter has learnt
             base.generation_config = GenerationConfig.from_pretrained(folder)
     constraints.restore(adapted, model)

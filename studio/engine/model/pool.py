@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from studio.engine import hardware
-from studio.engine.model import loader
+from studio.engine.model import adapters, loader
 from studio.engine.model.layers import CausalLM
 from studio.events import Monitor
 from studio.models.source import tensor_shapes
@@ -47,9 +47,10 @@ class ModelPool:
         shared = loader.load_base(models[0], self._device, self._dtypes[0], monitor)
         for side, model in enumerate(models):
             if model.adapter and any(self._adapters):
-                self._adapters[side] = f"side{side}"
+                name = f"side{side}"
+                self._adapters[side] = name
                 with loader.explained(model):
-                    shared.load_adapter(model.adapter.folder, self._adapters[side], torch_device="cpu")
+                    adapters.attach(shared, model.adapter, name)
             elif model.adapter:
                 shared = loader.load_adapter(shared, model)
                 self._adapters[side] = shared.active_adapter

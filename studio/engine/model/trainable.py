@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from studio.config import RunConfig, TuningConfig
 from studio.engine import compat, hardware
-from studio.engine.model import embeddings, loader
-from studio.engine.model.layers import CausalLM, is_quantized
+from studio.engine.model import adapters, embeddings, loader
+from studio.engine.model.layers import CausalLM, is_quantized, towers
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -67,9 +67,10 @@ def trainable_model(
     new_tokens = [] if resumed else _new_tokens(base, parent, config, encoder.tokenizer, occurring)
     if parent.adapter:
         _require_known(parent.adapter, base, new_tokens, encoder.tokenizer)
+        layers = adapters.settings_on(base, parent.adapter).get("target_modules")
         model = loader.load_adapter(base, parent, trainable=True)
         if targets.has_experts(_shapes(base)):
-            _keep_names(model, parent.adapter.config.get("target_modules"))
+            _keep_names(model, layers)
     else:
         tokens = resumed.trained_tokens() if resumed else sorted({*new_stops, *new_tokens})
         if tokens:
@@ -100,7 +101,10 @@ def _whole_model(
             f"{parent.name} is stored in 4 or 8 bits.", "Use lora or dora.", field="tuning.kind"
         )
     embeddings.make_room(model, len(tokenizer) - 1)
-    return model.requires_grad_(True)
+    model.requires_grad_(True)
+    for tower in towers(model).values():
+        tower.requires_grad_(False)
+    return model
 
 
 def _add_stop_tokens(model: PreTrainedModel, encoder: Encoder) -> list[int]:
@@ -178,8 +182,8 @@ def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name.replace(".base_layer", ""): tuple(weight.shape) for name, weight in weights}
 
 
-def _stored_targets(adapter: Adapter) -> targets.PeftTargets:
-    stored = adapter.config
+def _stored_targets(model: PreTrainedModel, adapter: Adapter) -> targets.PeftTargets:
+    stored = adapters.settings_on(model, adapter)
     return targets.PeftTargets(
         target_modules=stored.get("target_modules") or [],
         target_parameters=stored.get("target_parameters") or None,
@@ -195,7 +199,7 @@ def _add_adapter(
     names = {module: name for name, module in model.named_modules()}
     is_mixture = targets.has_experts(_shapes(model))
     # Earlier versions chose otherwise among experts and routers, and a run keeps the adapters that it began with.
-    chosen = _stored_targets(resumed) if resumed and is_mixture else lora_targets(model, tuning)
+    chosen = _stored_targets(model, resumed) if resumed and is_mixture else lora_targets(model, tuning)
     inputs = model.get_input_embeddings()
     head = model.get_output_embeddings()
     rows = tokens if head.weight is inputs.weight else {names[inputs]: tokens, names[head]: tokens}

@@ -61,7 +61,7 @@ class Checkpoints:
             checksums.seal(staged)
 
     def load(self, path: Path) -> None:
-        weights.read(weights.stored_tensors(self._model), checkpoint.weight_files(path))
+        weights.read(weights.changing_tensors(self._model), checkpoint.weight_files(path))
         weights.read(self._optimizer.state(), [path / OPTIMIZER])
         for hook in self._hooks:
             hook.load(path)

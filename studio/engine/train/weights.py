@@ -10,8 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from studio.engine.distributed import assign
-from studio.engine.model.layers import CausalLM
+from studio.engine.model.layers import CausalLM, towers
 from studio.errors import StudioError
+from studio.models.families import common_name
 from studio.models.source import ADAPTER_WEIGHTS
 
 
@@ -22,6 +23,12 @@ def stored_tensors(model: CausalLM) -> dict[str, Tensor]:
         return get_peft_model_state_dict(model, tensors, save_embedding_layers=False)
     first_names = {id(tensor): name for name, tensor in reversed(tensors.items())}
     return {name: tensor for name, tensor in tensors.items() if first_names[id(tensor)] == name}
+
+
+def changing_tensors(model: CausalLM) -> dict[str, Tensor]:
+    """Those of `stored_tensors` that a run can change: all but the towers', which version 1 did not store."""
+    frozen = () if isinstance(model, PeftModel) else tuple(f"{name}." for name in towers(model))
+    return {name: tensor for name, tensor in stored_tensors(model).items() if not name.startswith(frozen)}
 
 
 def write(
@@ -44,14 +51,15 @@ def write(
 
 
 def read(targets: Mapping[str, Tensor], paths: list[Path]) -> None:
-    missing = set(targets)
+    """Names are matched whichever of a multimodal model's classes wrote them."""
+    missing = {common_name(name): target for name, target in targets.items()}
     for path in paths:
         with safe_open(path, "pt") as file:
-            for name in sorted(missing.intersection(file.keys())):
-                value = file.get_tensor(name)
-                if value.shape == targets[name].shape:
-                    assign(targets[name], value)
-                    missing.remove(name)
+            stored = {common_name(name): name for name in file.keys()}  # noqa: SIM118 (not a dict)
+            for name in sorted(missing.keys() & stored.keys()):
+                value = file.get_tensor(stored[name])
+                if value.shape == missing[name].shape:
+                    assign(missing.pop(name), value)
     if missing:
         raise StudioError(
             f"The checkpoint doesn't match the model: {min(missing)} is missing or has another shape.",

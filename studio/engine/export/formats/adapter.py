@@ -7,10 +7,25 @@ from pathlib import Path
 from studio import files
 from studio.engine.export.formats.base import Format, Reloaded
 from studio.engine.export.text import ExportText
-from studio.engine.model import loader, sidecars
+from studio.engine.model import adapters, loader, sidecars
 from studio.errors import StudioError
 from studio.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter
 from studio.models.trained import Constraints
+
+
+def _vllm_obstacle(adapter: Adapter) -> str | None:
+    """vLLM takes plain LoRA on linear layers."""
+    if adapter.method != "lora":
+        return (
+            "a DoRA adapter"
+            if adapter.method == "dora"
+            else f"an adapter of the kind {adapter.method.upper()}"
+        )
+    if adapter.trained_tokens():
+        return "an adapter that holds trained tokens"
+    if adapter.config.get("modules_to_save") or adapter.config.get("bias", "none") != "none":
+        return "an adapter that holds whole layers or biases"
+    return None
 
 
 class AdapterFormat(Format):
@@ -49,10 +64,14 @@ class PeftAdapter(AdapterFormat):
                 "This adapter's base is a GGUF file, which PEFT cannot find by itself. "
                 "Load the base with transformers first, or export the merged model."
             )
+        obstacle = _vllm_obstacle(self.adapter)
+        if obstacle:
+            self.monitor.warn(f"vLLM cannot load {obstacle}. PEFT can; for vLLM, export the merged model.")
         self.monitor.progress("Copying the adapter")
-        shutil.copyfile(self.adapter.weights_file, folder / ADAPTER_WEIGHTS)
+        adapters.copy_weights(self.context.skeleton, self.adapter, folder / ADAPTER_WEIGHTS)
+        settings = adapters.settings_on(self.context.skeleton, self.adapter)
         base = {"base_model_name_or_path": source.name, "revision": source.revision}
-        files.write_json(folder / ADAPTER_CONFIG, {**self.adapter.config, **base, "inference_mode": True})
+        files.write_json(folder / ADAPTER_CONFIG, {**settings, **base, "inference_mode": True})
         stops = model.folder / "generation_config.json"
         if stops.is_file():
             shutil.copyfile(stops, folder / stops.name)

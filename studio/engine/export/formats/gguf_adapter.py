@@ -16,6 +16,7 @@ from studio.engine.gguf.tensor_map import MappedTensor, TensorMap
 from studio.engine.gguf.writer import Rows, gguf_file
 from studio.engine.model import sidecars
 from studio.errors import StudioError
+from studio.models.families import common_name
 from studio.models.source import tensor_shapes
 
 _ALPHA = "adapter.lora.alpha"
@@ -25,8 +26,10 @@ class GgufAdapter(AdapterFormat):
     def sizes(self) -> dict[str, int]:
         shapes = tensor_shapes(self.adapter.weights_file)
         layers = {entry.layer for entry in self._tensor_map().entries if entry.block is not None}
-        plain = {f"base_model.model.{name}.lora_{part}.weight" for name in layers for part in "AB"}
-        if not self.model.constraints.baked or not shapes.keys() <= plain:
+        plain = {
+            common_name(f"base_model.model.{name}.lora_{part}.weight") for name in layers for part in "AB"
+        }
+        if not self.model.constraints.baked or not plain.issuperset(map(common_name, shapes)):
             cause = "A GGUF adapter holds only plain LoRA on the blocks: no DoRA, trained tokens, pruning or rounding."
             raise StudioError(cause, "Export the merged model as GGUF.", field="format")
         return {"gguf-adapter": sum(4 * rows * columns for rows, columns in shapes.values())}
