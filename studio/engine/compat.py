@@ -156,6 +156,15 @@ def differs_by_layer(config: "PreTrainedConfig", name: str) -> bool:
     return any(name in layer for layer in overrides.values())
 
 
+def expert_activations(experts: nn.Module, expert: int, x: Tensor) -> Tensor:
+    """[tokens, width]: what one of a block's stacked experts hands to its down projection, given its input."""
+    weight = experts.get_parameter("gate_up_proj")[expert].to(x)
+    gate_up = x @ (weight if experts.is_transposed else weight.T)
+    if experts.has_bias:
+        gate_up += experts.get_parameter("gate_up_proj_bias")[expert].to(x)
+    return experts._apply_gate(gate_up)  # type: ignore[operator]
+
+
 def silence_gguf_progress() -> None:
     """Makes the GGUF loader's progress bar obey `disable_progress_bar`, as transformers' other bars do."""
     from transformers import modeling_gguf_pytorch_utils
@@ -229,6 +238,25 @@ def lora_parts(layer: "LoraLayer") -> list[tuple[Tensor, Tensor, float]]:
     return [
         (layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in layer.lora_A
     ]
+
+
+def lora_factors(layer: nn.Module, parameter: str) -> tuple[Tensor, Tensor, float] | None:
+    """Views of A [rank, inputs] and B [outputs, rank], and the scaling, of the LoRA on one parameter of a layer.
+
+    On stacked experts both have the expert first. PEFT nests a wrapper for each parameter that it adapts.
+    """
+    from peft.tuners.lora import LoraLayer
+
+    while isinstance(layer, LoraLayer) and getattr(layer, "parameter_name", "weight") != parameter:
+        layer = layer.base_layer
+    if not isinstance(layer, LoraLayer):
+        return None
+    [(lora_a, lora_b, scaling)] = lora_parts(layer)
+    weight = layer.get_base_layer().get_parameter(parameter)
+    if weight.dim() == 3:
+        lora_a = lora_a.unflatten(0, (len(weight), -1))
+        lora_b = lora_b.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
+    return lora_a, lora_b, scaling
 
 
 def pattern_value(patterns: Mapping[str, float], layer: str, default: float) -> float:

@@ -6,13 +6,11 @@ record. To add a family, add its record to `FAMILIES`.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
-ConfigJson = Mapping[str, Any]
+from studio.models.architectures import gemma, gpt_oss, hybrids, llama, qwen
+from studio.models.architectures.record import FULL_ATTENTION, SLIDING_ATTENTION, Architecture, ConfigJson
 
-# Layer kinds: how a block mixes tokens, by the names in a config's `layer_types`.
-FULL_ATTENTION = "full_attention"
-SLIDING_ATTENTION = "sliding_attention"
 ATTENTION_KINDS = frozenset({FULL_ATTENTION, SLIDING_ATTENTION})
 
 # The modules of a multimodal checkpoint that read pictures or sound. Tuning on text leaves them alone.
@@ -76,49 +74,6 @@ _gated_mlp = _mlp("mlp.gate_proj", "mlp.up_proj", down="mlp.down_proj")
 
 
 @dataclass(frozen=True)
-class GgufFamily:
-    """`architecture` is llama.cpp's name for the family. The rest says how llama.cpp runs it."""
-
-    architecture: str
-    activations: tuple[str, ...] = ("silu",)
-    rope_types: tuple[str, ...] = ("default", "linear", "yarn")
-    # False: positions are learned, and the file has no keys for RoPE or the heads' size.
-    rotary: bool = True
-    # Rotary pairs are neighbouring rows of Q and K, not the two halves of a head.
-    interleaved: bool = False
-    # Sliding-window blocks have a RoPE base of their own.
-    local_rope: bool = False
-    # The config repeats RoPE's original context length at its top level.
-    repeats_original_context: bool = False
-    # Norm weights are stored with 1 added.
-    norm_offset: bool = False
-    # Every n-th block attends to everything, the others to a window. 0: llama.cpp applies no window.
-    window_period: int = 0
-    # llama.cpp wants the window's key in the file, though it applies no window.
-    needs_window_key: bool = False
-    # llama.cpp caps attention scores and logits, whether or not the model does.
-    always_softcaps: bool = False
-    # The config says whether the linear layers have biases. A file says it by having them.
-    optional_biases: bool = False
-    # The tensor that absorbs an attention scale other than llama.cpp's own.
-    query_scale: str | None = None
-    # With this many blocks, llama.cpp assumes the 27B model's attention scale.
-    largest_depth: int = 0
-    # Whether llama.cpp reads an output head apart from the embeddings.
-    own_head: bool = True
-    # The config's key for the width of the MLP.
-    mlp_key: str = "intermediate_size"
-
-    def period_of(self, layer_kinds: Sequence[str]) -> int | None:
-        """The n for which every n-th block has full attention, if there is one."""
-        full = [kind == FULL_ATTENTION for kind in layer_kinds]
-        for period in (self.window_period, *range(1, len(full) + 2)):
-            if full == [index % period == period - 1 for index in range(len(full))]:
-                return period
-        return None
-
-
-@dataclass(frozen=True)
 class Family:
     label: str
     # As config.json has them: the text model's first, then those of multimodal models that hold it.
@@ -144,7 +99,7 @@ class Family:
 
     # Whether the fused layers compute what the family's blocks do. A trial still checks each model.
     fusable: bool = False
-    gguf: GgufFamily | None = None
+    gguf: Architecture | None = None
 
     def layer_kinds(self, listed: Sequence[str] | None, depth: int) -> list[str]:
         """The kind of each block, given the config's `layer_types`."""
@@ -156,58 +111,33 @@ class Family:
         return self.mixers.get(layer_kind, self.attention)
 
 
-_GELU = ("gelu_pytorch_tanh", "gelu_new")
 _LLAMA = Family(
     "Llama",
     ("llama",),
     tied=False,
     layer_kind=FULL_ATTENTION,
     fusable=True,
-    gguf=GgufFamily(
-        "llama",
-        rope_types=("default", "linear", "yarn", "llama3", "longrope"),
-        interleaved=True,
-        optional_biases=True,
-    ),
+    gguf=llama.LLAMA,
 )
 
 FAMILIES = [
     _LLAMA,
     replace(_LLAMA, label="Mistral", model_types=("mistral",), layer_kind=SLIDING_ATTENTION),
-    Family("Qwen2", ("qwen2",), tied=False, fusable=True, gguf=GgufFamily("qwen2")),
-    Family("Qwen3", ("qwen3",), tied=False, head_norms=True, fusable=True, gguf=GgufFamily("qwen3")),
+    Family("Qwen2", ("qwen2",), tied=False, fusable=True, gguf=qwen.QWEN2),
+    Family("Qwen3", ("qwen3",), tied=False, head_norms=True, fusable=True, gguf=qwen.QWEN3),
     Family(
         "Gemma 2",
         ("gemma2",),
         softcapped_logits=True,
         block_norms=4,
-        gguf=GgufFamily(
-            "gemma2",
-            activations=_GELU,
-            rope_types=("default",),
-            norm_offset=True,
-            window_period=2,
-            always_softcaps=True,
-            query_scale="attn_q",
-            largest_depth=46,
-            own_head=False,
-        ),
+        gguf=gemma.GEMMA2,
     ),
     Family(
         "Gemma 3",
         ("gemma3_text", "gemma3"),
         block_norms=4,
         head_norms=True,
-        gguf=GgufFamily(
-            "gemma3",
-            activations=_GELU,
-            rope_types=("default", "linear"),
-            local_rope=True,
-            norm_offset=True,
-            window_period=6,
-            query_scale="attn_q_norm",
-            largest_depth=62,
-        ),
+        gguf=gemma.GEMMA3,
     ),
     Family(
         "Phi-3",
@@ -216,9 +146,7 @@ FAMILIES = [
         layer_kind=SLIDING_ATTENTION,
         attention=_stacked_attention("self_attn.qkv_proj", "self_attn.o_proj"),
         mlp=_mlp("mlp.gate_up_proj", down="mlp.down_proj", stacked=2),
-        gguf=GgufFamily(
-            "phi3", rope_types=("default", "longrope"), repeats_original_context=True, needs_window_key=True
-        ),
+        gguf=llama.PHI3,
     ),
     Family(
         "GPT-2",
@@ -229,17 +157,33 @@ FAMILIES = [
         mlp=_mlp("mlp.c_fc", down="mlp.c_proj"),
         unfused_activation=True,
         norm="layer",
-        gguf=GgufFamily("gpt2", activations=_GELU, rotary=False, mlp_key="n_inner"),
+        gguf=llama.GPT2,
     ),
+    Family("Qwen3-MoE", ("qwen3_moe",), tied=False, head_norms=True, gguf=qwen.QWEN3_MOE),
+    Family("Qwen3.5", ("qwen3_5_text", "qwen3_5"), head_norms=True, gguf=qwen.QWEN3_5),
+    Family("Qwen3.5-MoE", ("qwen3_5_moe_text", "qwen3_5_moe"), head_norms=True, gguf=qwen.QWEN3_5_MOE),
+    Family(
+        "Gemma 4",
+        ("gemma4_text", "gemma4_unified_text", "gemma4", "gemma4_unified"),
+        block_norms=4,
+        head_norms=True,
+        gguf=gemma.GEMMA4,
+    ),
+    Family("gpt-oss", ("gpt_oss",), tied=False, gguf=gpt_oss.GPT_OSS),
+    Family("Ministral 3", ("ministral3", "mistral3"), gguf=llama.MINISTRAL3),
+    Family("LFM2", ("lfm2",), gguf=hybrids.LFM2),
+    Family("SmolLM3", ("smollm3",), gguf=llama.SMOLLM3),
+    Family("Granite", ("granite",), tied=False, gguf=hybrids.GRANITE),
+    Family("Granite 4", ("granitemoehybrid",), gguf=hybrids.GRANITE4),
     # Each record below serves several families, and gives only the trait that matters most to their memory.
     Family(
         "Qwen3's successors",
-        ("qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_vl_text", "qwen3_vl_moe_text"),
+        ("qwen3_next", "qwen3_vl_text", "qwen3_vl_moe_text"),
         head_norms=True,
     ),
     Family(
-        "Gemma 3's successors",
-        ("gemma3n_text", "gemma4_text", "gemma4_unified_text"),
+        "Gemma 3n",
+        ("gemma3n_text",),
         block_norms=4,
         head_norms=True,
     ),
@@ -258,7 +202,7 @@ def family_of(model_type: str | None) -> Family:
 
 def family_of_gguf(architecture: str) -> Family:
     """The first of the families that llama.cpp runs under this name."""
-    written = (family for family in FAMILIES if family.gguf and family.gguf.architecture == architecture)
+    written = (family for family in FAMILIES if family.gguf and family.gguf.name == architecture)
     return next(written, UNKNOWN)
 
 
@@ -273,30 +217,21 @@ def common_name(tensor: str) -> str:
     return tensor.removeprefix("transformer.").replace("language_model.", "")
 
 
+def architecture_of(config: ConfigJson) -> Architecture | None:
+    """The record for the text model, which must be alone or in a multimodal model that its family lists."""
+    text = text_config(config)
+    found = family_of(config.get("model_type")).gguf and family_of(text.get("model_type")).gguf
+    return found and (found.variant(text) or found)
+
+
 def gguf_obstacle(config: ConfigJson) -> str | None:
     """Why the model with this config.json cannot be written as GGUF, or None if it can."""
-    gguf = family_of(config.get("model_type")).gguf
-    if not gguf:
+    architecture = architecture_of(config)
+    if not architecture:
         *others, last = (family.label for family in FAMILIES if family.gguf)
         model_type = config.get("model_type", "such")
+        if family_of(model_type).gguf:
+            model_type = text_config(config)["model_type"]
         return f"GGUF is unavailable for {model_type} models: Whetstone writes it for {', '.join(others)} and {last}."
-    feature = _unsupported_feature(text_config(config), gguf)
+    feature = architecture.unsupported_feature(text_config(config))
     return feature and f"GGUF is unavailable for this model: llama.cpp would not follow its {feature}."
-
-
-def _unsupported_feature(config: ConfigJson, gguf: GgufFamily) -> str | None:
-    activation = (
-        config.get("hidden_activation") or config.get("hidden_act") or config.get("activation_function")
-    )
-    if activation and activation not in gguf.activations:
-        return f"{activation} activation"
-    rope: ConfigJson = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope = rope.get(FULL_ATTENTION) or rope
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    if {"su": "longrope"}.get(rope_type, rope_type) not in gguf.rope_types:
-        return f"{rope_type} RoPE scaling"
-    if gguf.window_period and gguf.period_of(config.get("layer_types") or ()) is None:
-        return "uneven order of sliding-window blocks"
-    if config.get("scale_attn_by_inverse_layer_idx") or not config.get("scale_attn_weights", True):
-        return "attention scaling"
-    return None

@@ -66,6 +66,13 @@ def save_adapter(folder, base, **settings):
     return model.eval()
 
 
+def unconverted():
+    """A fault to plant with `monkeypatch.setattr`: the rows of Q and K stay in the model's order."""
+    from studio.engine.gguf.tensor_map import MappedTensor
+
+    return MappedTensor, "converted", lambda self, tensor: tensor
+
+
 def logits(model, ids=tuple(range(1, 60))):
     with torch.no_grad():
         return model(input_ids=torch.tensor([list(ids)])).logits[0].float()
@@ -123,8 +130,14 @@ class Ollama:
         ) as answer:
             return json.load(answer)
 
-    def chat(self, model, messages, **more):
-        options = {"temperature": 0, "num_thread": 1, "num_predict": 80, "num_ctx": 512, "repeat_penalty": 1}
+    def chat(self, model, messages, predict=80, **more):
+        options = {
+            "temperature": 0,
+            "num_thread": 1,
+            "num_predict": predict,
+            "num_ctx": 512,
+            "repeat_penalty": 1,
+        }
         return self.call(
             "chat", model=model, messages=messages, stream=False, keep_alive=0, options=options, **more
         )

@@ -14,12 +14,12 @@ from studio.cli.main import main
 from studio.config.export import ExportConfig
 from studio.engine.export.grading import Findings, grade
 from studio.engine.gguf import vocabulary, writer
-from studio.engine.gguf.tensor_map import TensorMap
 from studio.errors import Cancelled, StudioError
 from studio.events import Log, Monitor, Progress
 from studio.jobs.exporting import export_options
 from studio.models.families import gguf_obstacle
 from tests import tiny
+from tests.export import support
 from tests.export.support import divergence, export, llama_logits, logits, save_adapter, save_model, tensors
 from tests.loading import loaded
 
@@ -215,7 +215,7 @@ def _changed_metadata(key, change):
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        ((TensorMap, "outputs_converted", lambda self, entry, tensor: tensor), "does not behave like"),
+        (support.unconverted(), "does not behave like"),
         (_changed_metadata("tokenizer.ggml.merges", lambda merges: merges[:5]), "other tokens"),
         (_changed_metadata("tokenizer.chat_template", lambda text: "x" + text), "another prompt"),
     ],

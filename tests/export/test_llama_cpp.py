@@ -144,6 +144,7 @@ def test_llama_cpp_applies_a_gguf_adapter(family, settings, tmp_path):
 # The patterns as the models' own tokenizer.json files have them.
 SPLITS = {
     "qwen2": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    "qwen35": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     "llama-bpe": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     "tekken": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     "gpt-4o": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -167,7 +168,7 @@ def byte_level(name, splitter=None):
         steps or [pre_tokenizers.Split(Regex(pattern), "isolated"), whole]
     )
     backend.add_tokens(["<think>"])
-    if name == "llama-bpe":
+    if name in ("llama-bpe", "lfm2"):
         backend.post_processor = processors.TemplateProcessing(
             "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
         )
@@ -215,7 +216,7 @@ def sentencepiece_tokenizer(style):
     cuts = ((token[:cut], token[cut:]) for token in vocabulary for cut in range(1, len(token)))
     merges = [pair for pair in cuts if set(pair) <= vocabulary.keys()]
     named = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-    kind = GemmaTokenizer if style == "gemma" else LlamaTokenizer
+    kind = GemmaTokenizer if style.startswith("gemma") else LlamaTokenizer
     backend = kind(vocab=vocabulary, merges=merges, **named).backend_tokenizer
     if style == "phi3":
         backend.pre_tokenizer = None
@@ -224,7 +225,8 @@ def sentencepiece_tokenizer(style):
     backend.add_special_tokens(
         [AddedToken(text, rstrip=strips and style == "phi3") for text, strips in added]
     )
-    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    if style != "gemma4":  # Only its template writes the BOS.
+        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template="{{ bos_token }}" + tiny.CHATML, **named
     )

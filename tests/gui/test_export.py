@@ -1,7 +1,6 @@
 import pytest
 
 from studio import jobs
-from studio.engine.gguf.tensor_map import TensorMap
 from studio.files import format_bytes
 from studio.gui.export.view import ExportView
 from studio.runs.folder import RunFolder
@@ -59,7 +58,7 @@ def test_cancel_writes_nothing(view, settle, tmp_path):
 
 
 def test_a_failed_check_is_not_shown_as_success(view, settle, monkeypatch):
-    monkeypatch.setattr(TensorMap, "outputs_converted", lambda self, entry, tensor: tensor)
+    monkeypatch.setattr(*support.unconverted())
     view.types.set_value(["Q4_0", "F16"])
     view.export_button.click()
     settle()

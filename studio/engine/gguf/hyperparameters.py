@@ -8,7 +8,21 @@ from transformers import AutoConfig, LlamaConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from studio.engine.gguf.writer import Metadata
-from studio.models.families import FULL_ATTENTION, SLIDING_ATTENTION, ConfigJson, GgufFamily, family_of_gguf
+from studio.models.architectures.record import (
+    FULL_ATTENTION,
+    KEY_HEADS,
+    MLP_WIDTH,
+    SLIDING_ATTENTION,
+    WINDOW,
+    WINDOW_PATTERN,
+    Architecture,
+    ConfigJson,
+    Keys,
+    Shape,
+    period_of,
+    periodic,
+)
+from studio.models.families import family_of_gguf
 
 _FREQUENCY_DIVISORS = "rope_freqs.weight"
 _SHORT_FACTORS = "rope_factors_short.weight"
@@ -18,70 +32,87 @@ ROPE_TENSORS = (_FREQUENCY_DIVISORS, _SHORT_FACTORS, _LONG_FACTORS)
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
 _LLAMA3_ROPE = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA3_ORIGINAL_CONTEXT = 8192
-_HARMLESS_SOFTCAP = 1e4
-# What llama.cpp assumes where a file doesn't say.
-_DEFAULT_ROPE_BASE = 10_000.0
-_DEFAULT_ATTENTION_SOFTCAP = 50.0
+_UNROTATED = 1e30  # a divisor that leaves no frequency
+_DEFAULT_ROPE_BASE = 10_000.0  # what llama.cpp assumes where a file doesn't say
+
+# The config's name for each key that means the same in every architecture.
+_COUNTS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "block_count": "num_hidden_layers",
+    MLP_WIDTH: "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    KEY_HEADS: "num_key_value_heads",
+    "attention.key_length": "head_dim",
+}
+_FACTORS = {
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
 
 
-def _config_keys(family: GgufFamily) -> dict[str, str]:
-    """By GGUF's key, for the values that are the same in both."""
-    return {
-        "context_length": "max_position_embeddings",
-        "embedding_length": "hidden_size",
-        "block_count": "num_hidden_layers",
-        "feed_forward_length": family.mlp_key,
-        "attention.head_count": "num_attention_heads",
-        "attention.head_count_kv": "num_key_value_heads",
-        "attention.key_length": "head_dim",
-        "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-        "attention.layer_norm_epsilon": "layer_norm_epsilon",
-        "final_logit_softcapping": "final_logit_softcapping",
-    }
+def settings_of(config: PreTrainedConfig) -> ConfigJson:
+    """A text model's settings, under their usual names as well as the family's own."""
+    settings = config.to_dict()
+    for usual, own in config.attribute_map.items():
+        settings.setdefault(usual, settings.get(own))
+    settings["head_dim"] = (
+        settings.get("head_dim") or settings["hidden_size"] // settings["num_attention_heads"]
+    )
+    return settings
 
 
-def head_size(config: PreTrainedConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def assumed_query_scalar(config: PreTrainedConfig, family: GgufFamily) -> int:
+def assumed_query_scalar(settings: ConfigJson, architecture: Architecture) -> int:
     """llama.cpp divides attention scores by the root of this, whatever the config said."""
-    if config.num_hidden_layers == family.largest_depth:
-        return config.hidden_size // config.num_attention_heads
-    return head_size(config)
+    if settings["num_hidden_layers"] == architecture.largest_depth:
+        return settings["hidden_size"] // settings["num_attention_heads"]
+    return settings["head_dim"]
 
 
-def describe(config: PreTrainedConfig, family: GgufFamily) -> tuple[Metadata, dict[str, Tensor]]:
+def _floats(names: Mapping[str, str], settings: ConfigJson) -> Metadata:
+    """A config can hold 12 where llama.cpp accepts only 12.0."""
+    return {key: float(settings[name]) for key, name in names.items() if settings.get(name) is not None}
+
+
+def _settings(names: Mapping[str, str], keys: Keys) -> Metadata:
+    return {name: keys[key] for key, name in names.items() if key in keys}
+
+
+def describe(config: PreTrainedConfig, architecture: Architecture) -> tuple[Metadata, dict[str, Tensor]]:
     """The keys under the architecture's name, and the tensors that hold RoPE scaling."""
-    values = {key: getattr(config, name, None) for key, name in _config_keys(family).items()}
-    values["vocab_size"] = config.vocab_size
-    if not values["feed_forward_length"]:
-        values["feed_forward_length"] = 4 * config.hidden_size
-    if not family.rotary:
-        return values, {}
-    values["attention.key_length"] = head_size(config)
-    values["attention.value_length"] = head_size(config)
-    if family.window_period or family.needs_window_key:
-        values["attention.sliding_window"] = config.sliding_window or 0
-    if family.window_period:
-        period = family.period_of(config.layer_types)
-        if period != family.window_period:
-            values["attention.sliding_window_pattern"] = period
-    if family.always_softcaps:
-        for key in ("attn_logit_softcapping", "final_logit_softcapping"):
-            values[key] = float(getattr(config, key) or _HARMLESS_SOFTCAP)
-    rope, tensors = _describe_rope(config)
-    return values | {f"rope.{key}": value for key, value in rope.items()}, tensors
+    settings = settings_of(config)
+    keys: Metadata = {key: settings.get(name) for key, name in {**_COUNTS, **architecture.counts}.items()}
+    keys |= _floats({**_FACTORS, **architecture.factors}, settings)
+    keys |= architecture.derive(settings)
+    keys["vocab_size"] = settings["vocab_size"]
+    if not architecture.rotary:
+        del keys["attention.key_length"]
+        return keys, {}
+    keys["attention.value_length"] = keys["attention.key_length"]
+    if architecture.window_period:
+        keys[WINDOW] = settings["sliding_window"] or 0
+        period = period_of(settings["layer_types"], architecture.window_period)
+        if period != architecture.window_period:
+            keys[WINDOW_PATTERN] = period
+    keys |= _floats(architecture.rope_factors, settings["rope_parameters"])
+    rope, tensors = _describe_rope(config, keys["attention.key_length"])
+    return keys | {f"rope.{key}": value for key, value in rope.items()}, tensors
 
 
-def _describe_rope(config: PreTrainedConfig) -> tuple[Metadata, dict[str, Tensor]]:
+def _describe_rope(config: PreTrainedConfig, head_size: int) -> tuple[Metadata, dict[str, Tensor]]:
     rope = config.rope_parameters.get(FULL_ATTENTION, config.rope_parameters)
     rope_type = rope["rope_type"]
-    width = int(head_size(config) * rope.get("partial_rotary_factor", 1))
+    width = int(head_size * rope.get("partial_rotary_factor", 1))
     values: dict[str, object] = {"freq_base": float(rope["rope_theta"]), "dimension_count": width}
     local = config.rope_parameters.get(SLIDING_ATTENTION)
     if local:
         values["freq_base_swa"] = float(local["rope_theta"])
+    if rope_type == "proportional":
+        # The pairs and their frequencies are the whole head's, and only the first turn.
+        divisors = torch.full([head_size // 2], _UNROTATED, dtype=torch.float32)
+        divisors[: width // 2] = 1
+        return values | {"dimension_count": head_size}, {_FREQUENCY_DIVISORS: divisors}
     if rope_type == "default":
         return values, {}
     if rope_type == "llama3":
@@ -107,56 +138,62 @@ def _llama3_divisors(config: PreTrainedConfig, width: int) -> Tensor:
 
 
 def rebuild(
-    metadata: Metadata, names: set[str], rope_tensors: Mapping[str, Tensor]
-) -> PreTrainedConfig | None:
-    """The config for a file with tensors of these `names`, or None for an architecture with no record."""
-    architecture = metadata["general.architecture"]
-    prefix = f"{architecture}."
-    stored = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    record = family_of_gguf(architecture)
-    family = record.gguf
-    if not family or stored.get("expert_count"):
-        return None
-    values = {name: stored[key] for key, name in _config_keys(family).items() if key in stored}
-    values["vocab_size"] = stored.get("vocab_size") or len(metadata["tokenizer.ggml.tokens"])
-    values["tie_word_embeddings"] = "output.weight" not in names
+    metadata: Metadata, shapes: Mapping[str, Shape], rope_tensors: Mapping[str, Tensor]
+) -> PreTrainedConfig:
+    """The config for a file that `has_record`, with tensors of these `shapes`."""
+    family = family_of_gguf(metadata["general.architecture"])
+    architecture = family.gguf
+    assert architecture
+    prefix = f"{architecture.name}."
+    keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    values = dict(architecture.assumes)
+    values |= _settings({**_COUNTS, **_FACTORS, **architecture.counts, **architecture.factors}, keys)
+    values["vocab_size"] = shapes["token_embd.weight"][0]
+    values["tie_word_embeddings"] = "output.weight" not in shapes
     for token, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         values[f"{token}_token_id"] = metadata.get(f"tokenizer.ggml.{key}_token_id")
-    if not family.rotary:
-        return AutoConfig.for_model(record.model_types[0], **values)
+    if not architecture.rotary:
+        return AutoConfig.for_model(family.model_types[0], **values)
 
     context = values["max_position_embeddings"]
     values.setdefault("num_key_value_heads", values["num_attention_heads"])
     values.setdefault("head_dim", values["hidden_size"] // values["num_attention_heads"])
-    if family.optional_biases:
-        values["attention_bias"] = "blk.0.attn_q.bias" in names
-        values["mlp_bias"] = "blk.0.ffn_up.bias" in names
-    if family.always_softcaps:
-        values["attn_logit_softcapping"] = stored.get("attn_logit_softcapping", _DEFAULT_ATTENTION_SOFTCAP)
-    if family.window_period:
-        values["sliding_window"] = stored.get("attention.sliding_window") or context
-        values["layer_types"] = _layer_kinds(stored, family)
-    rope = _rebuild_rope(stored, values, rope_tensors)
-    if family.repeats_original_context:
+    if architecture.optional_biases:
+        values["attention_bias"] = any(name.endswith("attn_q.bias") for name in shapes)
+        values["mlp_bias"] = "blk.0.ffn_up.bias" in shapes
+    if architecture.window_period:
+        values["sliding_window"] = keys.get(WINDOW) or context
+        values["layer_types"] = _layer_kinds(keys, architecture)
+    if architecture.query_scale:
+        values["query_pre_attn_scalar"] = assumed_query_scalar(values, architecture)
+    rope = {**_rebuild_rope(keys, values, rope_tensors), **_settings(architecture.rope_factors, keys)}
+    values |= architecture.recover(keys, shapes)
+    rope |= values.pop("rope_parameters", {})
+    if architecture.repeats_original_context:
         values[_ORIGINAL_CONTEXT] = rope.get(_ORIGINAL_CONTEXT, context)
-    if family.local_rope:
-        local = {"rope_type": "default", "rope_theta": stored.get("rope.freq_base_swa", _DEFAULT_ROPE_BASE)}
+    if architecture.local_rope:
+        local = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", _DEFAULT_ROPE_BASE)}
         rope = {FULL_ATTENTION: rope, SLIDING_ATTENTION: local}
-    config = AutoConfig.for_model(record.model_types[0], rope_parameters=rope, **values)
-    if family.query_scale:
-        config.query_pre_attn_scalar = assumed_query_scalar(config, family)
-    return config
+    return AutoConfig.for_model(family.model_types[0], rope_parameters=rope, **values)
 
 
-def _layer_kinds(stored: Metadata, family: GgufFamily) -> list[str]:
+def has_record(metadata: Metadata) -> bool:
+    """Mixtral's files have Llama's architecture, with experts that its record knows nothing of."""
+    architecture = family_of_gguf(metadata["general.architecture"]).gguf
+    if not architecture:
+        return False
+    return "expert_count" in architecture.counts or not metadata.get(f"{architecture.name}.expert_count")
+
+
+def _layer_kinds(keys: Keys, architecture: Architecture) -> list[str]:
     """The file has a period, or a flag for each block."""
-    pattern = stored.get("attention.sliding_window_pattern", family.window_period)
+    pattern = keys.get(WINDOW_PATTERN, architecture.window_period)
     if isinstance(pattern, int):
-        pattern = [index % pattern < pattern - 1 for index in range(stored["block_count"])]
+        return periodic(pattern, keys["block_count"], SLIDING_ATTENTION)
     return [SLIDING_ATTENTION if windowed else FULL_ATTENTION for windowed in pattern]
 
 
-def _rebuild_rope(stored: Metadata, values: ConfigJson, tensors: Mapping[str, Tensor]) -> ConfigJson:
+def _rebuild_rope(stored: Keys, values: ConfigJson, tensors: Mapping[str, Tensor]) -> ConfigJson:
     context = values["max_position_embeddings"]
     original_context = stored.get("rope.scaling.original_context_length", context)
     width = stored.get("rope.dimension_count") or values["head_dim"]
@@ -165,6 +202,11 @@ def _rebuild_rope(stored: Metadata, values: ConfigJson, tensors: Mapping[str, Te
         rope["partial_rotary_factor"] = width / values["head_dim"]
 
     divisors = tensors.get(_FREQUENCY_DIVISORS)
+    if divisors is not None and divisors.max() > _UNROTATED / 2:
+        return rope | {
+            "rope_type": "proportional",
+            "partial_rotary_factor": float((divisors == 1).float().mean()),
+        }
     if divisors is not None:
         # The file holds only the result of Llama 3's rule. Any other is still a factor for each frequency.
         llama3 = rope | _LLAMA3_ROPE

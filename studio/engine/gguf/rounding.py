@@ -34,8 +34,10 @@ class HessianFactor:
     importance: Tensor  # [columns]
 
     @classmethod
-    def of(cls, products: Tensor, tokens: int, *, floor: float = 0.05) -> "HessianFactor | None":
-        """From the Hessian XᵀX of `tokens` inputs. `floor` is added to each column's power, as a share of the median."""
+    def of(
+        cls, products: Tensor, tokens: int, *, floor: float = 0.05, even: float = 0
+    ) -> "HessianFactor | None":
+        """From the Hessian XᵀX of `tokens` inputs. Each column's power gains `floor` of the median and `even` of the mean."""
         power = products.diagonal()
         if not (power.isfinite().all() and power.any()):
             return None
@@ -43,7 +45,7 @@ class HessianFactor:
         # Correlations from few tokens are mostly noise, and trusting them would harm other text.
         trust = min(_MOST_TRUST, tokens / (tokens + 2 * len(power)))
         hessian = products[ascending[:, None], ascending].mul_(trust / power.mean())
-        hessian.diagonal().div_(trust).add_(floor * power.median() / power.mean() + _DAMPING)
+        hessian.diagonal().div_(trust).add_(floor * power.median() / power.mean() + even + _DAMPING)
         factor = torch.linalg.cholesky(hessian)
         del hessian
         roots = factor.diagonal().clone()

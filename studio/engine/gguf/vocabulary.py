@@ -16,12 +16,13 @@ from studio.errors import StudioError
 # Text on which the known ways of splitting differ.
 PROBE = (
     "It's 1234567 o'clock, I'M sure; they'll pay $3.50 for 2024-01-02.   Three spaces,  7 tabs\t\tand\r\n\n"
-    "def camelCase(x):\n    return x//2  # café/naïve\n\n/path\n你好，世界 こんにちは 🙂👍🏽 Привет!"
+    "def camelCase(x):\n    return x//2  # café/naïve\n\n/path\n你好，世界 こんにちは 🙂👍🏽 Привет! नमस्ते"
 )
 _KEY = "tokenizer.ggml."
 # GGUF names each kind of tokenizer after a model that has it.
 _SENTENCEPIECE = "llama"
 _BYTE_LEVEL = "gpt2"
+_SPACED_BPE = "gemma4"  # SentencePiece's spaces and bytes, with a list of merges
 _SPECIAL_TOKEN_KEYS = {
     "bos_token": "bos_token_id",
     "eos_token": "eos_token_id",
@@ -37,8 +38,8 @@ _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SIGNS = r"| ?[^\s\p{L}\p{N}]+"
 
 
-def _words(digits: str) -> str:
-    return rf"{_SUFFIX}|{_LEAD}\p{{L}}+|\p{{N}}{digits}{_SIGNS}[\r\n]*{_ENDING}"
+def _words(digits: str, letter: str = r"\p{L}") -> str:
+    return rf"{_SUFFIX}|{_LEAD}[{letter}]+|\p{{N}}{digits}| ?[^\s{letter}\p{{N}}]+[\r\n]*{_ENDING}"
 
 
 def _cased_words(digits: str, suffix: str) -> str:
@@ -74,8 +75,11 @@ SPLITTERS = {
     "gpt-2": _Splitter(None, then_gpt2=True),
     "smollm": _Splitter(r"\p{N}", then_gpt2=True),
     "qwen2": _Splitter(_words("")),
+    "qwen35": _Splitter(_words("", r"\p{L}\p{M}")),
     "llama-bpe": _Splitter(_words("{1,3}"), ignore_merges=True, adds_bos=True),
     "dbrx": _Splitter(_words("{1,3}")),
+    "lfm2": _Splitter(_words("{1,3}"), ignore_merges=True, adds_bos=True),
+    "smaug-bpe": _Splitter(_words("{1,3}")),
     "tekken": _Splitter(_cased_words("", ""), ignore_merges=True, adds_bos=True),
     "gpt-4o": _Splitter(_cased_words("{1,3}", f"{_SUFFIX}?")),
 }
@@ -91,8 +95,11 @@ def _unknown() -> StudioError:
     return StudioError(cause, "Export it as safetensors.", field="format")
 
 
-def describe(encoder: Encoder, size: int, name: str, *, chat: bool) -> Metadata:
-    """The metadata for `size` embeddings. `chat` says that the model was trained on conversations."""
+def describe(encoder: Encoder, size: int, name: str, *, chat: bool, usual: str | None) -> Metadata:
+    """The metadata for `size` embeddings. `chat` says that the model was trained on conversations.
+
+    `usual` is llama.cpp's name for the family's tokenizer. It is written only if this one behaves like it.
+    """
     tokenizer = encoder.tokenizer
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if not backend:
@@ -109,11 +116,13 @@ def describe(encoder: Encoder, size: int, name: str, *, chat: bool) -> Metadata:
             types[index] = TokenType.CONTROL
         elif _SPACE not in token.content:  # Runs of spaces are reached by merges, not by matching.
             types[index] = TokenType.USER_DEFINED
+    merges = [" ".join(pair) for pair in model["merges"]]
     if model.get("byte_fallback"):
         values = _sentencepiece(encoder, model, tokens, types, chat)
+        if usual == _SPACED_BPE and not values["add_space_prefix"]:
+            values |= {"model": _SPACED_BPE, "pre": _SPACED_BPE, "merges": merges}
     else:
-        merges = [" ".join(pair) for pair in model["merges"]]
-        values = {"model": _BYTE_LEVEL, "pre": _splitter_name(backend, model), "merges": merges}
+        values = {"model": _BYTE_LEVEL, "pre": _splitter_name(backend, model, usual), "merges": merges}
     prompt = encoder.prompt_ids([{"role": "user", "content": "Hello"}])
     other_stops = [index for index in encoder.stop_ids if index != tokenizer.eos_token_id]
     values |= {
@@ -128,6 +137,8 @@ def describe(encoder: Encoder, size: int, name: str, *, chat: bool) -> Metadata:
         "add_bos_token": adds_bos(tokenizer) and (not chat or prompt[0] == tokenizer.bos_token_id),
         "add_eos_token": False,
     }
+    if values["model"] == _SPACED_BPE:  # llama.cpp adds one whatever the file says, so no template may.
+        values["add_bos_token"] = True
     values.update(zip(("eot_token_id", "eom_token_id"), other_stops, strict=False))
     name = _STRIPPING_NAME.sub("phi 3", name)
     if any(token.rstrip for token in added.values()) and {"</s>", *_NEVER_STRIPPED} <= set(tokens):
@@ -137,7 +148,7 @@ def describe(encoder: Encoder, size: int, name: str, *, chat: bool) -> Metadata:
     return named | {_KEY + key: value for key, value in usable.items()}
 
 
-def _splitter_name(backend: Tokenizer, model: _Bpe) -> str:
+def _splitter_name(backend: Tokenizer, model: _Bpe, usual: str | None) -> str:
     """Found by what the tokenizer does, so that a retrained or renamed one is recognised too."""
     found = backend.pre_tokenizer.pre_tokenize_str(PROBE) if backend.pre_tokenizer else None
     names = [
@@ -147,6 +158,8 @@ def _splitter_name(backend: Tokenizer, model: _Bpe) -> str:
     ]
     if not names:
         raise _unknown()
+    if usual in names:
+        return usual
     return min(names, key=lambda name: SPLITTERS[name].ignore_merges != bool(model.get("ignore_merges")))
 
 
@@ -178,7 +191,7 @@ def rebuild(metadata: Metadata) -> PreTrainedTokenizerFast | None:
     tokens = values.get("tokens", [])
     vocabulary = {token: index for index, token in enumerate(tokens)}
     special = {role: tokens[values[key]] for role, key in _SPECIAL_TOKEN_KEYS.items() if key in values}
-    if values.get("model") == _SENTENCEPIECE:
+    if values.get("model") in (_SENTENCEPIECE, _SPACED_BPE):
         backend = _rebuild_sentencepiece(vocabulary, values, special.get("unk_token"))
         bos_by_default = True
     elif values.get("model") == _BYTE_LEVEL and values.get("pre") in SPLITTERS:
@@ -218,19 +231,25 @@ def _rebuild_byte_level(vocabulary: dict[str, int], values: Metadata, splitter: 
 
 
 def _rebuild_sentencepiece(vocabulary: dict[str, int], values: Metadata, unknown: str | None) -> Tokenizer:
-    scores = values["scores"]
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(values["tokens"], key=lambda token: -scores[vocabulary[token]])
-        for cut in range(1, len(token))
-        if token[:cut] in vocabulary and token[cut:] in vocabulary
-    ]
+    if values["model"] == _SPACED_BPE:
+        merges = [tuple(merge.split(" ")) for merge in values["merges"] if merge.count(" ") == 1]
+        merges = [pair for pair in merges if vocabulary.keys() >= set(pair)]
+    else:
+        scores = values["scores"]
+        merges = [
+            (token[:cut], token[cut:])
+            for token in sorted(values["tokens"], key=lambda token: -scores[vocabulary[token]])
+            for cut in range(1, len(token))
+            if token[:cut] in vocabulary and token[cut:] in vocabulary
+        ]
     normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if values.get("add_space_prefix", True):
+    if values.get("add_space_prefix", values["model"] == _SENTENCEPIECE):
         normalizing.insert(0, normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", 1, 0))
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     backend.normalizer = normalizers.Sequence(normalizing)
+    if values["model"] == _SPACED_BPE:
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
     backend.decoder = decoders.Sequence(decoding)
     return backend

@@ -2,9 +2,10 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -208,7 +209,6 @@ def load_base(
     config = load_config(model)
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": _is_trusted(model)}
     if source.gguf_file:
-        options["gguf_file"] = source.gguf_file.name
         monitor.log(f"{source.gguf_file.name} is expanded to floating point as it loads; its rounding stays.")
     else:
         options["use_safetensors"] = True
@@ -223,8 +223,8 @@ def load_base(
         options["dtype"] = DTYPES[model.precision] if model.precision else dtype
         options["quantization_config"] = low_bit.loading_config(model.bits, dtype)
     with explained(model):
-        base, report = _auto_class(config).from_pretrained(
-            source.folder, config=config, device_map={"": device}, output_loading_info=True, **options
+        base, report = _from_pretrained(model, config, options["dtype"], monitor)(
+            config=config, device_map={"": device}, output_loading_info=True, **options
         )
     missing = sorted(report["missing_keys"])
     if missing:
@@ -243,6 +243,22 @@ def load_base(
     base.name_or_path = base.config.name_or_path = source.name  # PEFT records it in adapters.
     monitor.check()
     return base.eval()
+
+
+def _from_pretrained(
+    model: TrainedModel, config: PreTrainedConfig, dtype: torch.dtype, monitor: Monitor
+) -> Callable[..., Any]:
+    """transformers' loader, told where the weights are."""
+    source = model.source
+    if not source.gguf_file:
+        return partial(_auto_class(config).from_pretrained, source.folder)
+    from studio.engine.gguf import reader
+
+    if not reader.has_record(source.gguf_file):
+        return partial(_auto_class(config).from_pretrained, source.folder, gguf_file=source.gguf_file.name)
+    skeleton = load_skeleton(model.bare())
+    weights = reader.read_weights(source.gguf_file, skeleton, dtype, monitor)
+    return partial(type(skeleton).from_pretrained, None, state_dict=weights)
 
 
 def stored_dtype(model: TrainedModel) -> torch.dtype:

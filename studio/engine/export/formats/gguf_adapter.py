@@ -1,14 +1,15 @@
 """A LoRA adapter alone as GGUF, which llama.cpp applies to a GGUF of the same base."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
 import torch
-from peft.tuners.lora import Linear
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from studio.engine import compat
 from studio.engine.export.formats.adapter import AdapterFormat
 from studio.engine.export.formats.base import Reloaded
 from studio.engine.export.text import ExportText
@@ -20,16 +21,15 @@ from studio.models.families import common_name
 from studio.models.source import tensor_shapes
 
 _ALPHA = "adapter.lora.alpha"
+_PLAIN_LORA = re.compile(r"^base_model\.model\.(.+?)(\.base_layer)*\.lora_[AB]\.weight$")
 
 
 class GgufAdapter(AdapterFormat):
     def sizes(self) -> dict[str, int]:
         shapes = tensor_shapes(self.adapter.weights_file)
         layers = {entry.layer for entry in self._tensor_map().entries if entry.block is not None}
-        plain = {
-            common_name(f"base_model.model.{name}.lora_{part}.weight") for name in layers for part in "AB"
-        }
-        if not self.model.constraints.baked or not plain.issuperset(map(common_name, shapes)):
+        adapted = {common_name(_PLAIN_LORA.sub(r"\1", name)) for name in shapes}
+        if not self.model.constraints.baked or not adapted <= set(map(common_name, layers)):
             cause = "A GGUF adapter holds only plain LoRA on the blocks: no DoRA, trained tokens, pruning or rounding."
             raise StudioError(cause, "Export the merged model as GGUF.", field="format")
         return {"gguf-adapter": sum(4 * rows * columns for rows, columns in shapes.values())}
@@ -41,9 +41,10 @@ class GgufAdapter(AdapterFormat):
         tensors = {}
         for entry, lora_a, lora_b, scaling in _adapted(self.context.weights(self.model), tensor_map):
             # llama.cpp scales every layer by alpha over its rank; rsLoRA and per-layer alphas differ.
-            correction = scaling * len(lora_a) / alpha
-            tensors[f"{entry.name}.lora_a"] = lora_a.float()
-            tensors[f"{entry.name}.lora_b"] = tensor_map.outputs_converted(entry, lora_b.float()) * correction
+            correction = scaling * lora_b.shape[-1] / alpha
+            stored_a, stored_b = entry.converted_lora(lora_a.float(), lora_b.float())
+            tensors[f"{entry.name}.lora_a"] = stored_a
+            tensors[f"{entry.name}.lora_b"] = stored_b * correction
         name = self.context.name
         metadata = {"general.type": "adapter", "general.name": name, "adapter.type": "lora", _ALPHA: alpha}
         shapes = {
@@ -51,7 +52,7 @@ class GgufAdapter(AdapterFormat):
         }
         path = folder / f"{name}-lora.gguf"
         self.monitor.progress("Writing GGUF")
-        with gguf_file(path, tensor_map.family.architecture, metadata, shapes) as writer:
+        with gguf_file(path, tensor_map.architecture.name, metadata, shapes) as writer:
             for tensor in tensors.values():
                 writer.write_tensor_data(Rows(tensor.nbytes, [tensor.numpy()]))
         sidecars.carry(self.model.folder, folder, tensors.items())
@@ -65,15 +66,11 @@ class GgufAdapter(AdapterFormat):
         stored = {tensor.name: torch.tensor(tensor.data) for tensor in reader.tensors}
         for entry, lora_a, lora_b, scaling in _adapted(model, tensor_map):
             if f"{entry.name}.lora_a" not in stored:  # llama.cpp leaves such a layer as it is.
-                lora_b.zero_()
+                lora_b[..., entry.outputs, :] = 0
                 continue
-            # Converting numbered rows shows where each went; converting ones, what it was multiplied by.
-            factors = tensor_map.outputs_converted(entry, torch.ones(len(lora_b), 1, dtype=torch.float32))
-            numbers = tensor_map.outputs_converted(entry, torch.arange(len(lora_b))[:, None])
-            order = (numbers / factors).round().long()[:, 0]
-            correction = reader.fields[_ALPHA].contents() / len(lora_a) / scaling
-            lora_a.copy_(stored[f"{entry.name}.lora_a"])
-            lora_b[order] = (stored[f"{entry.name}.lora_b"] / factors * correction).to(lora_b.dtype)
+            correction = reader.fields[_ALPHA].contents() / lora_b.shape[-1] / scaling
+            stored_b = stored[f"{entry.name}.lora_b"] * correction
+            entry.restore_lora(lora_a, lora_b, stored[f"{entry.name}.lora_a"], stored_b)
         return model, self.context.encoder.tokenizer
 
     def _tensor_map(self) -> TensorMap:
@@ -83,9 +80,8 @@ class GgufAdapter(AdapterFormat):
 def _adapted(
     model: PreTrainedModel, tensor_map: TensorMap
 ) -> Iterator[tuple[MappedTensor, Tensor, Tensor, float]]:
-    """For each layer with LoRA: A [rank, inputs], B [outputs, rank], and the scale of B·A."""
+    """For each tensor with LoRA: A [..., rank, inputs], B [..., outputs, rank], and the scale of B·A."""
     for entry in tensor_map.entries:
-        layer = model.get_submodule(entry.layer)
-        if entry.parameter == "weight" and isinstance(layer, Linear):
-            name = layer.active_adapters[0]
-            yield entry, layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+        factors = compat.lora_factors(model.get_submodule(entry.layer), entry.parameter)
+        if factors:
+            yield entry, *factors

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,13 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
-from torch import Tensor
+from torch import Tensor, nn
 
 from studio import files
 from studio.config.export import DEFAULT_QUANT, QUANTS
 from studio.engine import hardware
 from studio.engine.export import activations
+from studio.engine.export.activations import Fit
 from studio.engine.export.formats.base import MergingFormat
 from studio.engine.export.modelfile import Modelfile
 from studio.engine.export.text import ExportText
@@ -43,7 +45,9 @@ class GgufModel(MergingFormat):
         skeleton = self.context.skeleton
         config = skeleton.config.get_text_config()
         tensor_map = TensorMap(skeleton, tied=config.tie_word_embeddings)
-        words = vocabulary.describe(self.context.encoder, config.vocab_size, "", chat=False)
+        words = vocabulary.describe(
+            self.context.encoder, config.vocab_size, "", chat=False, usual=tensor_map.architecture.tokenizer
+        )
         items = (item for value in words.values() for item in (value if isinstance(value, list) else [value]))
         header = sum(8 + len(item.encode()) if isinstance(item, str) else 4 for item in items)
 
@@ -68,21 +72,17 @@ class GgufModel(MergingFormat):
         context = self.context
         tensor_map = TensorMap(context.skeleton, tied=is_tied(self.weights()))
         words = vocabulary.describe(
-            context.encoder, tensor_map.config.vocab_size, context.name, chat=bool(text.prompts)
+            context.encoder,
+            tensor_map.config.vocab_size,
+            context.name,
+            chat=bool(text.prompts),
+            usual=tensor_map.architecture.tokenizer,
         )
         for token in text.answer_tokens:  # llama.cpp prints no control token.
             words["tokenizer.ggml.token_type"][token] = int(gguf.TokenType.USER_DEFINED)
         paths = {quant: folder / f"{context.name}-{quant}.gguf" for quant in self.chosen()}
         self._write_files(paths, tensor_map, words, text)
-        window = getattr(tensor_map.config, "sliding_window", None)
-        if (
-            window
-            and window < tensor_map.config.max_position_embeddings
-            and not tensor_map.family.window_period
-        ):
-            self.monitor.warn(
-                f"llama.cpp ignores this model's sliding window, so past {window:,} tokens answers can differ."
-            )
+        self._warn_of_differences(tensor_map, words)
         adds_bos = words["tokenizer.ggml.add_bos_token"]
         modelfile = Modelfile(context.encoder, adds_bos=adds_bos, system=text.system_prompt)
         if not modelfile.faithful:
@@ -100,6 +100,20 @@ class GgufModel(MergingFormat):
             return f"reloading it needs {files.format_bytes(needed)} of free memory"
         return None
 
+    def _warn_of_differences(self, tensor_map: TensorMap, words: dict[str, Any]) -> None:
+        architecture = tensor_map.architecture
+        window = getattr(tensor_map.config, "sliding_window", None)
+        if window and window < tensor_map.config.max_position_embeddings and not architecture.applies_window:
+            self.monitor.warn(
+                f"llama.cpp ignores this model's sliding window, so past {window:,} tokens answers can differ."
+            )
+        known = architecture.ollama_tokenizers
+        if known and words["tokenizer.ggml.pre"] not in known:
+            self.monitor.warn(
+                "Ollama splits text by the rules of this family's usual tokenizer, and this model has another, "
+                "so its answers there can differ or be nonsense. llama.cpp and LM Studio follow the file."
+            )
+
     def _write_files(
         self, paths: dict[str, Path], tensor_map: TensorMap, words: dict[str, Any], text: ExportText
     ) -> None:
@@ -107,7 +121,9 @@ class GgufModel(MergingFormat):
         entries = tensor_map.entries
         # Q8_0 has next to nothing to gain, and weights trained against a type are already on its grid.
         fitted = [quant for quant in paths if quant not in (*_UNROUNDED, "Q8_0", self.trained_for)]
-        hessians = self._hessians(entries, text) if fitted else repeat(None)
+        fits = self._fits(entries, text) if fitted else repeat(None)
+        # A block's experts are one layer with several tensors.
+        merged_layer = lru_cache(1)(lambda name: merged(model.get_submodule(name)))
         with ExitStack() as stack:
             writers = {
                 quant: stack.enter_context(self._begun(path, quant, tensor_map, words))
@@ -115,16 +131,15 @@ class GgufModel(MergingFormat):
             }
             for done, entry in enumerate(entries):
                 self.monitor.progress("Writing GGUF", done, len(entries), "tensors")
-                hessian = next(hessians)
-                layer = merged(model.get_submodule(entry.layer))
-                weight = tensor_map.converted(entry, getattr(layer, entry.parameter))
+                fit = next(fits)
+                layer = merged_layer(entry.layer)
                 for quant, writer in writers.items():
                     exact = quant == self.trained_for
                     kind = tensor_map.type_of(entry, quant, exact=exact)
-                    chunks = self._encoded(entry, weight, kind, hessian if quant in fitted else None)
+                    chunks = self._encoded(entry, layer, kind, fit if quant in fitted else None)
                     writer.write_tensor_data(Rows(tensor_map.size_of(entry, quant, exact=exact), chunks))
 
-    def _hessians(self, entries: list[MappedTensor], text: ExportText) -> Iterator[HessianFactor | None]:
+    def _fits(self, entries: list[MappedTensor], text: ExportText) -> Iterator[Fit]:
         if not self.context.config.weighting:
             return repeat(None)
         if not text.calibration:
@@ -138,8 +153,8 @@ class GgufModel(MergingFormat):
     @contextmanager
     def _begun(self, path: Path, quant: str, tensor_map: TensorMap, words: dict[str, Any]) -> Iterator[Any]:
         """A file that waits for the model's own tensors."""
-        architecture = tensor_map.family.architecture
-        values, rope = hyperparameters.describe(tensor_map.config, tensor_map.family)
+        architecture = tensor_map.architecture.name
+        values, rope = hyperparameters.describe(tensor_map.config, tensor_map.architecture)
         metadata = {
             "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{quant}"]),
             "general.type": "model",
@@ -159,20 +174,33 @@ class GgufModel(MergingFormat):
                 writer.write_tensor_data(Rows(tensor.nbytes, [tensor.numpy()]))
             yield writer
 
-    def _encoded(
-        self, entry: MappedTensor, weight: Tensor, kind: Type, hessian: HessianFactor | None
-    ) -> Iterator[np.ndarray]:
+    def _encoded(self, entry: MappedTensor, layer: nn.Module, kind: Type, fit: Fit) -> Iterator[np.ndarray]:
         device = self.context.device
         # Fitting loops over the columns once for each piece, so it takes larger ones.
-        on_cpu = 2**20 if hessian else 2**18
+        on_cpu = 2**20 if fit else 2**18
         elements = on_cpu if device.type == "cpu" else 2**26
-        for rows in weight.split(max(256, elements // weight.shape[-1])) if weight.dim() == 2 else [weight]:
+        weight = entry.converted(getattr(layer, entry.parameter))
+        for rows, hessian in _pieces(weight, max(256, elements // weight.shape[-1]), layer, fit):
             self.monitor.check()
             rows = rows.to(device, torch.float32).contiguous()
             if not rows.abs().max() <= _LARGEST_HALF:
                 cause = f"{entry.layer} holds values that are not numbers, or are far too large."
                 raise StudioError(cause, "Export an earlier checkpoint.", field="source")
             yield encode(rows, kind, hessian)
+
+
+def _pieces(
+    weight: Tensor, rows: int, layer: nn.Module, fit: Fit
+) -> Iterator[tuple[Tensor, HessianFactor | None]]:
+    """About `rows` rows at a time, with their Hessian. Experts that share one are rounded together."""
+    if callable(fit):
+        for expert, matrix in enumerate(weight):
+            yield from _pieces(matrix, rows, layer, fit(layer, expert))
+    elif weight.dim() == 3:
+        for several in weight.split(max(1, rows // weight.shape[1])):
+            yield from _pieces(several.flatten(0, 1), rows, layer, fit)
+    else:
+        yield from zip(weight.split(rows) if weight.dim() == 2 else [weight], repeat(fit))
 
 
 def _decoded(path: Path) -> Iterator[tuple[str, np.ndarray]]:
