@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 if TYPE_CHECKING:
-    from peft.tuners.lora import LoraLayer
+    from peft.tuners.lora import LoraLayer, ParamWrapper
     from transformers import PreTrainedConfig, PreTrainedModel
 
 
@@ -138,6 +138,23 @@ def set_attention_name(config: "PreTrainedConfig", name: str) -> None:
     config._attn_implementation_internal = name
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether the module holds stacks of experts, says how they are laid out, and calls `ExpertsInterface`."""
+    return hasattr(type(module), "_apply_gate") and {"has_gate", "has_bias", "is_transposed"} <= set(
+        vars(module)
+    )
+
+
+def set_experts_name(experts: nn.Module, name: str) -> None:
+    """Of the function in `ExpertsInterface` that it calls, as do all the experts that share its config."""
+    vars(experts)["config"]._experts_implementation_internal = name
+
+
+def expert_activation(experts: nn.Module, inner: Tensor) -> Tensor:
+    """What the family does between an expert's two products."""
+    return experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)  # type: ignore[operator]
+
+
 def takes_custom_attention(model: "PreTrainedModel") -> bool:
     """Whether the model calls `AttentionInterface`, and hands it the keyword arguments that it was given."""
     return model.is_backend_compatible()
@@ -257,6 +274,21 @@ def lora_factors(layer: nn.Module, parameter: str) -> tuple[Tensor, Tensor, floa
         lora_a = lora_a.unflatten(0, (len(weight), -1))
         lora_b = lora_b.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
     return lora_a, lora_b, scaling
+
+
+def expert_lora_parts(layer: "ParamWrapper") -> list[tuple[Tensor, Tensor, float]]:
+    """Views of A as [experts, rank, inputs] and of B as [experts, outputs, rank], and the scaling, of each adapter
+    that acts on a stack just now."""
+    names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
+    return [
+        (
+            layer.lora_A[name].weight.unflatten(0, (layer.num_experts, -1)),
+            layer.lora_B[name].weight.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1),
+            layer.scaling[name],
+        )
+        for name in names
+        if name in layer.lora_A
+    ]
 
 
 def pattern_value(patterns: Mapping[str, float], layer: str, default: float) -> float:

@@ -36,7 +36,13 @@ def parent_of(model: TrainedModel, monitor: Monitor) -> TrainedModel | None:
     else:
         role = f"The model that {model.name} started from"
         parent = _Lookup(monitor, weights=True).pinned(model.parent, model.folder, [], [], role)
-    return replace(parent, bits=model.bits, precision=model.precision, trust=model.trust)
+    return replace(
+        parent,
+        bits=model.bits,
+        whole_experts=model.whole_experts,
+        precision=model.precision,
+        trust=model.trust,
+    )
 
 
 def start_of(run: RunFolder, pin: Pin, monitor: Monitor, *, trust: Trust) -> TrainedModel:

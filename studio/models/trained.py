@@ -59,6 +59,7 @@ class Provenance:
     base: Pin | None = None  # the whole model under the adapter
     parent: Pin | None = None  # the model as the run started
     bits: Literal[16, 8, 4] = 16  # of the base while the adapter was trained
+    whole_experts: bool = False  # Version 1 applied `bits` to linear layers alone, and not to routed experts.
     precision: Precision | None = None  # of the arithmetic in training; None for a model from elsewhere
     system_prompt: str | None = None  # the one that the training examples share
     step: int | None = None
@@ -67,7 +68,11 @@ class Provenance:
     @staticmethod
     def read(folder: Path) -> "Provenance | None":
         path = folder / PROVENANCE
-        return files.read_record(path, Provenance, FORMAT_VERSION) if path.is_file() else None
+        if not path.is_file():
+            return None
+        stored = files.read_record(path, Provenance, FORMAT_VERSION)
+        is_older = "whole_experts" not in files.read_json(path)
+        return replace(stored, whole_experts=stored.bits < 16) if is_older else stored
 
     def write(self, folder: Path) -> None:
         files.write_record(folder / PROVENANCE, self.provenance(), FORMAT_VERSION)
@@ -107,6 +112,7 @@ class TrainedModel(Provenance):
             name=self.source.name,
             source=self.source,
             bits=self.bits,
+            whole_experts=self.whole_experts,
             precision=self.precision,
             trust=self.trust,
         )

@@ -16,11 +16,12 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.utils import logging
 
 from studio.engine import compat
 from tests import tiny
-from tests.engine import plain
+from tests.engine import mixtures, plain
 
 IDS = torch.arange(3, 15)[None]
 
@@ -267,6 +268,35 @@ def test_attention_name():
     assert compat.attention_name(model.config) == "eager"
     model.set_attn_implementation("sdpa")
     assert compat.attention_name(model.config) == "sdpa"
+
+
+def test_is_experts():
+    found = [name for name, module in mixtures.plain("gpt-oss").named_modules() if compat.is_experts(module)]
+    assert found == ["model.layers.0.mlp.experts", "model.layers.1.mlp.experts"]
+
+
+def test_set_experts_name():
+    experts = mixtures.first_experts(mixtures.plain("gemma4-moe"))
+    ALL_EXPERTS_FUNCTIONS.register("echo", lambda *args, **kwargs: (args, kwargs))
+    compat.set_experts_name(experts, "echo")
+    assert experts(1, extra=2) == ((experts, 1), {"extra": 2})
+    assert "echo" not in experts.config.to_json_string()
+
+
+def test_expert_activation():
+    inner = torch.randn(3, 8)
+    gated, ungated = (mixtures.first_experts(mixtures.plain(name)) for name in ("qwen3-moe", "nemotron3-moe"))
+    torch.testing.assert_close(compat.expert_activation(gated, inner), F.silu(inner[:, :4]) * inner[:, 4:])
+    torch.testing.assert_close(compat.expert_activation(ungated, inner), inner.relu().square())
+
+
+def test_expert_lora_parts():
+    model = mixtures.adapt(mixtures.plain("qwen3-moe"))
+    layer = mixtures.first_experts(model)
+    [(lora_a, lora_b, scaling)] = compat.expert_lora_parts(layer)
+    torch.testing.assert_close(scaling * lora_b @ lora_a, layer.get_delta_weight("default"))
+    with model.disable_adapter():
+        assert not compat.expert_lora_parts(layer)
 
 
 def recording_attention(calls):

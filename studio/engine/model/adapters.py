@@ -15,6 +15,7 @@ from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, PeftConfig, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
+from studio.engine.model import experts
 from studio.engine.model.layers import CausalLM, towers, unwrapped
 from studio.models.families import NOT_TEXT, common_name
 from studio.models.source import Adapter, refusal, tensor_shapes
@@ -57,6 +58,7 @@ def attach(model: CausalLM, adapter: Adapter, name: str = "default", *, trainabl
         raise refusal(cause, remedy)
     if not tensor_shapes(adapter.weights_file):
         raise refusal(f"{adapter.weights_file} holds no tensors.", "Copy or download the adapter again.")
+    experts.install(model)
     return model
 
 

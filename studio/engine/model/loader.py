@@ -26,7 +26,7 @@ from transformers.utils import logging
 
 from studio.engine import compat, hardware
 from studio.engine.hardware import CPU, DTYPES
-from studio.engine.model import adapters, constraints, embeddings
+from studio.engine.model import adapters, constraints, embeddings, experts
 from studio.engine.model.layers import CausalLM, context_length, is_quantized
 from studio.engine.text import tokenizer as tokenizers
 from studio.engine.text.encoder import Encoder
@@ -221,7 +221,9 @@ def load_base(
 
         # Weights that pass through another precision first would round to other levels than in training.
         options["dtype"] = DTYPES[model.precision] if model.precision else dtype
-        options["quantization_config"] = low_bit.loading_config(model.bits, dtype)
+        options["quantization_config"] = low_bit.loading_config(
+            model.bits, dtype, whole_experts=model.whole_experts
+        )
     with explained(model):
         base, report = _from_pretrained(model, config, options["dtype"], monitor)(
             config=config, device_map={"": device}, output_loading_info=True, **options
@@ -240,6 +242,7 @@ def load_base(
         from studio.engine.model import low_bit
 
         low_bit.prepare(base, options["dtype"], dtype)
+    experts.install(base)
     base.name_or_path = base.config.name_or_path = source.name  # PEFT records it in adapters.
     monitor.check()
     return base.eval()

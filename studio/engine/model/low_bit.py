@@ -1,6 +1,7 @@
 """4- and 8-bit base weights. bitsandbytes stores them; the arithmetic stays in floating point."""
 
 import tempfile
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import bitsandbytes as bnb
@@ -13,20 +14,24 @@ from transformers.pytorch_utils import Conv1D
 
 from studio import paths
 from studio.engine import compat
+from studio.engine.model import experts, packing
+from studio.engine.model.packed import PackedStack, experts_at_once, oriented, stack_of
 from studio.events import Monitor
 
 LowBitLinear: TypeAlias = bnb.nn.Linear4bit | bnb.nn.Linear8bitLt
 
 
-def loading_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
+def loading_config(bits: int, dtype: torch.dtype, *, whole_experts: bool = False) -> BitsAndBytesConfig:
     if bits == 8:
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
+        config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)
+    else:
+        config = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    return config if whole_experts else packing.with_experts(config)
 
 
 def dense_weight(layer: LowBitLinear, out: Tensor) -> Tensor:
@@ -78,24 +83,40 @@ def prepare(model: nn.Module, loaded_as: torch.dtype, dtype: torch.dtype) -> Non
 
 @torch.no_grad()
 def expand_into(dense: nn.Module, packed: nn.Module, dtype: torch.dtype, monitor: Monitor) -> None:
-    """Gives `dense` the values of the 4- or 8-bit layers of `packed`, which is the same model.
+    """Gives `dense` the values of the 4- or 8-bit layers and experts of `packed`, which is the same model.
 
     They are mapped from a temporary file, so a model that needed 4 bits to fit still takes no more memory.
     """
-    layers = {name: layer for name, layer in packed.named_modules() if isinstance(layer, LowBitLinear)}
+    names = [f"{name}.weight" for name, layer in packed.named_modules() if isinstance(layer, LowBitLinear)]
+    names += [
+        f"{name}.{stack}"
+        for name, module in experts.find(packed).items()
+        for stack in experts.stack_names(module)
+        if isinstance(stack_of(module, stack), PackedStack)
+    ]
     paths.cache_dir().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryFile(dir=paths.cache_dir()) as file:
-        for done, (name, layer) in enumerate(layers.items()):
-            monitor.progress("Expanding the base as it was trained on", done, len(layers), "layers")
-            weight = torch.empty(
-                layer.out_features, layer.in_features, dtype=dtype, device=layer.weight.device
-            )
-            dense_weight(layer, weight)
-            if isinstance(dense.get_submodule(name), Conv1D):
-                weight = weight.T.contiguous()
-            file.write(weight.cpu().view(torch.uint8).numpy().data)
+        for done, name in enumerate(names):
+            monitor.progress("Expanding the base as it was trained on", done, len(names), "layers")
+            for piece in _expanded(name, dense, packed, dtype):
+                file.write(piece.contiguous().cpu().view(torch.uint8).numpy().data)
         file.flush()
         values = torch.from_numpy(np.memmap(file, np.uint8, "c")).view(dtype)
-    weights = [dense.get_parameter(f"{name}.weight") for name in layers]
+    weights = [dense.get_parameter(name) for name in names]
     for parameter, part in zip(weights, values.split([one.numel() for one in weights]), strict=True):
         parameter.data = part.view(parameter.shape)
+
+
+def _expanded(name: str, dense: nn.Module, packed: nn.Module, dtype: torch.dtype) -> Iterator[Tensor]:
+    """The parameter as `dense` lays it out, in pieces along its first axis."""
+    owner, _, last = name.rpartition(".")
+    layer = packed.get_submodule(owner)
+    if isinstance(layer, LowBitLinear):
+        weight = torch.empty(layer.out_features, layer.in_features, dtype=dtype, device=layer.weight.device)
+        dense_weight(layer, weight)
+        yield weight.T if isinstance(dense.get_submodule(owner), Conv1D) else weight
+        return
+    stack = stack_of(layer, last)
+    step = experts_at_once(stack.shape)
+    for first in range(0, stack.shape[0], step):
+        yield oriented(layer, stack[first : first + step]).to(dtype)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from studio.engine import hardware
-from studio.engine.model import adapters, loader
+from studio.engine.model import adapters, experts, loader
 from studio.engine.model.layers import CausalLM
 from studio.events import Monitor
 from studio.models.source import tensor_shapes
@@ -29,6 +29,8 @@ def _leaves_base_alone(model: TrainedModel) -> bool:
 def _can_share(models: Sequence[TrainedModel], dtypes: Sequence[torch.dtype]) -> bool:
     first = models[0]
     same_base = all(one.source.same_files(first.source) and one.bits == first.bits for one in models)
+    if same_base and any(one.whole_experts != first.whole_experts for one in models):
+        same_base = not experts.find(loader.load_skeleton(first))
     return len(models) > 1 and same_base and len(set(dtypes)) == 1 and all(map(_leaves_base_alone, models))
 
 

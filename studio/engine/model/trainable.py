@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from studio.config import RunConfig, TuningConfig
 from studio.engine import compat, hardware
-from studio.engine.model import adapters, embeddings, loader
+from studio.engine.model import adapters, embeddings, experts, loader
 from studio.engine.model.layers import CausalLM, is_quantized, towers
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
@@ -222,6 +222,7 @@ def _add_adapter(
         ) from None
     if is_mixture:
         _keep_names(adapted, chosen["target_modules"])
+    experts.install(adapted)
     return adapted
 
 

@@ -62,6 +62,7 @@ def open_session(
         origin = checkpoint.provenance.parent if checkpoint else None
         pins = _pin_meanwhile(parent, monitor)
         parent = lineage.keep_parent(folder, parent, monitor)
+    parent = replace(parent, whole_experts=_has_whole_experts(checkpoint))
     config = trainable.inherited_tuning(config, parent, monitor)
     config = processes.broadcast(_resolve_autos(config, parent, teacher, data, device, processes, monitor))
     settings = config.training
@@ -100,6 +101,7 @@ def open_session(
         base=None if config.tuning.kind == "full" else base,
         parent=replace(start, name=origin.name) if origin else start,
         bits=config.tuning.base_bits,
+        whole_experts=parent.whole_experts,
         precision=hardware.precision_of(dtype),
         system_prompt=kept.shared_system_prompt(examples.train),
         data_fingerprint=data.fingerprint,
@@ -142,6 +144,11 @@ def _parent(
     own = [path for path in (folder.initial_adapter, folder.initial) if path.is_dir()]
     name = str(own[0]) if own else config.model
     return lookup.resolve(name, monitor, weights=weights, trust=trust)
+
+
+def _has_whole_experts(checkpoint: Checkpoint | None) -> bool:
+    """A resumed run keeps the base that it began with, and a new one packs the experts, whatever its parent did."""
+    return bool(checkpoint and checkpoint.provenance.whole_experts)
 
 
 def _pin_meanwhile(parent: TrainedModel, monitor: Monitor) -> Future[tuple[Pin, Pin]]:
