@@ -5,6 +5,7 @@ from studio.config.compress import MergeConfig, PruneConfig, PruningConfig, Quan
 from studio.config.data import DataConfig
 from studio.config.evaluation import EvaluateConfig, EvaluationConfig
 from studio.config.export import ExportConfig
+from studio.config.finding import FindConfig
 from studio.config.run import ResumeConfig, RunConfig
 from studio.config.training import ObjectiveConfig, TrainingConfig, TuningConfig
 
@@ -14,6 +15,7 @@ __all__ = [
     "EvaluateConfig",
     "EvaluationConfig",
     "ExportConfig",
+    "FindConfig",
     "MergeConfig",
     "ObjectiveConfig",
     "PruneConfig",

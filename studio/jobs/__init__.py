@@ -12,13 +12,26 @@ if TYPE_CHECKING:
     from studio.jobs.chatting import Chat
     from studio.jobs.evaluation import evaluate, judge
     from studio.jobs.exporting import export
+    from studio.jobs.finding import find_models
     from studio.jobs.inspection import inspect_data
     from studio.jobs.merging import merge
     from studio.jobs.planning import plan
     from studio.jobs.pruning import prune
     from studio.jobs.training import resume, train
 
-__all__ = ["Chat", "evaluate", "export", "inspect_data", "judge", "merge", "plan", "prune", "resume", "train"]
+__all__ = [
+    "Chat",
+    "evaluate",
+    "export",
+    "find_models",
+    "inspect_data",
+    "judge",
+    "merge",
+    "plan",
+    "prune",
+    "resume",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

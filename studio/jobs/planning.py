@@ -1,17 +1,20 @@
 """Estimates a run's memory, time and disk before any weights are downloaded."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from studio import files
 from studio.config import RunConfig
 from studio.config.run import preset_of
 from studio.devices import Device, best_device, list_devices
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.models.families import text_config
 from studio.models.lookup import resolve
+from studio.models.support import stored_bits
+from studio.models.trained import TrainedModel
 from studio.planning import choice, memory
 from studio.planning.choice import Workload
 from studio.planning.sizes import ModelSizes
@@ -20,18 +23,20 @@ from studio.results.plan import Plan
 
 def plan(config: RunConfig, monitor: Monitor | None = None) -> Plan:
     """Tokenizes the data as the run will, and leaves the tokens in the cache for it."""
-    from studio.engine import hardware
     from studio.engine.train import setup
 
     monitor = monitor or Monitor()
     config, data = setup.data_to_plan(config.anchored(Path.cwd()), monitor)
-    # The run starts only when the one in progress has ended, and has given its memory back.
-    devices = [
-        replace(device, free_bytes=min(device.total_bytes, device.free_bytes + hardware.memory_held(device)))
+    return plan_for(config, data.train.lengths, monitor, setup.shared_share(config, data))
+
+
+def devices_for_next_run() -> list[Device]:
+    """The usable ones. A run starts only when the one in progress has ended, and has given its memory back."""
+    return [
+        replace(device, free_bytes=min(device.total_bytes, device.free_bytes + memory_held(device)))
         for device in list_devices()
         if device.usable
     ]
-    return plan_for(config, data.train.lengths, monitor, setup.shared_share(config, data), devices)
 
 
 def memory_held(device: Device) -> int:
@@ -41,30 +46,31 @@ def memory_held(device: Device) -> int:
     return hardware.memory_held(device)
 
 
-def plan_for(
-    config: RunConfig,
-    lengths: np.ndarray,
-    monitor: Monitor,
-    shared: float = 0.0,
-    devices: Sequence[Device] = (),
-) -> Plan:
-    """The plan for examples of known `lengths`. It needs torch only to read the header of a GGUF file."""
+def plan_for(config: RunConfig, lengths: np.ndarray, monitor: Monitor, shared: float = 0.0) -> Plan:
+    """The plan for examples of known `lengths`."""
+    from studio.engine.model import sizing
+    from studio.engine.model.trainable import inherited_tuning
+
     teacher = None
     download = 0
     if config.teacher:
-        teacher, download = _sizes(config.teacher, config, monitor)
+        model = _resolved(config.teacher, config, monitor)
+        teacher = sizing.sizes_of(model)
+        download += _download_bytes(model, teacher)
     preset = preset_of(config.model)
     if preset:
-        sizes = ModelSizes.of(preset.model_config(teacher.vocabulary if teacher else None))
+        sizes = sizing.sizes_of_config(preset.model_config(teacher.vocabulary if teacher else None))
     else:
-        sizes, missing = _sizes(config.model, config, monitor)
-        download += missing
+        model = _resolved(config.model, config, monitor)
+        config = inherited_tuning(config, model, monitor.relay(lambda _: None))
+        sizes = sizing.sizes_of(model)
+        download += _download_bytes(model, sizes)
     limit = min(config.data.max_length, sizes.context) * (2 if config.objective.uses_pairs else 1)
     work = Workload(config, sizes, np.minimum(lengths, limit), teacher, shared)
-    usable = list(devices) or [device for device in list_devices() if device.usable]
-    device, count = _tightest(config.device, usable)
+    usable = devices_for_next_run()
+    device, count = tightest(config.device, usable)
     chosen = choice.assess(work, device, count)
-    trained = memory.trained_parameters(sizes, config)
+    trained = sizes.trained_parameters(config.tuning)
     # The newest, the best and the one being written, each with two moments; then the final weights.
     checkpoints = min(config.training.keep_checkpoints + 2, work.steps)
     return Plan(
@@ -81,7 +87,8 @@ def plan_for(
     )
 
 
-def _tightest(name: str, usable: list[Device]) -> tuple[Device, int]:
+def tightest(name: str, usable: list[Device]) -> tuple[Device, int]:
+    """Of the devices that `name` stands for, the one with the least free memory, and how many there are."""
     if name == "auto":
         return best_device(usable), 1
     named = [device for device in usable if device.id in name.split(",")]
@@ -91,15 +98,25 @@ def _tightest(name: str, usable: list[Device]) -> tuple[Device, int]:
     return min(named, key=lambda device: device.free_bytes), len(named)
 
 
-def _sizes(name: str, config: RunConfig, monitor: Monitor) -> tuple[ModelSizes, int]:
-    """The model's sizes, and about how many bytes of it are still to be downloaded."""
-    model = resolve(name, monitor, weights=False, trust=config.trust_remote_code)
-    source = model.source
-    values = source.config()
-    if source.gguf_file:
-        from studio.engine.model.loader import load_config
+def sizes_of(name: str, config: RunConfig, monitor: Monitor) -> ModelSizes:
+    from studio.engine.model import sizing
 
-        values = load_config(model).to_dict()
-    sizes = ModelSizes.of(values)
-    number = 4 if values.get("dtype", values.get("torch_dtype", "float32")) == "float32" else 2
-    return sizes, 0 if all(file.exists() for file in source.weight_files()) else number * sizes.parameters
+    return sizing.sizes_of(_resolved(name, config, monitor))
+
+
+def _resolved(name: str, config: RunConfig, monitor: Monitor) -> TrainedModel:
+    return resolve(name, monitor, weights=False, trust=config.trust_remote_code)
+
+
+def _download_bytes(model: TrainedModel, sizes: ModelSizes) -> int:
+    """About how much of the model is still to be downloaded."""
+    source = model.source
+    if all(file.exists() for file in source.weight_files()):
+        return 0
+    index = source.folder / "model.safetensors.index.json"
+    stated = files.read_json(index).get("metadata") if index.is_file() else None
+    if isinstance(stated, dict) and isinstance(stated.get("total_size"), int):
+        return stated["total_size"]
+    values = text_config(source.config())
+    itemsize = 4 if values.get("dtype", values.get("torch_dtype", "float32")) == "float32" else 2
+    return memory.frozen_bytes(sizes, stored_bits(values), itemsize, "cpu")

@@ -1,16 +1,19 @@
 """Downloads from the Hugging Face Hub, with progress and messages that say what to do."""
 
 import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from studio import files, paths
 from studio.config.settings import Settings
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models.source import ADAPTER_WEIGHTS, has_tokenizer, model_files
+
+Answer = TypeVar("Answer")
 
 _SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
@@ -28,11 +31,16 @@ def local_models() -> list[tuple[str, int]]:
         name = entry.name.removeprefix("models--").replace("--", "/")
         with suppress(StudioError):  # One damaged model must not hide the others.
             folder = _cached(name, None, None, weights=True)
-            if folder and (folder / "config.json").is_file():
-                kinds = files.read_json(folder / "config.json").get("architectures") or []
-                if any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in kinds):
-                    found.append((name, sum(file.stat().st_size for file in model_files(folder))))
+            config = folder and folder / "config.json"
+            if folder and config and config.is_file() and _writes_text(files.read_json(config)):
+                found.append((name, sum(file.stat().st_size for file in model_files(folder))))
     return found
+
+
+def _writes_text(config: dict[str, Any]) -> bool:
+    multimodal = ("ForConditionalGeneration",) if config.get("text_config") else ()
+    endings = ("ForCausalLM", "LMHeadModel", *multimodal)
+    return any(str(kind).endswith(endings) for kind in config.get("architectures") or [])
 
 
 def cached_revisions(repo: str) -> list[str]:
@@ -51,21 +59,45 @@ def fetch(repo: str, gguf: str | None, revision: str | None, monitor: Monitor, *
         return cached
     done = [0]
     total = [0]
-    result: Future[Path] = Future()
+
+    def report() -> None:
+        monitor.progress(f"Downloading {repo}", min(done[0], total[0]), total[0], "bytes")
+
+    try:
+        return awaited(
+            in_background(lambda: _download(repo, gguf, revision, weights, monitor, done, total)), report
+        )
+    except Exception as error:
+        if explained := _explain(repo, error):
+            raise explained from None
+        raise
+
+
+def in_background(request: Callable[[], Answer]) -> Future[Answer]:
+    """On a thread of its own, because a stalled connection must block neither Cancel nor quitting."""
+    result: Future[Answer] = Future()
 
     def work() -> None:
         try:
-            result.set_result(_download(repo, gguf, revision, weights, monitor, done, total))
+            result.set_result(request())
         except BaseException as error:
             result.set_exception(error)
 
-    # On a thread of its own, because a stalled connection must not block Cancel.
     threading.Thread(target=work, daemon=True).start()
+    return result
+
+
+def awaited(result: Future[Answer], meanwhile: Callable[[], None]) -> Answer:
+    """`meanwhile` is called several times a second, and ends the wait by raising."""
     while not wait([result], 0.2).done:
-        monitor.progress(f"Downloading {repo}", min(done[0], total[0]), total[0], "bytes")
-    if (error := result.exception()) and (explained := _explain(repo, error)):
-        raise explained from None
+        meanwhile()
     return result.result()
+
+
+def weight_names(names: Iterable[str]) -> list[str]:
+    """Those of a repository's files that hold its weights. Some hold them twice, once under other names."""
+    large = [name for name in names if "/" not in name and name.endswith(".safetensors")]
+    return [name for name in large if name.startswith(("model", "adapter_model"))] or large
 
 
 def _cached(repo: str, gguf: str | None, revision: str | None, weights: bool) -> Path | None:
@@ -88,9 +120,7 @@ def _cached(repo: str, gguf: str | None, revision: str | None, weights: bool) ->
 
 def _wanted(repo: str, sizes: dict[str, int], weights: bool) -> list[str]:
     names = [name for name in sizes if "/" not in name]
-    large = [name for name in names if name.endswith(".safetensors")]
-    # Some repositories hold the weights twice, once under other names.
-    large = [name for name in large if name.startswith(("model", "adapter_model"))] or large
+    large = weight_names(names)
     if not large:
         choices = sorted(name for name in sizes if name.endswith(".gguf"))
         remedy = (

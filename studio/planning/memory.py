@@ -3,31 +3,19 @@
 from dataclasses import dataclass
 
 from studio.config import RunConfig
+from studio.models.support import table_stays_on_host
+from studio.planning.activations import FP32, HALF, MASK, Activations
 from studio.planning.sizes import BlockSizes, ModelSizes
 
 RUNTIME = "Runtime"  # the part that is not tensors
 
 # Bytes an element
-_FP32 = 4
-_HALF = 2
-_MASK = 1
 _QUANTIZED = {4: 0.516, 8: 1.001}  # by bits, with the scales
-_GRADIENT_AND_MOMENTS = 3 * _FP32  # AdamW has two moments.
-_LOGIT_UNDER_AUTOGRAD = 3 * _FP32  # the logit, its log-softmax and a gradient
-_LOGIT_WITH_TEACHER = 7 * _FP32  # also both models' softened ones, and the divergence's terms
-_DORA_WEIGHT = 2 * _FP32  # DoRA builds the update and the merged weight to take its norms.
-
-# Tensors that autograd keeps in a block of the model's own
-_MLP_TENSORS = 4  # gate, activation, up and their product
-_UNFUSED_ACTIVATION_FP32_TENSORS = 3
-_UNFUSED_ACTIVATION_TENSORS = 2
-_TRAINED_NORM_FP32_TENSORS = {"rms": 2, "layer": 1}  # An RMS norm keeps its input and the normalized one.
-_SUBLAYERS = 2  # attention and the MLP, each with an input of the model's width
-
-# Gradients that exist together during one block's backward pass
-_MLP_GRADIENTS = 3
-_FUSED_MLP_GRADIENTS = 1  # The others overwrite their activations.
-_RESIDUAL_GRADIENTS = 3
+_PACKED = {4: 0.531, 8: 1.002}  # Experts' scales stay in 16 bits.
+_GRADIENT_AND_MOMENTS = 3 * FP32  # AdamW has two moments.
+_LOGIT_UNDER_AUTOGRAD = 3 * FP32  # the logit, its log-softmax and a gradient
+_LOGIT_WITH_TEACHER = 7 * FP32  # also both models' softened ones, and the divergence's terms
+_DORA_WEIGHT = 2 * FP32  # DoRA builds the update and the merged weight to take its norms.
 
 _HEAD_INPUT_TENSORS = 3  # the final norm's output, its labelled rows and their gradient
 _GATHERED_BLOCKS = 2  # FSDP holds the running block and the next one whole.
@@ -82,22 +70,16 @@ def is_fused(sizes: ModelSizes, config: RunConfig) -> bool:
     return config.training.fused and plain_lora and not is_constrained(config) and sizes.family.fusable
 
 
-def trained_parameters(sizes: ModelSizes, config: RunConfig) -> int:
-    tuning = config.tuning
-    if tuning.kind == "full":
-        return sizes.parameters
-    total = 0
-    for block in sizes.blocks:
-        for inputs, outputs in block.adapted(tuning.targets):
-            magnitudes = outputs if tuning.kind == "dora" else 0
-            total += block.count * (tuning.rank * (inputs + outputs) + magnitudes)
-    return total
-
-
-def frozen_bytes(sizes: ModelSizes, bits: int, itemsize: int) -> int:
-    """`itemsize` is of the weights that are not quantized."""
-    linear = sizes.linear_parameters
-    return int(linear * _QUANTIZED.get(bits, itemsize) + (sizes.parameters - linear) * itemsize)
+def frozen_bytes(sizes: ModelSizes, bits: int, itemsize: int, device_kind: str) -> int:
+    """On the device. `itemsize` is of the weights that are not quantized."""
+    counts = [sizes.count([table]) for table in sizes.tables if device_kind == "cuda"]
+    on_host = sum(count for count in counts if table_stays_on_host(count, is_head=False, trained=False))
+    linear = sizes.quantizable_parameters
+    stacked = sizes.packable_parameters
+    whole = sizes.parameters - on_host - linear - stacked
+    return int(
+        whole * itemsize + linear * _QUANTIZED.get(bits, itemsize) + stacked * _PACKED.get(bits, itemsize)
+    )
 
 
 def estimate(
@@ -116,8 +98,9 @@ def estimate(
         "Activations": activations,
     }
     if teacher:
+        weights = frozen_bytes(teacher, config.objective.teacher_bits, step.itemsize, settings.device_kind)
         hidden_states = micro_batch.tokens * teacher.width * step.itemsize
-        parts["Teacher"] = frozen_bytes(teacher, config.objective.teacher_bits, step.itemsize) + hidden_states
+        parts["Teacher"] = weights + hidden_states
     parts[RUNTIME] = _PROCESS + activations // _BYTES_PER_WASTED_BYTE
     return parts
 
@@ -139,20 +122,29 @@ class _Step:
         self.teacher = teacher
         self.tokens = micro_batch.tokens
         self.autocast = settings.precision != "fp32"
-        self.itemsize = _HALF if self.autocast else _FP32  # of an activation or a frozen weight
+        self.itemsize = HALF if self.autocast else FP32  # of an activation or a frozen weight
         self.full = config.tuning.kind == "full"
         self.fused = is_fused(sizes, config) and settings.shards == 1
-        self.trained = trained_parameters(sizes, config)
+        self.trained = sizes.trained_parameters(config.tuning)
+        self.kept = Activations(
+            sizes,
+            config.tuning,
+            self.itemsize,
+            fused=self.fused,
+            flash=settings.flash,
+            on_cpu=settings.device_kind == "cpu",
+            shared=micro_batch.shared,
+        )
 
     def weights(self) -> int:
-        total = _FP32 * self.trained
+        total = FP32 * self.trained
         if not self.full:
-            total += frozen_bytes(self.sizes, self.tuning.base_bits, self.itemsize)
+            total += frozen_bytes(self.sizes, self.tuning.base_bits, self.itemsize, self.settings.device_kind)
         if self.fused:  # the adapter's working copies
             total += self.itemsize * self.trained
         if self.settings.shards == 1:
             return total
-        gathered = _GATHERED_BLOCKS * self._share_in_blocks() / self.sizes.depth
+        gathered = _GATHERED_BLOCKS * self._share_in_blocks() / len(self.sizes.blocks)
         return int(total * (self._share_on_device() + gathered))
 
     def gradients_and_moments(self) -> int:
@@ -162,7 +154,7 @@ class _Step:
         return int(total * (self._share_on_device() if self.full else 1 / self.settings.shards))
 
     def _share_in_blocks(self) -> float:
-        return 1 - self.sizes.embedding_parameters / self.sizes.parameters
+        return self.sizes.block_parameters / self.sizes.parameters
 
     def _share_on_device(self) -> float:
         """Only the blocks are sharded."""
@@ -171,24 +163,24 @@ class _Step:
 
     def activations(self) -> int:
         sizes = self.sizes
-        saved = [(block.count, self._saved(block)) for block in sizes.blocks]
+        saved = [self.tokens * self.kept.saved(block) + self._weight_copies(block) for block in sizes.blocks]
         backward = self._block_backward()
         if self.settings.gradient_checkpointing:
-            block_input = self.tokens * sizes.width * (_FP32 if self.full else self.itemsize)
-            kept = sizes.depth * block_input
-            backward += max((size for _, size in saved), default=0)
+            block_input = self.tokens * sizes.width * (FP32 if self.full else self.itemsize)
+            kept = len(saved) * block_input
+            backward += max(saved)
         else:
-            kept = sum(count * size for count, size in saved)
+            kept = sum(saved)
         peak = kept + max(self._head(), backward)
         if self.full and not self.micro_batch.accumulates:  # Gradients appear only as the activations go.
-            gradients = self.gradients_and_moments() * _FP32 // _GRADIENT_AND_MOMENTS
-            peak = max(peak - gradients, _FP32 * sizes.head_parameters)
+            gradients = self.gradients_and_moments() * FP32 // _GRADIENT_AND_MOMENTS
+            peak = max(peak - gradients, FP32 * sizes.head_parameters)
         return peak + (_CUBLAS_WORKSPACES if self.settings.device_kind == "cuda" else 0)
 
     def _head(self) -> int:
         sizes = self.sizes
         distills = self.config.objective.kind == "distill"
-        in_place = not (self.full or distills or sizes.family.softcapped_logits)
+        in_place = not (self.full or distills or sizes.softcapped_logits)
         if in_place:
             per_logit = self.itemsize
         elif self.teacher:
@@ -197,17 +189,15 @@ class _Step:
             per_logit = _LOGIT_UNDER_AUTOGRAD
         rows = min(self.tokens, chunk_rows(sizes.vocabulary, self.settings.device_kind, in_place=in_place))
         total = rows * sizes.vocabulary * per_logit
-        total += self.tokens * sizes.width * (_FP32 + _HEAD_INPUT_TENSORS * self.itemsize)
+        total += self.tokens * sizes.width * (FP32 + _HEAD_INPUT_TENSORS * self.itemsize)
         if self.full:  # the head's own gradient, before it is added to the rest
-            total += sizes.head_parameters * (_FP32 + _HALF if self.autocast else _FP32)
+            total += sizes.head_parameters * (FP32 + HALF if self.autocast else FP32)
         return total
 
     def _block_backward(self) -> int:
         """What one block's backward pass needs besides its saved tensors."""
         sizes = self.sizes
-        mlp_gradients = _FUSED_MLP_GRADIENTS if self.fused else _MLP_GRADIENTS
-        per_token = mlp_gradients * sizes.mlp_width + _RESIDUAL_GRADIENTS * sizes.width
-        total = self.tokens * per_token * self.itemsize
+        total = self.tokens * max(map(self.kept.gradients, sizes.blocks))
         if self.tuning.kind == "dora":
             total += _DORA_WEIGHT * sizes.largest_linear
         elif self.tuning.base_bits in _QUANTIZED:
@@ -215,79 +205,15 @@ class _Step:
             total += dequantized * sizes.largest_linear * self.itemsize
         return total
 
-    def _saved(self, block: BlockSizes) -> int:
-        """What one block keeps for its backward pass."""
-        if self.fused:
-            per_token = self._saved_by_fused_layers(block)
-        elif self.full:
-            per_token = self._saved_by_mlp() + self._saved_for_full_tuning(block)
-        else:
-            per_token = self._saved_by_mlp() + self._saved_for_adapters(block)
-        return self.tokens * (self._saved_by_attention() + per_token) + self._weight_copies(block)
-
-    # These five are for one token.
-
-    def _saved_by_attention(self) -> int:
-        sizes = self.sizes
-        flash = self.settings.flash
-        shared = self.micro_batch.shared
-        # Without flash attention the output is kept twice, and on a GPU each query head gets a copy of its keys.
-        queries_and_outputs = (2 if flash else 3) * sizes.query_width
-        key_width = sizes.key_width if flash or self.settings.device_kind == "cpu" else sizes.query_width
-        keys_and_values = 2 * key_width / (1 - shared)
-        # Fused, the keys and values lie in one tensor with the queries, and stay after they are copied.
-        copied = self.fused and (shared or key_width != sizes.key_width)
-        originals = 2 * sizes.key_width if copied else 0
-        return int(self.itemsize * (queries_and_outputs + keys_and_values + originals))
-
-    def _saved_by_fused_layers(self, block: BlockSizes) -> int:
-        gate_and_up = 2 * self.sizes.mlp_width
-        inputs = _SUBLAYERS * self.sizes.width
-        return self.itemsize * (inputs + gate_and_up + self._head_norm_width() + self._low_rank_width(block))
-
-    def _saved_by_mlp(self) -> int:
-        per_unit = _MLP_TENSORS * self.itemsize
-        if self.sizes.family.unfused_activation:
-            per_unit = _UNFUSED_ACTIVATION_FP32_TENSORS * _FP32 + _UNFUSED_ACTIVATION_TENSORS * self.itemsize
-        return self.sizes.mlp_width * per_unit
-
-    def _saved_for_full_tuning(self, block: BlockSizes) -> int:
-        norms = _TRAINED_NORM_FP32_TENSORS[self.sizes.family.norm] * _FP32 * self._norm_width()
-        # Under autocast, each layer that reads a sublayer's input keeps its own 16-bit copy of it.
-        inputs = len(block.linears) - _SUBLAYERS if self.autocast else _SUBLAYERS
-        return norms + inputs * self.sizes.width * self.itemsize
-
-    def _saved_for_adapters(self, block: BlockSizes) -> int:
-        adapted = block.adapted(self.tuning.targets)
-        inputs = _SUBLAYERS * self.sizes.width
-        total = _FP32 * self._norm_width() + self.itemsize * (inputs + self._low_rank_width(block))
-        if (
-            self.tuning.dropout
-        ):  # Each adapter keeps its dropped input and the mask, in place of the shared input.
-            total += (self.itemsize + _MASK) * sum(width for width, _ in adapted)
-            total -= self.itemsize * (inputs + self.sizes.mlp_width)
-        if self.tuning.kind == "dora":  # the base's output and the adapter's
-            total += 2 * self.itemsize * sum(width for _, width in adapted)
-        return total
-
     def _weight_copies(self, block: BlockSizes) -> int:
         """Autocast's 16-bit copies of trained weights, and a constraint's altered weights with their masks."""
         if self.fused:
             return 0
         if self.full:
-            return _HALF * block.linear_parameters if self.autocast else 0
+            return HALF * block.matrix_parameters if self.autocast else 0
         total = 0
         if self.autocast:
-            total += _HALF * self.tuning.rank * sum(map(sum, block.adapted(self.tuning.targets)))
+            total += HALF * sum(target.parameters for target in self.kept.adapted(block))
         if is_constrained(self.config):
-            total += (self.itemsize + _MASK) * block.linear_parameters
+            total += (self.itemsize + MASK) * block.matrix_parameters
         return total
-
-    def _head_norm_width(self) -> int:
-        return self.sizes.query_width + self.sizes.key_width if self.sizes.family.head_norms else 0
-
-    def _norm_width(self) -> int:
-        return self.sizes.family.block_norms * self.sizes.width + self._head_norm_width()
-
-    def _low_rank_width(self, block: BlockSizes) -> int:
-        return self.tuning.rank * len(block.adapted(self.tuning.targets))

@@ -1,129 +1,130 @@
-"""A model's sizes, from its config.json and its family's record."""
+"""A model's sizes, as the planner needs them. `engine/model/sizing.py` reads them off the model's own layers."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import cycle, islice
+import functools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
 
-from studio.models.families import ConfigJson, Family, Linears, Widths, family_of, text_config
+from studio.config import TuningConfig
+from studio.models import targets
+from studio.models.families import ConfigJson, Family, family_of, text_config
+from studio.models.targets import Shapes, Target
 
-_MATRICES_PER_EXPERT = 3  # gate, up and down
-_NO_LIMIT = 2**31
+Kind = Literal["attention", "delta_net", "state_space", "convolution", "mlp", "experts"]
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """A part of a block that projects its input, works on the result, and projects that back: a token mixer, an
+    MLP or an expert. Each width is in numbers for one token."""
+
+    kind: Kind
+    width: int  # of its input, and of its output
+    projected: int  # the outputs of all its projections but the last
+    inner: int  # the input of the last
+    readers: int  # how many projections read its input
+    uses: float = (
+        1  # how many such a token meets: a stack's active experts, or the chance of meeting one expert
+    )
+    normed: int = 0  # what its own norms read
+    heads: int = 1
+    key: int = 0  # of all key heads; for a recurrent mixer, what its convolution reads
+    state: int = 0  # a recurrent head's state is [state, inner / heads]
+    chunk: int = 0  # the tokens that a recurrent mixer takes at once
+    borrows_keys: bool = False  # It attends to the keys and values of an earlier block.
+    unfused_activation: bool = False  # a chain of tensor operations, each of which keeps its input
+
+    @property
+    def head_size(self) -> int:
+        return self.inner // self.heads
 
 
 @dataclass(frozen=True)
 class BlockSizes:
-    """The blocks of one layer kind. Every size is of one block."""
-
-    count: int
-    linears: Linears
-    expert_parameters: int  # They are neither adapted nor quantized.
-    active_expert_parameters: int  # of the experts that one token uses
-
-    @property
-    def linear_parameters(self) -> int:
-        return sum(inputs * outputs for inputs, outputs in self.linears.values())
-
-    def adapted(self, targets: str | Sequence[str]) -> list[tuple[int, int]]:
-        """(inputs, outputs) of the linear layers that get an adapter."""
-        if targets == "all-linear":
-            return list(self.linears.values())
-        wanted = {target.rpartition(".")[2] for target in targets}
-        return [size for name, size in self.linears.items() if name.rpartition(".")[2] in wanted]
+    prefix: str  # of its layers' names
+    sublayers: tuple[Sublayer, ...]
+    normed: int  # what the norms between its sublayers read, for one token
+    layer_norms: bool  # rather than RMS norms
+    matrix_parameters: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ModelSizes:
-    family: Family
+    """Weights go by their names in the loaded model. A tied weight has two, and counts under the first."""
+
+    config: ConfigJson
+    shapes: Shapes
+    tied: frozenset[str]  # the second names
+    linears: Mapping[str, tuple[int, int]]  # (inputs, outputs) of each linear layer
+    quantizable: frozenset[str]  # the linear layers' weights that a 4- or 8-bit base holds in so many bits
+    packable: frozenset[str]  # and the stacks of experts
+    towers: frozenset[str]  # the weights that read pictures and sound
+    tables: frozenset[str]  # the lookup tables, other than the head's
     blocks: tuple[BlockSizes, ...]
-    width: int
-    query_width: int
-    key_width: int
-    mlp_width: int  # of all the experts that one token uses
+    active_parameters: int  # the weights that one token is multiplied by
+    width: int  # of the hidden states that the head reads
     vocabulary: int
-    tied: bool
     context: int
-
-    @classmethod
-    def of(cls, config: ConfigJson) -> "ModelSizes":
-        """Exact for transformers of the usual kinds; any other is treated as one of the same width."""
-        values = text_config(config)
-        family = family_of(values.get("model_type"))
-        keys = family.keys
-
-        def size(names: Sequence[str], default: int) -> int:
-            return next((values[name] for name in names if isinstance(values.get(name), int)), default)
-
-        hidden = size(keys.hidden, 1024)
-        heads = size(keys.heads, 1)
-        head_size = size(keys.head_size, hidden // heads)
-        widths = Widths(
-            hidden=hidden,
-            query=heads * head_size,
-            key=size(keys.key_heads, heads) * head_size,
-            mlp=size(keys.mlp, 4 * hidden),
-        )
-        experts = size(keys.experts, 0)
-        active_experts = size(keys.active_experts, 1)
-        depth = size(keys.depth, 1)
-        # Some configs list one period of a repeating pattern.
-        layer_kinds = Counter(islice(cycle(family.layer_kinds(values.get("layer_types"), depth)), depth))
-        return cls(
-            family=family,
-            blocks=tuple(
-                _block_sizes(family, kind, count, widths, experts, active_experts)
-                for kind, count in layer_kinds.items()
-            ),
-            width=hidden,
-            query_width=widths.query,
-            key_width=widths.key,
-            mlp_width=widths.mlp * active_experts,
-            vocabulary=size(keys.vocabulary, 32_000),
-            tied=bool(values.get("tie_word_embeddings", family.tied)),
-            context=size(keys.context, _NO_LIMIT),
-        )
+    _adapted: dict[str, list[Target]] = field(default_factory=dict, repr=False)
 
     @property
-    def depth(self) -> int:
-        return sum(block.count for block in self.blocks)
+    def family(self) -> Family:
+        return family_of(text_config(self.config).get("model_type"))
 
     @property
-    def linear_parameters(self) -> int:
-        return sum(block.count * block.linear_parameters for block in self.blocks)
+    def softcapped_logits(self) -> bool:
+        return bool(text_config(self.config).get("final_logit_softcapping"))
 
-    @property
-    def largest_linear(self) -> int:
-        sizes = (size for block in self.blocks for size in block.linears.values())
-        return max((inputs * outputs for inputs, outputs in sizes), default=0)
+    def count(self, weights: Iterable[str]) -> int:
+        return sum(math.prod(self.shapes[name]) for name in weights)
+
+    @functools.cached_property
+    def parameters(self) -> int:
+        """All that is loaded, with any towers for pictures and sound."""
+        return self.count(self.shapes.keys() - self.tied)
+
+    @functools.cached_property
+    def quantizable_parameters(self) -> int:
+        return self.count(self.quantizable)
+
+    @functools.cached_property
+    def packable_parameters(self) -> int:
+        return self.count(self.packable)
+
+    @functools.cached_property
+    def block_parameters(self) -> int:
+        return sum(block.matrix_parameters for block in self.blocks)
 
     @property
     def head_parameters(self) -> int:
         return self.vocabulary * self.width
 
-    @property
-    def embedding_parameters(self) -> int:
-        """With the head, and any learned positions."""
-        positions = self.context * self.width if self.family.learned_positions else 0
-        return self.head_parameters * (1 if self.tied else 2) + positions
+    @functools.cached_property
+    def largest_linear(self) -> int:
+        """In the blocks."""
+        prefixes = tuple(block.prefix for block in self.blocks)
+        sizes = (size for name, size in self.linears.items() if name.startswith(prefixes))
+        return max(map(math.prod, sizes), default=0)
 
-    @property
-    def parameters(self) -> int:
-        """Norms and biases are left out: they are under a thousandth of a real model."""
-        experts = sum(block.count * block.expert_parameters for block in self.blocks)
-        return self.linear_parameters + experts + self.embedding_parameters
+    def adapted(self, tuning: TuningConfig) -> list[Target]:
+        """Remembered, since the search for settings that fit asks many times."""
+        key = tuning.model_dump_json()
+        if key not in self._adapted:
+            self._adapted[key] = (
+                [] if tuning.kind == "full" else targets.adapted(self.shapes, self.config, tuning)
+            )
+        return self._adapted[key]
 
-    @property
-    def active_parameters(self) -> int:
-        """The weights that one token is multiplied by."""
-        experts = sum(block.count * block.active_expert_parameters for block in self.blocks)
-        return self.linear_parameters + experts + self.head_parameters
+    def inputs_and_outputs(self, target: Target) -> tuple[int, int]:
+        return self.linears.get(target.name) or (target.shape[-2], target.shape[-1])
 
-
-def _block_sizes(
-    family: Family, layer_kind: str, count: int, widths: Widths, experts: int, active_experts: int
-) -> BlockSizes:
-    mixer = family.mixer(layer_kind)(widths)
-    if not experts:
-        return BlockSizes(count, mixer | family.mlp(widths), 0, 0)
-    one_expert = _MATRICES_PER_EXPERT * widths.hidden * widths.mlp
-    return BlockSizes(count, mixer, experts * one_expert, active_experts * one_expert)
+    def trained_parameters(self, tuning: TuningConfig) -> int:
+        """Without the embeddings of any tokens that are new to the model: only its weights can show those."""
+        if tuning.kind == "full":
+            return self.parameters - self.count(self.towers)
+        adapted = self.adapted(tuning)
+        total = sum(target.parameters for target in adapted)
+        if tuning.kind == "dora":  # a magnitude for each output
+            total += sum(self.inputs_and_outputs(target)[1] for target in adapted)
+        return total

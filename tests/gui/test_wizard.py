@@ -8,9 +8,8 @@ from studio import jobs, paths
 from studio.config import RunConfig
 from studio.config.base import setting_names
 from studio.devices import Device
-from studio.gui.wizard import badges, device, method
-from studio.gui.wizard.draft import Draft, suggestions
-from studio.planning.sizes import ModelSizes
+from studio.gui.wizard import device, method
+from studio.gui.wizard.draft import Draft
 from studio.runs.compare import flatten
 from tests import tiny
 
@@ -155,21 +154,6 @@ def test_a_sample_opens_by_keyboard_ready_to_start(wizard, qtbot):
     assert flatten(wizard.draft.config()) == flatten(RunConfig.load(paths.samples_dir() / "preference.toml"))
 
 
-def test_the_listed_shapes_have_the_published_sizes():
-    published = [0.135, 0.362, 0.596, 1.71, 4.02, 8.19]
-    counted = [ModelSizes.of(model.shape).parameters / 1e9 for model in suggestions("example")]
-    assert counted == pytest.approx(published, rel=0.005)
-
-
-def test_each_listed_model_says_whether_it_fits(wizard, settle, run_config, monkeypatch):
-    card = Device("cuda:0", "GPU:0", "cuda", 6 * GB, 6 * GB, capability=(8, 6))
-    monkeypatch.setattr(badges, "list_devices", lambda: [card])
-    wizard.load(run_config({"device": "auto", "data.max_length": 512, "training.precision": "auto"}), "model")
-    settle()
-    shown = [card.badge.text() for card in wizard.step("model").cards.values()]
-    assert shown == ["Fits"] * 4 + ["Fits in 4 bits", "Too large"]
-
-
 def test_when_it_does_not_fit_one_click_makes_it(wizard, click, settle, dialogs, run_config, monkeypatch):
     config = run_config({"tuning.kind": "full"})
     needed = jobs.plan(config.changed({"tuning.kind": "lora"})).chosen.memory_bytes
@@ -212,7 +196,8 @@ def test_tab_follows_the_layout(window, wizard, qtbot, settle, run_config):
     wizard.load(run_config(), "model")
     settle()
     step = wizard.step("model")
-    expected = [step.model.picker.field, step.model.picker.button, *step.cards.values()]
+    expected = [step.model.picker.field, step.model.picker.button, step.finder.take, step.finder.search]
+    expected += step.cards.values()
     expected += [wizard.open_button, wizard.save_button, wizard.back_button, wizard.next_button]
     qtbot.waitUntil(lambda: all(widget.isVisible() for widget in expected))
     wizard.crumbs["review"].setFocus()

@@ -9,50 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.pytorch_utils import Conv1D
 
 import studio
 from studio.engine.forward.network import Network
 from studio.models import families
-from studio.models.families import FAMILIES, FULL_ATTENTION, SLIDING_ATTENTION, UNKNOWN, Family, family_of
-from studio.planning.sizes import ModelSizes
+from studio.models.families import FAMILIES, FULL_ATTENTION, SLIDING_ATTENTION, UNKNOWN, family_of
 from tests import tiny
 from tests.engine import plain
 
-# Records that give every size of a block, and the others.
 WHOLE = list(tiny.FAMILIES)
-RELATIVES = [family.model_types[0] for family in FAMILIES if family.model_types[0] not in WHOLE]
-
-
-def first_block(model):
-    depth = model.config.num_hidden_layers
-    return next(one for one in model.modules() if isinstance(one, torch.nn.ModuleList) and len(one) == depth)[
-        0
-    ]
-
-
-def linear_sizes(block):
-    sizes = {}
-    for name, layer in block.named_modules():
-        if isinstance(layer, torch.nn.Linear):
-            sizes[name] = (layer.in_features, layer.out_features)
-        elif isinstance(layer, Conv1D):
-            sizes[name] = tuple(layer.weight.shape)
-    return sizes
-
-
-def matrix_parameters(model):
-    return sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 2)
-
-
-def has_head_norms(block):
-    return {"q_norm", "k_norm"} <= {name.rpartition(".")[2] for name, _ in block.named_modules()}
-
-
-def block_norms(block):
-    return [layer for layer in block.children() if type(layer).__name__.endswith("Norm")]
 
 
 def test_each_model_type_has_one_record_and_is_known_to_transformers():
@@ -62,39 +29,14 @@ def test_each_model_type_has_one_record_and_is_known_to_transformers():
 
 
 @pytest.mark.parametrize("name", WHOLE)
-def test_a_record_has_the_layers_of_the_real_block(name):
-    family = family_of(name)
-    model = tiny.model(name, **({} if family.learned_positions else {"head_dim": 24}))
-    block = first_block(model)
-    sizes = ModelSizes.of(model.config.to_dict())
-    assert all(kind.linears == linear_sizes(block) for kind in sizes.blocks)
-    assert sizes.parameters == matrix_parameters(model)
-    assert family.head_norms == has_head_norms(block)
-    norms = ["layer" if isinstance(norm, torch.nn.LayerNorm) else "rms" for norm in block_norms(block)]
-    assert norms == [family.norm] * family.block_norms
-
-
-@pytest.mark.parametrize("name", WHOLE)
 def test_a_record_has_the_defaults_of_the_real_config(name):
     family = family_of(name)
     config = AutoConfig.for_model(name)
-    assert family.tied == config.tie_word_embeddings
-    assert family.softcapped_logits == bool(getattr(config, "final_logit_softcapping", None))
     assert families.gguf_obstacle(config.to_dict()) is None
     assert family.gguf.rotary == hasattr(config, "rope_parameters")
     assert family.gguf.optional_biases or not hasattr(config, "mlp_bias")
     if family.gguf.window_period:
         assert config.layer_types.index(FULL_ATTENTION) == family.gguf.window_period - 1
-
-
-@pytest.mark.parametrize("name", WHOLE)
-def test_an_unfused_activation_is_one_that_keeps_several_tensors(name):
-    mlp = first_block(tiny.model(name)).mlp
-    [activation] = [layer for child, layer in mlp.named_children() if child.startswith("act")]
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda tensor: tensor):
-        activation(torch.ones(3, requires_grad=True))
-    assert family_of(name).unfused_activation == (len(saved) > 1)
 
 
 @pytest.mark.parametrize("name", WHOLE)
@@ -107,46 +49,15 @@ def test_layer_kinds_say_which_blocks_have_a_window(name):
     assert family_of(name).layer_kinds(model.config.to_dict().get("layer_types"), 2) == real
 
 
-@pytest.mark.parametrize("name", RELATIVES)
-def test_a_shared_record_has_the_traits_that_it_claims(name):
-    family = family_of(name)
-    config = AutoConfig.for_model(name)
-    with torch.device("meta"):
-        model = AutoModel.from_config(config)
-    depth = config.num_hidden_layers
-    blocks = next(
-        one for one in model.modules() if isinstance(one, torch.nn.ModuleList) and len(one) == depth
-    )
-    assert family.head_norms == any(map(has_head_norms, blocks))
-    if family.head_norms:  # Gemma's per-layer inputs add norms of their own.
-        assert family.block_norms <= len(block_norms(blocks[0])) <= family.block_norms + 2
-    if family.mlp is not UNKNOWN.mlp:
-        sizes = ModelSizes.of(config.to_dict())
-        wide = [size for size in linear_sizes(blocks[0]).values() if sizes.mlp_width in size]
-        assert wide == [size for size in sizes.blocks[0].linears.values() if sizes.mlp_width in size]
-
-
 @pytest.mark.parametrize("name", ["olmo", "seed_oss", "gemma"])
-def test_a_family_without_a_record_is_planned_as_a_llama_and_trains(name):
+def test_a_family_without_a_record_trains(name):
     model = plain.tuned(name, "full")
     config = model.config.to_dict()
     assert family_of(name) is UNKNOWN
-    assert ModelSizes.of(config).parameters == matrix_parameters(model)
     assert Network(model, torch.float32).packed
     assert families.gguf_obstacle(config).startswith(
         f"GGUF is unavailable for {name} models: Whetstone writes"
     )
-
-
-def test_one_record_adds_a_family_with_another_layer_kind(monkeypatch):
-    model = tiny.model("lfm2", layer_types=["conv", FULL_ATTENTION], block_auto_adjust_ff_dim=False)
-    assert ModelSizes.of(model.config.to_dict()).parameters != matrix_parameters(model)
-
-    def convolution(widths):
-        return {"conv.in_proj": (widths.hidden, 3 * widths.hidden), "conv.out_proj": (widths.hidden,) * 2}
-
-    monkeypatch.setattr(families, "FAMILIES", [Family("LFM2", ("lfm2",), mixers={"conv": convolution})])
-    assert ModelSizes.of(model.config.to_dict()).parameters == matrix_parameters(model)
 
 
 @pytest.mark.parametrize(("name", "is_a_llama"), [("seed_oss", True), ("granite", False)])
@@ -161,7 +72,6 @@ def test_a_record_offers_the_fused_layers_and_the_trial_decides(name, is_a_llama
 def test_a_multimodal_model_has_the_record_of_its_text_model():
     config = AutoConfig.for_model("gemma3")
     assert family_of(config.model_type) is family_of(config.text_config.model_type)
-    assert ModelSizes.of(config.to_dict()) == ModelSizes.of(config.text_config.to_dict())
 
 
 def test_not_text_matches_the_towers_alone():

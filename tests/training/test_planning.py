@@ -10,9 +10,8 @@ from studio.cli.main import main
 from studio.config import RunConfig
 from studio.devices import Device
 from studio.engine.forward.network import Network
+from studio.engine.model import sizing
 from studio.planning import choice, memory
-from studio.planning.sizes import ModelSizes
-from tests import tiny
 from tests.engine import plain
 
 LLAMA_8B = {
@@ -32,18 +31,8 @@ def card(gib, capability=(8, 6)):
 
 
 def work(changes=None, length=2048):
-    return choice.Workload(CONFIG.changed(changes or {}), ModelSizes.of(LLAMA_8B), np.full(200, length))
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_parameters_are_counted_as_the_model_has_them(family):
-    model = plain.tuned(family)
-    shape, config = ModelSizes.of(model.config.to_dict()), CONFIG.changed({"tuning.rank": 4})
-    assert shape.parameters == sum(
-        p.numel() for p in model.parameters() if p.ndim > 1 and not p.requires_grad
-    )
-    assert memory.trained_parameters(shape, config) == sum(
-        p.numel() for p in model.parameters() if p.requires_grad
+    return choice.Workload(
+        CONFIG.changed(changes or {}), sizing.sizes_of_config(LLAMA_8B), np.full(200, length)
     )
 
 
@@ -57,7 +46,7 @@ def test_activations_are_those_that_autograd_keeps(family, kind):
             network.hidden(batch)
         config = CONFIG.changed({"tuning": {"kind": kind, "rank": 4}})
         settings = memory.MemorySettings("cpu", "fp32", 400, False)
-        sizes = ModelSizes.of(model.config.to_dict())
+        sizes = sizing.sizes_of_config(model.config.to_dict())
         parts = memory.estimate(sizes, config, settings, memory.MicroBatch(400, 0, True))
         return np.array([sum(storages.values()), parts["Activations"]])
 

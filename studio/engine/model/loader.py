@@ -117,6 +117,18 @@ def load_skeleton(model: TrainedModel) -> PreTrainedModel:
     return skeleton
 
 
+def skeleton_of(config: PreTrainedConfig, *, trusted: bool) -> PreTrainedModel:
+    """A skeleton that can be built beside training. It has no dtype: transformers would make that every thread's
+    default meanwhile."""
+    config = copy.deepcopy(config)
+    sections = [config]
+    for section in sections:
+        section.dtype = None
+        sections += filter(None, (getattr(section, key, None) for key in section.sub_configs))
+    with torch.device("meta"):
+        return _auto_class(config).from_config(config, trust_remote_code=trusted)
+
+
 def compute_dtype(model: TrainedModel, device: torch.device, monitor: Monitor) -> torch.dtype:
     """The precision of training where the device is good at it, and otherwise fp32 if there is room."""
     usual = hardware.pick_dtype("auto", device)

@@ -16,7 +16,7 @@ from studio.engine import hardware
 from studio.engine.distributed import ProcessGroup
 from studio.engine.forward.batches import shared_starts
 from studio.engine.forward.network import Network
-from studio.engine.model import loader, trainable
+from studio.engine.model import loader, sizing, trainable
 from studio.engine.model.layers import blocks, context_length
 from studio.engine.text import kept
 from studio.engine.text.corpus import Split, prepare
@@ -32,7 +32,6 @@ from studio.models.trained import Pin, Provenance, TrainedModel
 from studio.models.trust import Trust
 from studio.planning import choice
 from studio.planning.schedule import Order
-from studio.planning.sizes import ModelSizes
 from studio.runs.checkpoint import TrainerState
 from studio.runs.folder import RunFolder
 
@@ -244,15 +243,12 @@ def _resolve_autos(
     processes: ProcessGroup,
     monitor: Monitor,
 ) -> RunConfig:
-    def sizes(model: TrainedModel) -> ModelSizes:
-        return ModelSizes.of(loader.load_config(model).to_dict())
-
     settings = config.training
     work = choice.Workload(
         config,
-        sizes(parent),
+        sizing.sizes_of(parent),
         data.train.lengths,
-        sizes(teacher) if teacher else None,
+        sizing.sizes_of(teacher) if teacher else None,
         shared_share(config, data),
     )
     room = hardware.describe(device)

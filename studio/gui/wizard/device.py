@@ -8,7 +8,6 @@ from studio.devices import Device, best_device, list_devices
 from studio.errors import StudioError
 from studio.files import format_bytes
 from studio.gui.widgets import Choice, Label, column, scrolling
-from studio.gui.wizard.badges import FITS, TOO_LARGE
 from studio.gui.wizard.draft import Draft
 from studio.gui.wizard.forecast import Forecast
 from studio.gui.wizard.memory import MemoryBar
@@ -39,7 +38,7 @@ class DeviceCard(Choice):
         if plan:
             text += f"The run needs about {format_bytes(plan.memory_bytes)}"
             text += f", and would take about {format_duration(plan.seconds)}." if plan.fits else "."
-            self.badge.set(*(FITS if plan.fits else TOO_LARGE))
+            self.badge.set(*(("Fits", "success") if plan.fits else ("Too large", "error")))
         else:
             self.badge.set("" if device.usable else "Cannot be used", "error")
         self.text.setText(text)

@@ -1,16 +1,14 @@
 """The run that the wizard is putting together: values as typed, which need not be valid yet. No Qt."""
 
 import copy
-import functools
-import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
 from studio import paths
 from studio.config import DataConfig, RunConfig, TrainingConfig
 from studio.config.base import Section
 from studio.config.run import NEW_MODEL
+from studio.models import catalog
 from studio.models.lineage import fixed_tuning
 
 ENOUGH_STEPS = 50
@@ -30,19 +28,8 @@ _CHOSEN_FOR = {
 }
 
 
-@dataclass(frozen=True)
-class Suggestion:
-    name: str
-    note: str
-    shape: Mapping[str, Any]
-
-
-@functools.cache
-def suggestions(goal: str) -> list[Suggestion]:
-    table = tomllib.loads(paths.resource("models.toml").read_text(encoding="utf-8"))
-    return [
-        Suggestion(m["base" if goal == "text" else "chat"], m["note"], m["shape"]) for m in table["model"]
-    ]
+def _suggestion(goal: str, place: int = 0) -> str:
+    return catalog.suggested(goal)[place].model.name
 
 
 class Draft:
@@ -58,7 +45,7 @@ class Draft:
         self._cloned: dict[str, Any] = {}
         self._cloned_seed: int | None = None  # while it is what chooses a clone's held-out examples
         self.longest: int | None = None  # tokens in the longest example, once the data has been inspected
-        self.values: dict[str, Any] = {"model": suggestions(self.goal)[0].name}
+        self.values: dict[str, Any] = {"model": _suggestion(self.goal)}
 
     def __getitem__(self, key: str) -> Any:
         if key in self.values:
@@ -114,17 +101,17 @@ class Draft:
         self.set_goal("preference")
 
     def set_goal(self, goal: str) -> None:
-        untouched = self["model"] == suggestions(self.goal)[0].name
+        untouched = self["model"] == _suggestion(self.goal)
         self.goal = goal
         if untouched or (self.is_new_model and goal not in ("text", "distill")):
-            self.set_model(suggestions(goal)[0].name)
+            self.set_model(_suggestion(goal))
         if self["objective.kind"] not in OBJECTIVES[goal]:
             stale = [key for key in self.values if key.startswith("objective.")]
             if (goal == "preference") != (self["objective.kind"] in OBJECTIVES["preference"]):
                 stale.append("training.learning_rate")  # Pairs need about a tenth of the rate.
             self.update({"objective.kind": OBJECTIVES[goal][0]}, without=stale)
         if goal == "distill" and not self["objective.teacher"]:
-            self.set_teacher(suggestions(goal)[1].name)
+            self.set_teacher(_suggestion(goal, 1))
 
     def set_model(self, name: str) -> None:
         was_new = self.is_new_model

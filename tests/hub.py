@@ -1,0 +1,144 @@
+"""A stand-in for the Hub on loopback: as much of its protocol as a search and a download use."""
+
+import hashlib
+import json
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, urlsplit
+
+COMMIT = "a" * 40
+_PUBLIC_KEYS = ("architectures", "model_type", "quantization_config")  # of config.json, even when it is gated
+
+
+@dataclass
+class Repo:
+    """A file is its bytes, or only a size if it must never be fetched."""
+
+    files: dict
+    gated: bool = False
+    parameters: int | None = None
+    downloads: int = 0
+    card: dict = field(default_factory=lambda: {"pipeline_tag": "text-generation"})
+    broken: bool = False  # It is listed, and every request about it fails.
+
+    @classmethod
+    def of(cls, config, size=2**30, **details):
+        return cls({"config.json": json.dumps(config).encode(), "model.safetensors": size}, **details)
+
+    def summary(self, name):
+        counted = self.parameters and {"parameters": {"BF16": self.parameters}, "total": self.parameters}
+        gated = self.gated and "manual"
+        return {"id": name, "gated": gated, "downloads": self.downloads, "safetensors": counted, **self.card}
+
+    def details(self, name):
+        sizes = {key: value if isinstance(value, int) else len(value) for key, value in self.files.items()}
+        public = {}
+        with suppress(KeyError, ValueError):
+            config = json.loads(self.files["config.json"])
+            public = {key: config[key] for key in _PUBLIC_KEYS if key in config}
+        siblings = [{"rfilename": key, "size": size} for key, size in sizes.items()]
+        return self.summary(name) | {"sha": COMMIT, "siblings": siblings, "config": public}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.awake.wait()
+        status, headers, body = self._answer(self.server, urlsplit(self.path))
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        with suppress(ConnectionError):
+            self.send_response(status)
+            for key, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(key, str(value))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def _answer(self, hub, address):
+        if hub.status != 200:
+            return hub.status, {}, {}
+        if address.path == "/api/models":
+            query = parse_qs(address.query)
+            hub.searches += query["search"]
+            words = query["search"][0].lower().split()
+            names = [name for name in hub.repos if all(word in name.lower() for word in words)]
+            if query.get("sort") == ["downloads"]:
+                names.sort(key=lambda name: -hub.repos[name].downloads)
+            return 200, {}, [hub.repos[name].summary(name) for name in names]
+        name = "/".join(address.path.removeprefix("/api/models").split("/")[1:3])
+        repo = hub.repos.get(name)
+        if not repo or repo.broken:
+            return 404, {"X-Error-Code": "RepoNotFound"}, {}
+        if address.path.startswith("/api/"):
+            return 200, {}, repo.details(name)
+        if repo.gated:
+            return 403, {"X-Error-Code": "GatedRepo"}, {}
+        file = address.path.rpartition("/")[2]
+        hub.fetched.append(file)
+        body = repo.files[file]
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(repos, monkeypatch, folder):
+    """`searches` and `fetched` record the requests. Set `status` to refuse them, or clear `awake` to stall them."""
+    from huggingface_hub import constants
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
+        hub.repos = repos
+        hub.searches = []
+        hub.fetched = []
+        hub.status = 200
+        hub.awake = threading.Event()
+        hub.awake.set()
+        address = f"http://127.0.0.1:{hub.server_port}"
+        files = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.awake.set()
+            hub.shutdown()
+
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128_256,
+}
+
+
+def acme():
+    """One repository of each kind that a search meets, the most downloaded first."""
+    small = {"model_type": "llama", "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2}
+    huge = LLAMA_8B | {"hidden_size": 32_768, "num_hidden_layers": 16}
+    repos = {
+        "acme/small": Repo.of(small, 76_000_000),
+        "acme/medium-8B": Repo.of(LLAMA_8B, 16_060_000_000),
+        "acme/huge": Repo.of(huge, 140_000_000_000),
+        "acme/gated-8B": Repo.of(LLAMA_8B, 16_060_000_000, gated=True, parameters=8_030_261_248),
+        "acme/neox": Repo.of(small | {"model_type": "gpt_neox", "num_attention_heads": 8}, 110_000_000),
+        "acme/medium-8B-AWQ": Repo.of(LLAMA_8B | {"quantization_config": {"quant_method": "awq"}}),
+        "acme/own-code": Repo.of({"model_type": "acme", "auto_map": {"AutoConfig": "code.Config"}}),
+        "acme/damaged": Repo({"config.json": b"{", "model.safetensors": 9}),
+        "acme/pickled": Repo({"config.json": b"{}", "pytorch_model.bin": 9}),
+        "acme/vanished": Repo.of(small, broken=True),
+        "acme/painter": Repo.of(small, card={"pipeline_tag": "text-to-image"}),
+        "acme/adapter": Repo.of(small, card={"library_name": "peft"}),
+    }
+    for place, repo in enumerate(repos.values(), 1):
+        repo.downloads = 1_000_000 // place
+    return dict(reversed(repos.items()))
