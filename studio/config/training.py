@@ -203,6 +203,14 @@ class TrainingConfig(Section):
         ge=0,
         binds=True,
     )
+    router_balance: Auto | Annotated[float, Field(ge=0, le=10)] = setting(
+        "auto",
+        "Router balance",
+        "When the routers of a mixture of experts are trained, the weight of the loss that keeps all its "
+        "experts in use. Auto is the model's own.",
+        advanced=True,
+        binds=True,
+    )
     seed: int = setting(
         42, "Seed", "The same seed gives the same run.", advanced=True, ge=0, lt=2**31, binds=True
     )

@@ -179,7 +179,7 @@ def expert_activations(experts: nn.Module, expert: int, x: Tensor) -> Tensor:
     gate_up = x @ (weight if experts.is_transposed else weight.T)
     if experts.has_bias:
         gate_up += experts.get_parameter("gate_up_proj_bias")[expert].to(x)
-    return experts._apply_gate(gate_up)  # type: ignore[operator]
+    return expert_activation(experts, gate_up)
 
 
 def silence_gguf_progress() -> None:

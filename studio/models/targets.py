@@ -1,7 +1,8 @@
 """Which weights get an adapter, and of what rank. The planner and the engine both ask here.
 
 `all-linear` is every linear layer of the text model, with its shared experts and each routed expert. It is never the
-embeddings, the head, a router, a tower, or a layer whose weight Mamba's kernels read directly.
+embeddings, the head, a router, a tower, or a layer whose weight Mamba's kernels read directly. A router gets an
+adapter only when it is named, by its own name or as `router`.
 
 A token meets several routed experts, so they share the rank: each has max(1, rank // active experts), and the same
 scaling, alpha / rank, as every other layer. PEFT has no DoRA for them, so DoRA leaves them as they are.
@@ -103,6 +104,9 @@ def as_loaded(stored: Shapes) -> dict[str, tuple[int, ...]]:
 
 def is_named(layer: str, target: str) -> bool:
     """A target is the end of a layer's name. A stack of experts also answers to the names of its parts."""
+    if target == "router":
+        return is_router(layer) and not layer.endswith("shared_expert_gate")
+    target = target.removesuffix(".weight")
     owner, _, last = layer.rpartition(".")
     parts = _PARTS.get(last, ()) if _STACK.fullmatch(layer) else ()
     return any(f".{name}".endswith(f".{target}") for name in (layer, *(f"{owner}.{part}" for part in parts)))
@@ -115,10 +119,12 @@ def adapted(shapes: Shapes, config: ConfigJson, tuning: TuningConfig) -> list[Ta
     expert_rank = max(1, tuning.rank // active_experts(config))
 
     def is_wanted(layer: str) -> bool:
-        if _is_tower(layer, config) or (is_mixture and is_router(layer)):
+        if _is_tower(layer, config):
             return False
         if isinstance(tuning.targets, list):
             return any(is_named(layer, target) for target in tuning.targets)
+        if is_mixture and is_router(layer):
+            return False
         return not (_EMBEDDINGS_OR_HEAD.fullmatch(layer) or (is_mamba and _READ_BY_MAMBA.fullmatch(layer)))
 
     targets = []
@@ -138,8 +144,10 @@ def for_peft(shapes: Shapes, config: ConfigJson, tuning: TuningConfig) -> PeftTa
     stacks = sorted(target.name for target in targets if target.is_stack)
     if has_experts(shapes):
         layers = [name.removesuffix(".weight") for name in shapes if not _is_tower(name, config)]
-        modules = _shortened(modules, layers)
-        stacks = _shortened(stacks, layers)
+        # Most routers are no linear layers, so PEFT can reach only their weights.
+        routers = _shortened([name for name in modules if is_router(name)], layers)
+        modules = _shortened([name for name in modules if not is_router(name)], layers)
+        stacks = _shortened(stacks, layers) + [f"{name}.weight" for name in routers]
     elif isinstance(tuning.targets, list):
         modules = tuning.targets
     ranks = {_pattern(target.name): target.rank for target in targets if target.rank != tuning.rank}

@@ -87,9 +87,20 @@ def test_qwen3_30b_by_hand():
     assert count(targets=["gate_proj"]) == 2 * 128 * 3584
 
 
-def test_a_router_or_an_unknown_name_is_refused_with_the_choices():
-    with pytest.raises(StudioError, match="gate is a router") as caught:
-        ours("qwen3-moe", targets=["q_proj", "gate"])
-    assert "down_proj, embed_tokens, gate_up_proj, k_proj" in caught.value.remedy
-    with pytest.raises(StudioError, match="no layer named fc1"):
-        ours("qwen3-moe", targets=["fc1"])
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_router_gets_an_adapter_when_it_is_named(name):
+    shapes = ours(name, targets=["router"])
+    assert shapes
+    assert all(re.search(r"\.(router|gate)\.", key) for key in shapes)
+    assert set(shapes.values()) == {(16, 64), (8, 16)}
+
+
+def test_an_unknown_name_is_refused_with_the_choices_and_so_is_dora_on_a_router():
+    with pytest.raises(StudioError, match="no layer named fc1") as caught:
+        ours("qwen3-moe", targets=["q_proj", "fc1"])
+    assert (
+        "down_proj, embed_tokens, gate_up_proj, k_proj, lm_head, o_proj, q_proj, router"
+        in caught.value.remedy
+    )
+    with pytest.raises(StudioError, match="gate names a router"):
+        ours("qwen3-moe", kind="dora", targets=["q_proj", "gate"])

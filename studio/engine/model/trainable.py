@@ -168,7 +168,7 @@ def lora_targets(model: PreTrainedModel, tuning: TuningConfig) -> targets.PeftTa
     """The arguments of a `LoraConfig` with which any trainer adapts what Whetstone does. A skeleton will do."""
     shapes = _shapes(model)
     if isinstance(tuning.targets, list):
-        _require_layers(tuning.targets, shapes)
+        _require_layers(tuning.targets, shapes, tuning.kind)
     else:  # A name alone cannot tell a linear layer from every other matrix.
         head = model.get_output_embeddings()
         for name, module in model.named_modules():
@@ -232,37 +232,37 @@ def _keep_names(model: PeftModel, names: object) -> None:
         model.peft_config["default"].target_modules = set(names)
 
 
-def _require_layers(wanted: list[str], shapes: targets.Shapes) -> None:
-    is_mixture = targets.has_experts(shapes)
+def _require_layers(wanted: list[str], shapes: targets.Shapes, kind: str) -> None:
     layers = {
         name.removesuffix(".weight"): shape
         for name, shape in shapes.items()
         if name.endswith(".weight") or targets.is_routed(name, shape)
     }
-    routers = {layer for layer in layers if is_mixture and targets.is_router(layer)}
+    routers = set(filter(targets.is_router, layers)) if targets.has_experts(shapes) else set()
     choices = {
-        layer.rpartition(".")[2]
+        "router" if layer in routers else layer.rpartition(".")[2]
         for layer, shape in layers.items()
-        if layer not in routers and (len(shape) == 2 or targets.is_routed(layer, shape))
+        if len(shape) == 2 or targets.is_routed(layer, shape)
     }
     for target in wanted:
         named = {layer for layer in layers if targets.is_named(layer, target)}
-        if named <= routers:
-            raise StudioError(
-                f"{target} is a router, which an adapter leaves as it is."
-                if named
-                else f"The model has no layer named {target}.",
-                f"Use all-linear, or some of: {', '.join(sorted(choices))}.",
-                field="tuning.targets",
-            )
+        if not named:
+            remedy = f"Use all-linear, or some of: {', '.join(sorted(choices))}."
+            raise StudioError(f"The model has no layer named {target}.", remedy, field="tuning.targets")
+        if kind == "dora" and named & routers:
+            cause = f"{target} names a router, for which PEFT has no DoRA."
+            raise StudioError(cause, "Leave it out, or use lora.", field="tuning.targets")
 
 
 def _describe_experts(model: PeftModel, tuning: TuningConfig, monitor: Monitor) -> None:
-    ranks = {layer.r["default"] for layer in model.modules() if isinstance(layer, ParamWrapper)}
+    wrappers = [layer for layer in model.modules() if isinstance(layer, ParamWrapper)]
+    ranks = {layer.r["default"] for layer in wrappers if layer.parameter_name != "weight"}
     if ranks:
         monitor.log(f"Each routed expert has an adapter of rank {min(ranks)}.")
-    if ranks and tuning.dropout:
-        monitor.warn("Dropout acts on every adapter but those of the routed experts, where PEFT has none.")
+    if wrappers and tuning.dropout:
+        monitor.warn(
+            "Dropout acts on every adapter but those of routed experts and routers, where PEFT has none."
+        )
     if tuning.kind == "dora" and targets.has_experts(_shapes(model)):
         monitor.warn("PEFT has no DoRA for routed experts, so they stay as they are. LoRA adapts them too.")
 

@@ -110,7 +110,7 @@ class Loop:
         state.elapsed_s += now - self._clock
         self._clock = now
         memory = hardware.memory_in_use(self._network.device)
-        metrics = dict(zip(self._objective.metrics, extra, strict=True))
+        metrics = dict(zip(self._accumulator.step_metrics, extra, strict=True))
         self._monitor.emit(
             Step(step, state.epoch, loss, rate, grad_norm, state.tokens, state.elapsed_s, memory, metrics)
         )

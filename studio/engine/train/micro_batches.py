@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from studio.engine.forward.batches import Batch
 from studio.engine.text.tokens import EncodedExample
 from studio.engine.train.objectives.base import Objective
 from studio.engine.train.optimizer import Optimizer
+from studio.engine.train.router_balance import RouterBalance
 from studio.engine.train.session import Session
 from studio.errors import StudioError
 
@@ -26,6 +28,8 @@ class GradientAccumulator:
     def __init__(self, session: Session, objective: Objective, optimizer: Optimizer) -> None:
         self._objective = objective
         self._optimizer = optimizer
+        self._balance = RouterBalance.of(session)
+        self.step_metrics = (*objective.metrics, "router_loss") if self._balance else objective.metrics
         self._sharded = session.sharded
         self._network = session.network
         self._processes = session.processes
@@ -38,13 +42,21 @@ class GradientAccumulator:
         self.max_tokens = int(session.config.training.micro_batch_tokens)  # lowered when memory runs out
 
     def gradients(self, keys: Sequence[int], seed: int, loss_scale: float) -> Tensor:
-        """Leaves the batch's gradients, times `loss_scale`, on the parameters. Returns its loss and metrics."""
+        """Leaves the batch's gradients, times `loss_scale`, on the parameters. Returns its loss and `step_metrics`."""
 
-        def work() -> Tensor:
-            _seed(self._network.device, seed * self._processes.size + self._processes.rank)
-            return self._means(keys, loss_scale)
+        def run(work: Callable[[], Tensor]) -> Tensor:
+            def seeded() -> Tensor:
+                _seed(self._network.device, seed * self._processes.size + self._processes.rank)
+                return work()
 
-        return self._processes.all_reduce(self._fitting(keys, work))
+            return self._processes.all_reduce(self._fitting(keys, seeded))
+
+        balance = self._balance
+        if not balance:
+            return run(lambda: self._means(keys, loss_scale))
+        tally = run(lambda: self._tally(balance, keys))
+        means = run(lambda: self._means(keys, loss_scale, tally=tally))
+        return torch.cat([means, balance.value(tally)[None]])
 
     def try_largest(self, keys: Sequence[int]) -> None:
         """Runs the fullest micro-batch and the longest example, so that a lack of memory shows at once."""
@@ -112,10 +124,20 @@ class GradientAccumulator:
             own += [([ordered[-1]], 0.0)] * (max(map(len, groups)) - len(own))
         return own
 
-    def _means(self, keys: Sequence[int], loss_scale: float | None, label: str = "") -> Tensor:
+    def _tally(self, balance: RouterBalance, keys: Sequence[int]) -> Tensor:
+        """A process with no example still has to learn the shape of a tally."""
+        tallies = []
+        for members, weight in self._micro_batches(keys) or [([keys[0]], 0.0)]:
+            self._monitor.check()
+            tallies.append(weight * balance.tally(self._collate(members)))
+        return torch.stack(tallies).sum(0)
+
+    def _means(
+        self, keys: Sequence[int], loss_scale: float | None, label: str = "", tally: Tensor | None = None
+    ) -> Tensor:
         """The loss and the metrics, each divided once by the count of all of `keys`.
 
-        With a `loss_scale`, the gradients are accumulated too.
+        With a `loss_scale`, the gradients are accumulated too. With the routers' `tally`, so are those of their loss.
         """
         examples = {key: self._example(key) for key in keys}
         count = max(1, self._objective.count(list(examples.values())))
@@ -125,9 +147,15 @@ class GradientAccumulator:
             if label:
                 self._monitor.progress(label, done, len(micro_batches), "batches")
             self._monitor.check()
-            values = self._objective.loss(self._network.collate([examples[key] for key in members]), members)
+            batch = self._network.collate([examples[key] for key in members])
+            with ExitStack() as hooks:
+                logits = hooks.enter_context(self._balance.recording()) if self._balance else []
+                values = self._objective.loss(batch, members)
             if loss_scale is not None:
-                (values[0] * (weight * loss_scale / count)).backward()
+                loss = values[0] * (weight * loss_scale / count)
+                if self._balance and tally is not None:
+                    loss = loss + weight * loss_scale * self._balance.part(tally, logits, batch)
+                loss.backward()
             sums.add_(torch.stack([value.detach().float() for value in values]), alpha=weight)
         if label:
             self._monitor.progress(label, len(micro_batches), len(micro_batches), "batches")

@@ -46,6 +46,13 @@ def shared_settings(config: RunConfig) -> dict[str, Any]:
     return binding | dict(zip(_LENGTH, (config.training.epochs, config.training.max_steps), strict=True))
 
 
+def as_begun(config: RunConfig, checkpoint: Checkpoint) -> RunConfig:
+    """Version 1 trained routers without their balancing loss, and its runs go on so."""
+    key = "training.router_balance"
+    was_off = checkpoint.state.settings.get(key, 0) == 0
+    return config.changed({key: 0}) if was_off and config.training.router_balance == "auto" else config
+
+
 def has_new_length(state: TrainerState, config: RunConfig) -> bool:
     now = shared_settings(config)
     return any(state.settings.get(key, now[key]) != now[key] for key in _LENGTH)

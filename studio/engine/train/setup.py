@@ -62,6 +62,7 @@ def open_session(
         pins = _pin_meanwhile(parent, monitor)
         parent = lineage.keep_parent(folder, parent, monitor)
     parent = replace(parent, whole_experts=_has_whole_experts(checkpoint))
+    config = resuming.as_begun(config, checkpoint) if checkpoint else config
     config = trainable.inherited_tuning(config, parent, monitor)
     config = processes.broadcast(_resolve_autos(config, parent, teacher, data, device, processes, monitor))
     settings = config.training
