@@ -147,3 +147,24 @@ def test_a_run_from_before_the_routers_loss_goes_on_without_it(run_config, tmp_p
     jobs.resume(run, monitor=stopping_at(2))
     jobs.resume(run)
     assert ["router_loss" in row for row in rows(run)] == [True, False, False, False]
+
+
+def test_a_bf16_adapter_on_experts_is_merged_in_a_precision_that_keeps_it(run_config, tmp_path, capsys):
+    settings = {
+        "model": str(today.save(tmp_path / "base", "qwen3-moe")),
+        "tuning.targets": ["up_proj", "down_proj"],
+        "training.precision": "bf16",
+        "training.max_steps": 1,
+    }
+    for rate, dtype in ((1e-4, torch.float32), (3e-2, torch.bfloat16)):
+        run = train(run_config, tmp_path / f"run{rate}", settings | {"training.learning_rate": rate})
+        code, printed = whetstone(capsys, "export", run, "--format", "safetensors", "--out", run / "merged")
+        assert code == 0, printed
+        assert {weight.dtype for weight in weights(run / "merged").values()} == {dtype}
+
+
+def test_quantization_aware_training_leaves_adapted_experts_alone(run_config, tmp_path):
+    settings = {"model": str(today.save(tmp_path / "base", "qwen3-moe")), "training.max_steps": 2}
+    run = train(run_config, tmp_path / "run", settings | {"quantization.kind": "Q8_0"})
+    assert column(run) == pytest.approx(column(train(run_config, tmp_path / "plain", settings)), rel=0.01)
+    assert column(run) != column(tmp_path / "plain")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from peft import PeftModel
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -49,8 +49,10 @@ def is_quantized(model: nn.Module) -> bool:
 
 
 def linears(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """By name. A LoRA layer counts as one, and its parts do not."""
+    """By name. A LoRA layer counts as one, and its parts do not. Nor does the adapter of experts or a router."""
     for name, child in module.named_children():
+        if isinstance(child, ParamWrapper):
+            continue
         if isinstance(child, (nn.Linear, Conv1D, LoraLayer)):
             yield prefix + name, child
         else:

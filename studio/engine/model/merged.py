@@ -14,6 +14,7 @@ from studio.engine.model.layers import blocks
 
 _ADAPTED = compat.adapter_layer_types()
 _SAMPLED_LAYERS = 12
+_NUMBERS_AT_ONCE = 2**24
 
 
 def merged(layer: nn.Module) -> nn.Module:
@@ -50,11 +51,12 @@ def update_kept(model: PreTrainedModel, dtype: torch.dtype) -> float:
     layers = [module for module in blocks(model).modules() if isinstance(module, LoraLayer)]
     kept = whole = 0.0
     for layer in layers[:: max(1, len(layers) // _SAMPLED_LAYERS)]:
-        base = layer.get_base_layer().weight.float()
-        tuned = merged(layer).get_parameter("weight")
-        update = tuned - base
-        kept += float(((tuned.to(dtype).float() - base.to(dtype).float()) * update).sum())
-        whole += float(update.square().sum())
+        name = getattr(layer, "parameter_name", "weight")
+        weights = (one.get_parameter(name).detach() for one in (layer.get_base_layer(), merged(layer)))
+        for base, tuned in zip(*(one.flatten().split(_NUMBERS_AT_ONCE) for one in weights), strict=True):
+            update = tuned - base
+            kept += float(((tuned.to(dtype).float() - base.to(dtype).float()) * update).sum())
+            whole += float(update.square().sum())
     return kept / whole if whole else 1.0
 
 
