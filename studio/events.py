@@ -20,6 +20,7 @@ __all__ = [
     "Samples",
     "Step",
     "Text",
+    "Thought",
 ]
 
 
@@ -100,6 +101,14 @@ class Samples(Event):
 @dataclass(frozen=True)
 class Text(Event):
     """The next piece of a streamed answer, from the source numbered `side`."""
+
+    text: str
+    side: int = 0
+
+
+@dataclass(frozen=True)
+class Thought(Event):
+    """The next piece of the reasoning that comes before a streamed answer."""
 
     text: str
     side: int = 0

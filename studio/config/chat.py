@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from studio.config.base import Section, setting, trust_setting
+from studio.config.data import Thinking
 from studio.config.training import Auto, Bits
 
 
@@ -28,6 +29,9 @@ class SamplingConfig(Section):
     )
     seed: Annotated[int, Field(ge=0, lt=2**31)] | None = setting(
         None, "Seed", "The same seed gives the same answer. Empty: a new one each time."
+    )
+    thinking: Thinking = setting(
+        "auto", "Thinking", "Whether to reason first. Auto: as the model was trained."
     )
 
 

@@ -11,6 +11,7 @@ HUB_DATASET = "hf://datasets/"
 PARTS = (
     "prompt",
     "response",
+    "reasoning",
     "input",
     "system",
     "history",
@@ -22,6 +23,7 @@ PARTS = (
 )
 
 Filter = Literal["duplicates", "overlap", "truncated", "special_tokens"]
+Thinking = Literal["auto", "on", "off"]
 
 
 class DataConfig(Section):
@@ -57,6 +59,13 @@ class DataConfig(Section):
     )
     train_on: Literal["answers", "all"] = setting(
         "answers", "Train on", "Learn only the answers, or the prompts too.", advanced=True, binds=True
+    )
+    thinking: Thinking = setting(
+        "auto",
+        "Thinking",
+        "Auto trains an example with thinking on if it has reasoning, and off if not. Off leaves reasoning out.",
+        advanced=True,
+        binds=True,
     )
     leave_out: list[Filter] = setting(
         [],

@@ -24,6 +24,17 @@ _USUAL = {part: names.split() for part, names in NAMES.items()}
 _KNOWN = {name for names in _USUAL.values() for name in names}
 # Beside a column of text, one of these makes the table a task rather than prose.
 LABELS = ("label", "category", "intent", "class", "sentiment", "summary", "translation")
+# Such a column is offered, never assumed: it may as well hold notes on how an answer was labelled.
+REASONING = (
+    "reasoningcontent",
+    "reasoning",
+    "thinking",
+    "thought",
+    "thoughts",
+    "cot",
+    "complexcot",
+    "rationale",
+)
 _FIELD = re.compile(r'\{([^{}"\n]+)\}')
 
 
@@ -40,7 +51,7 @@ def find(wanted: str, names: Iterable[str]) -> str | None:
 
 def guess(part: str, names: Iterable[str]) -> str | None:
     by_plain = {plain(name): name for name in reversed(list(names))}
-    return next((by_plain[usual] for usual in _USUAL[part] if usual in by_plain), None)
+    return next((by_plain[usual] for usual in _USUAL.get(part, ()) if usual in by_plain), None)
 
 
 def pieces(choice: str, names: Iterable[str]) -> list[str]:

@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 
 from studio.config import DataConfig
+from studio.data import columns
 from studio.data.rows import Fault, counted, quoted
 from studio.data.selection import Selection
-from studio.data.tokenized import TOOLS_AS_TEXT
+from studio.data.tokenized import EMPTY_THOUGHT, THOUGHT, TOOLS_AS_TEXT
 from studio.results.data import Finding, Lengths, Remedy
 
 FEW_EXAMPLES = 50
@@ -40,6 +41,7 @@ def find(
         *_suitability(selection, objective),
         *_bad_rows(selection, config),
         *_doubtful_rows(selection, config, context),
+        *_thoughts(selection),
         *_assumptions(selection, config),
     ]
     return sorted(found, key=lambda finding: ("error", "warning", "info").index(finding.level))
@@ -177,6 +179,41 @@ def _doubtful_rows(selection: Selection, config: DataConfig, context: int | None
             yield Finding(name, "warning", text, count, tuple(remedies))
 
 
+def _thoughts(selection: Selection) -> Iterator[Finding]:
+    tokens = selection.tokens
+    if not tokens or not tokens.about["thinking"] or selection.dataset.kind == "text":
+        return
+    setting = tokens.about["thinking"]
+    has_switch = tokens.about["has_switch"]
+    to_auto = (Remedy("Set thinking to auto", {"thinking": "auto"}),)
+    thinking = int((tokens.flagged(THOUGHT) & selection.kept).sum())
+    rows = counted(thinking, "row")
+    if thinking and setting == "off":
+        text = f"Thinking is off, so the reasoning in {rows} is left out."
+        yield Finding("thoughts_left_out", "info", text, thinking, to_auto)
+    elif thinking and not tokens.about["has_own_thoughts"]:
+        text = f"This model's template has no place for reasoning, so in {rows} it is trained as text, in <think> tags."
+        remedy = Remedy("Leave the reasoning out", {"thinking": "off"})
+        yield Finding("thoughts_as_text", "info", text, thinking, (remedy,))
+    empty = tokens.flagged(EMPTY_THOUGHT) & selection.kept
+    if count := int(empty.sum()):
+        text = (
+            f"{counted(count, 'row')} with an answer that has no reasoning ({_first_lines(selection, empty)}). "
+            "The model is asked to think there, so it learns to leave its thoughts empty."
+        )
+        yield Finding(
+            "empty_thoughts", "warning", text, count, to_auto if has_switch and setting == "on" else ()
+        )
+    plain = int(selection.kept.sum()) - thinking
+    if plain and has_switch and setting == "auto":
+        text = f"Thinking is off in {counted(plain, 'row')} without reasoning"
+        ending = f", and on in {rows} with it." if thinking else ", and will be in chat and exports."
+        yield Finding("thinking_off", "info", text + ending, plain)
+    elif plain and not has_switch and not count and tokens.about["has_own_thoughts"]:
+        text = f"This model's template has a place for reasoning. {counted(plain, 'row')} without any will teach it to answer at once."
+        yield Finding("no_thoughts", "info", text, plain)
+
+
 def _assumptions(selection: Selection, config: DataConfig) -> Iterator[Finding]:
     dataset = selection.dataset
     tokens = selection.tokens
@@ -194,8 +231,15 @@ def _assumptions(selection: Selection, config: DataConfig) -> Iterator[Finding]:
         )
     if unused := dataset.about["unused"]:
         more = ", …" if len(unused) > 8 else ""
-        yield Finding(
-            "unused_columns", "info", f"Columns not used: {', '.join(map(quoted, unused[:8]))}{more}."
+        text = f"Columns not used: {', '.join(map(quoted, unused[:8]))}{more}."
+        remedies = tuple(
+            Remedy(
+                f"Train on {quoted(name)} as reasoning",
+                {"columns": dataset.about["mapping"] | {"reasoning": name}},
+            )
+            for name in unused
+            if columns.plain(name) in columns.REASONING and dataset.kind == "conversations"
         )
+        yield Finding("unused_columns", "info", text, remedies=remedies)
     for note in dataset.notes:
         yield Finding("note", "info", note)

@@ -75,7 +75,10 @@ class Inspection:
             if isinstance(example, Conversation)
             else {"Chosen": example.prompt + example.chosen, "Rejected": example.prompt + example.rejected}
         )
-        return {title: [(m["role"], _said(m)) for m in messages] for title, messages in sides.items()}
+        return {
+            title: [(m["role"], _thought(m) + _said(m)) for m in messages]
+            for title, messages in sides.items()
+        }
 
     def search(self, text: str, monitor: Monitor) -> np.ndarray:
         """Marks the rows that hold `text`, in any letter case."""
@@ -105,6 +108,11 @@ class Inspection:
 
 
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def _thought(message: Message) -> str:
+    thought = message.get("reasoning_content")
+    return f"<think>\n{thought}\n</think>\n" if thought else ""
 
 
 def _said(message: Message) -> str:

@@ -109,11 +109,15 @@ def _message(turn: Any, roles: Mapping[str, str]) -> Message:
     calls = fields.get("toolcalls") or fields.get("functioncall")
     if role == "call":
         role, content, calls = "assistant", "", content
+    thought = _first(fields, ("reasoningcontent", "reasoning", "thinking"))
+    if role == "assistant" and isinstance(content, list) and any(map(_is_thought, content)):
+        thought = "".join(_content(part["thinking"]) for part in content if _is_thought(part))
+        content = [part for part in content if not _is_thought(part)]
     message: Message = {"role": role, "content": _content(content)}
     if role == "assistant":
         if calls := unpacked(calls):
             message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-        if thought := _first(fields, ("reasoningcontent", "reasoning", "thinking")):
+        if thought:
             message["reasoning_content"] = as_text(thought)
         if _first(fields, ("weight", "lossweight")) == 0:
             message["weight"] = 0
@@ -137,6 +141,10 @@ def _content(content: Any) -> str:
             part = next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), "")
         texts.append(as_text(part))
     return "".join(texts)
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking" and "thinking" in part
 
 
 def _is_part(part: Any) -> bool:

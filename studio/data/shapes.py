@@ -13,7 +13,7 @@ from studio.data.rows import BadRow, Fault, quoted
 
 Parts = dict[str, Any]
 Roles = Mapping[str, str]
-_OPTIONAL = ("input", "system", "history", "tools")
+_OPTIONAL = ("input", "system", "history", "tools", "reasoning")
 _METADATA = {
     "id",
     "idx",
@@ -74,6 +74,8 @@ def _conversation(parts: Parts, messages: list[Message]) -> Conversation:
     if messages[0]["role"] == "assistant":  # A greeting: context, since nothing asked for it.
         messages[0]["weight"] = 0
         _check([], messages)
+    if (thought := as_text(parts.get("reasoning"))).strip():
+        next(filter(is_answer, reversed(messages)))["reasoning_content"] = thought
     return Conversation(messages, _tools(parts))
 
 
@@ -162,12 +164,12 @@ SHAPES = (
         ("prompt", "input", "system", "history", "messages", "tools"),
         _pair,
     ),
-    Shape("messages", "conversations", ("messages",), ("system", "tools", "response"), _chat),
+    Shape("messages", "conversations", ("messages",), ("system", "tools", "response", "reasoning"), _chat),
     Shape(
         "prompt_completion",
         "conversations",
         ("prompt", "response"),
-        ("input", "system", "history", "tools"),
+        ("input", "system", "history", "tools", "reasoning"),
         _exchange,
     ),
     Shape("text", "text", ("text",), (), _document),

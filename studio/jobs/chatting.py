@@ -7,15 +7,19 @@ from functools import partial
 from typing import Any, Self
 
 from studio.config.chat import ChatConfig, SamplingConfig
+from studio.config.data import Thinking
+from studio.data.examples import Message, Tools
+from studio.data.toolbox import checked_tools
 from studio.engine import hardware
 from studio.engine.generate.answers import generate
 from studio.engine.model.loader import load_tokenizer
 from studio.engine.model.pool import ModelPool
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
-from studio.events import Monitor, Text
+from studio.events import Monitor, Text, Thought
+from studio.models.lineage import short_name
 from studio.models.lookup import resolve
-from studio.models.trained import with_bits
+from studio.models.trained import TrainedModel, with_bits
 from studio.results.evaluation import Answer
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens: more than a local model holds
@@ -30,6 +34,7 @@ class Chat:
         self.config = config
         device = hardware.pick_device(config.device)
         found = [resolve(name, monitor, trust=config.trust_remote_code) for name in config.sources]
+        self._models = found
         self._encoders = [Encoder(load_tokenizer(model), sys.maxsize) for model in found]
         self._pool: ModelPool | None = ModelPool(with_bits(found, config.base_bits), device, monitor)
 
@@ -38,8 +43,13 @@ class Chat:
         messages: Sequence[Mapping[str, Any]],
         sampling: SamplingConfig | None = None,
         monitor: Monitor | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> tuple[Answer, ...]:
-        """An answer from each source in turn, streamed as `Text`. Cancelling returns what has been said."""
+        """An answer from each source in turn, streamed as `Thought` and `Text`.
+
+        Cancelling returns what has been said.
+        """
         monitor = monitor or Monitor()
         if not self._pool:
             raise StudioError("This chat is closed.", "Open a new one.")
@@ -50,19 +60,28 @@ class Chat:
         if any(_UNDECODED.search(str(message.get("content"))) for message in messages):
             raise StudioError("A message is not valid text.", "Give it as UTF-8.")
         conversation = [dict(message) for message in messages]
+        offered = checked_tools(list(tools or ()))
         sampling = sampling or SamplingConfig()
         answers: list[Answer] = []
         for side, encoder in enumerate(self._encoders):
             if monitor.cancelled:
                 answers.append(Answer("", 0, "cut"))
                 continue
-            prompts = [encoder.prompt_ids(conversation)]
-            send = partial(_send, monitor, side)
+            prompt = _prompt(self._models[side], encoder, conversation, offered, sampling.thinking, monitor)
             with (
                 self._pool.using(side) as model,
                 hardware.needing_memory("answer", "Start a new chat, or use 4 bits."),
             ):
-                answers += generate(model, encoder, prompts, sampling, monitor, on_text=send)
+                answers += generate(
+                    model,
+                    encoder,
+                    [prompt],
+                    sampling,
+                    monitor,
+                    tools=[offered],
+                    on_text=partial(_send, monitor, Text, side),
+                    on_thought=partial(_send, monitor, Thought, side),
+                )
         return tuple(answers)
 
     def close(self) -> None:
@@ -76,5 +95,21 @@ class Chat:
         self.close()
 
 
-def _send(monitor: Monitor, side: int, text: str) -> None:
-    monitor.emit(Text(text, side))
+def _prompt(
+    model: TrainedModel,
+    encoder: Encoder,
+    messages: list[Message],
+    tools: Tools,
+    setting: Thinking,
+    monitor: Monitor,
+) -> list[int]:
+    template = encoder.template
+    thinks = model.thinks if setting == "auto" else setting == "on"
+    can_think = template.thoughts.is_own or model.thinks is True
+    if setting == "on" and not can_think:
+        monitor.warn(f"{short_name(model.name)} has no form for thoughts, and was not trained on any.")
+    return encoder.prompt_ids(messages, tools, thinks, hush=setting == "off" and can_think)
+
+
+def _send(monitor: Monitor, kind: type[Text | Thought], side: int, text: str) -> None:
+    monitor.emit(kind(text, side))

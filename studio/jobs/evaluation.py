@@ -40,7 +40,8 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
     names = filter(None, [config.source, config.against])
     found = [resolve(name, monitor, trust=config.trust_remote_code) for name in names]
     model, *others = with_bits(found, config.base_bits)
-    encoder = loader.load_encoder(model, data.max_length, data.train_on)
+    thinking = model.thinking if data.thinking == "auto" and model.thinking else data.thinking
+    encoder = loader.load_encoder(model, data.max_length, data.train_on, thinking)
     for other in others:
         if loader.load_tokenizer(other).get_vocab() != encoder.tokenizer.get_vocab():
             raise StudioError(
@@ -75,7 +76,8 @@ def give_verdict(folder: RunFolder, trust: Trust, monitor: Monitor, *, thorough:
     tuned = resolve(str(folder.path), monitor, trust=trust)
     base = parent_of(tuned, monitor)
     assert base
-    encoder = loader.load_encoder(tuned, config.data.max_length, config.data.train_on)
+    thinking = config.data.thinking if tuned.thinking else None
+    encoder = loader.load_encoder(tuned, config.data.max_length, config.data.train_on, thinking)
     examples = run_examples(tuned, encoder, monitor)
     if examples.held_out:
         eval_set = measure.eval_set(examples.held_out, limit=VERDICT_EXAMPLES)

@@ -59,11 +59,20 @@ def _warn_if_unfinished(model: TrainedModel, monitor: Monitor) -> None:
         )
 
 
+def _warn_of_tools_as_text(context: ExportContext) -> None:
+    if context.model.calls_tools and not context.encoder.template.has_tools:
+        context.monitor.warn(
+            "This model's chat template has no place for tools, so it was taught them as tagged text. "
+            "Only Whetstone and a GGUF export's Modelfile offer them in that way."
+        )
+
+
 def _export(context: ExportContext, out: Path) -> ExportResult:
     config = context.config
     writer = FORMATS[config.format](context)
     sizes = writer.sizes()
     files.require_space(out, sum(sizes[kind] for kind in writer.chosen()), "The export")
+    _warn_of_tools_as_text(context)
     text = export_text.gather(context) if config.check or writer.needs_text else None
     reference = Reference(context, text) if text and config.check else None
     with files.new_folder(out) as folder:

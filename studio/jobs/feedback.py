@@ -10,6 +10,7 @@ from filelock import FileLock
 
 from studio import files, paths
 from studio.config import RunConfig
+from studio.data.examples import Message, Tools
 from studio.errors import StudioError
 
 Messages = Sequence[Mapping[str, Any]]
@@ -55,22 +56,28 @@ PREFERENCES = Collection("preference", "dpo")
 CORRECTIONS = Collection("correction", "sft")
 
 
-def preference(prompt: Messages, chosen: str, rejected: str) -> FeedbackRow:
-    if not chosen.strip() or not rejected.strip() or chosen.strip() == rejected.strip():
+def preference(prompt: Messages, chosen: Message, rejected: Message, tools: Tools = None) -> FeedbackRow:
+    if not has_said(chosen) or not has_said(rejected) or chosen == rejected:
         raise StudioError("A preference needs two different answers.", "Ask again, or correct one instead.")
-    return {"prompt": list(prompt), "chosen": [_answer(chosen)], "rejected": [_answer(rejected)]}
+    return _offering(tools, {"prompt": list(prompt), "chosen": [chosen], "rejected": [rejected]})
 
 
-def correction(prompt: Messages, answer: str) -> FeedbackRow:
+def correction(prompt: Messages, answer: str, tools: Tools = None) -> FeedbackRow:
+    """The text replaces all of the answer: a thought that led to another one would teach the wrong thing."""
     if not answer.strip():
         raise StudioError("The corrected answer is empty.", "Write the answer that you wanted.")
     # The model's earlier answers are only context: the user did not vouch for them.
     context = [{**message, "weight": 0} if message["role"] == "assistant" else message for message in prompt]
-    return {"messages": [*context, _answer(answer)]}
+    return _offering(tools, {"messages": [*context, {"role": "assistant", "content": answer.strip()}]})
 
 
-def _answer(text: str) -> FeedbackRow:
-    return {"role": "assistant", "content": text.strip()}
+def has_said(answer: Message) -> bool:
+    """A thought alone is no answer."""
+    return bool(answer["content"] or answer.get("tool_calls"))
+
+
+def _offering(tools: Tools, row: FeedbackRow) -> FeedbackRow:
+    return row | {"tools": tools} if tools else row
 
 
 def _line(row: FeedbackRow) -> bytes:

@@ -80,7 +80,7 @@ def inspect(
 ) -> Inspection:
     dataset = Dataset.open(data, monitor, limit=first)
     held = Dataset.open(data, monitor, validation=True, limit=first) if data.validation_path else None
-    tokens = view.tokenize(dataset, monitor) if view else None
+    tokens = view.tokenize(dataset, data.thinking, monitor) if view else None
     context = view.context if view else None
     pairs = dataset.kind == "pairs" and objective not in ("sft", "distill")
     selection = Selection(

@@ -7,6 +7,7 @@ from typing import Literal
 
 from studio import files, paths
 from studio.config import QuantizationConfig
+from studio.config.data import Thinking
 from studio.events import Monitor
 from studio.models import fingerprint
 from studio.models.source import Adapter, Source, has_tokenizer
@@ -62,8 +63,15 @@ class Provenance:
     whole_experts: bool = False  # Version 1 applied `bits` to linear layers alone, and not to routed experts.
     precision: Precision | None = None  # of the arithmetic in training; None for a model from elsewhere
     system_prompt: str | None = None  # the one that the training examples share
+    # How to ask it: "auto" is the template's default. None for a run that began before there was the setting.
+    thinking: Thinking | None = None
+    calls_tools: bool = False  # whether the training examples had tools
     step: int | None = None
     data_fingerprint: str | None = None
+
+    @property
+    def thinks(self) -> bool | None:
+        return {"on": True, "off": False}.get(self.thinking or "auto")
 
     @staticmethod
     def read(folder: Path) -> "Provenance | None":
@@ -80,7 +88,12 @@ class Provenance:
     def merged_into(self, precision: Precision) -> "Provenance":
         """That of a whole model made from this one. In fp32, it may hold an update that 16 bits would lose."""
         is_fine = precision == "fp32" and bool(self.precision or self.base)
-        return Provenance(precision="fp32" if is_fine else None, system_prompt=self.system_prompt)
+        return Provenance(
+            precision="fp32" if is_fine else None,
+            system_prompt=self.system_prompt,
+            thinking=self.thinking,
+            calls_tools=self.calls_tools,
+        )
 
     def provenance(self) -> "Provenance":
         """These fields alone, also of a `TrainedModel`."""

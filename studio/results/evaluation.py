@@ -1,8 +1,9 @@
 """A model's answers and scores, and the verdict that compares it with its base."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from studio import files
 
@@ -13,16 +14,47 @@ Outcome = Literal["improved", "overfitted", "worse", "unchanged", "unknown"]
 
 
 @dataclass(frozen=True)
+class Call:
+    """A tool that the model asks to have run."""
+
+    name: str
+    arguments: dict[str, Any]
+
+    def __str__(self) -> str:
+        values = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in self.arguments.items())
+        return f"{self.name}({', '.join(values)})"
+
+    def result(self, text: str) -> dict[str, Any]:
+        """What the tool returned, as the next turn of a conversation."""
+        return {"role": "tool", "name": self.name, "content": text}
+
+
+@dataclass(frozen=True)
 class Answer:
     """`ending` is "stop" if the model ended the answer itself, and "cut" if Stop or a time limit did."""
 
     text: str
     tokens: int
     ending: Literal["stop", "length", "cut"]
+    thought: str = ""
+    calls: tuple[Call, ...] = ()
 
     @property
     def shown(self) -> str:
-        return self.text.strip() + ("" if self.ending == "stop" else " …")
+        """The text and the calls, or the thought if it got no further."""
+        said = "\n".join(filter(None, [self.text.strip(), *map(str, self.calls)]))
+        if self.thought and not said:
+            said = f"(Thinking) {self.thought}"
+        return said + ("" if self.ending == "stop" else " …")
+
+    def message(self) -> dict[str, Any]:
+        """The answer as the next turn of a conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text.strip()}
+        if self.thought:
+            message["reasoning_content"] = self.thought
+        if self.calls:
+            message["tool_calls"] = [{"type": "function", "function": asdict(call)} for call in self.calls]
+        return message
 
 
 @dataclass(frozen=True)

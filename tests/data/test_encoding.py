@@ -1,8 +1,6 @@
 """Tokens and labels, on the real chat templates that TRL ships."""
 
-import importlib.util
 import json
-from pathlib import Path
 
 import pytest
 from tokenizers import SentencePieceBPETokenizer, Tokenizer, decoders, pre_tokenizers, processors
@@ -15,9 +13,8 @@ from studio.engine.text.tokenizer import complete
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models.lookup import resolve
-from tests import tiny
+from tests import templates, tiny
 
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 # The terminator of an answer, the end-of-text token, and the family's other special tokens
 FAMILIES = {
     "llama3": ("<|eot_id|>", "<|end_of_text|>", "<|start_header_id|> <|end_header_id|>"),
@@ -34,7 +31,7 @@ OTHERS = {
     "glm4moe": ("<|user|>", "<|endoftext|>", "<|assistant|> <think> </think>"),
     "deepseek_r1_distill": ("<｜end▁of▁sentence｜>", "<eos>", "<｜User｜> <｜Assistant｜>"),
 }
-LEAD = {"qwen3": "<think>\n\n</think>\n\n", "mistral": " "}  # what the template puts before an answer
+LEAD = {"mistral": " "}  # what the template puts before an answer
 
 
 def tokenizer_for(family):
@@ -49,7 +46,7 @@ def tokenizer_for(family):
     backend.post_processor = processors.TemplateProcessing(
         "<bos> $A", special_tokens=[("<bos>", backend.token_to_id("<bos>"))]
     )
-    template = (TEMPLATES / f"{family}.jinja").read_text(encoding="utf-8")
+    template = templates.source(family)
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<bos>", eos_token=eos, pad_token=eos, chat_template=template
     )
@@ -85,8 +82,8 @@ GOLDEN = {
     ],
     "qwen2_5": [f"{QWEN}«A<|im_end|>»{QWEN_NEXT}«B<|im_end|>»"],
     "qwen3": [
-        f"{QWEN}«<think>\n\n</think>\n\nA<|im_end|>»",
-        f"{QWEN}A<|im_end|>{QWEN_NEXT}«<think>\n\n</think>\n\nB<|im_end|>»",
+        f"{QWEN}<think>\n\n</think>\n\n«A<|im_end|>»",
+        f"{QWEN}A<|im_end|>{QWEN_NEXT}<think>\n\n</think>\n\n«B<|im_end|>»",
     ],
     "gemma3": [
         "<bos><start_of_turn>user\nS\n\nQ<end_of_turn>\n<start_of_turn>model\n«A<end_of_turn>»\n"
@@ -127,9 +124,12 @@ def test_each_answer_follows_the_ids_that_chat_sends_and_ends_with_a_label(famil
             family in ("llama3", "gemma3", "mistral")
         )
     sent = [
-        tokenizer.apply_chat_template(messages[:n], add_generation_prompt=True)["input_ids"] for n in (1, 3)
+        tokenizer.apply_chat_template(messages[:n], add_generation_prompt=True, enable_thinking=False)[
+            "input_ids"
+        ]
+        for n in (1, 3)
     ]
-    assert prefixes == sent == [encoder.prompt_ids(messages[:n]) for n in (1, 3)]
+    assert prefixes == sent == [encoder.prompt_ids(messages[:n], thinks=False) for n in (1, 3)]
     assert endings == [tokenizer.convert_tokens_to_ids(FAMILIES[family][0])] * 2 == encoder.stop_ids[:1] * 2
     assert tokenizer.eos_token_id in encoder.stop_ids
 
@@ -141,7 +141,7 @@ def test_labels_decode_to_the_answer_and_its_terminator(family, answer):
     ((tokens,),) = encoder.encode(Conversation(chat("What colour?", answer)))
     kept = answer.strip() if family in ("llama3", "gemma3", "qwen3") else answer  # These templates trim.
     assert labels(encoder, tokens) == LEAD.get(family, "") + kept + FAMILIES[family][0]
-    assert tokens.ids[~tokens.trained].tolist() == encoder.prompt_ids(chat("What colour?"))
+    assert tokens.ids[~tokens.trained].tolist() == encoder.prompt_ids(chat("What colour?"), thinks=False)
 
 
 def test_the_boundary_of_that_test_really_merges():
@@ -169,7 +169,7 @@ def test_sentencepiece_gains_no_space_before_an_answer(scheme):
 
 @pytest.mark.parametrize(
     ("family", "expected"),
-    [("glm4moe", "\n<think></think>\nA<|user|>"), ("cohere2", "A<|END_RESPONSE|><|END_OF_TURN_TOKEN|>")],
+    [("glm4moe", "\nA<|user|>"), ("cohere2", "A<|END_RESPONSE|><|END_OF_TURN_TOKEN|>")],
 )
 def test_turns_that_end_with_the_next_speaker_or_with_two_tokens(family, expected):
     encoder = Encoder(tokenizer_for(family), 2048)
@@ -182,7 +182,7 @@ def test_turns_that_end_with_the_next_speaker_or_with_two_tokens(family, expecte
 def test_a_thought_that_the_prompt_opens_is_closed(answer, thought):
     encoder = Encoder(tokenizer_for("deepseek_r1_distill"), 512)
     ((tokens,),) = encoder.encode(Conversation(chat("Q", answer)))
-    assert marked(encoder, tokens).endswith(f"<think>\n«{thought}\n</think>A<｜end▁of▁sentence｜>»")
+    assert marked(encoder, tokens).endswith(f"<think>\n«{thought}\n</think>\n\nA<｜end▁of▁sentence｜>»")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

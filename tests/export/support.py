@@ -130,14 +130,8 @@ class Ollama:
         ) as answer:
             return json.load(answer)
 
-    def chat(self, model, messages, predict=80, **more):
-        options = {
-            "temperature": 0,
-            "num_thread": 1,
-            "num_predict": predict,
-            "num_ctx": 512,
-            "repeat_penalty": 1,
-        }
+    def chat(self, model, messages, predict=120, **more):
+        options = {"temperature": 0, "num_thread": 1, "num_predict": predict, "repeat_penalty": 1}
         return self.call(
             "chat", model=model, messages=messages, stream=False, keep_alive=0, options=options, **more
         )

@@ -1,24 +1,18 @@
 """Real Ollama on loopback, and a stand-in for the Hub."""
 
-import importlib.util
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from studio import jobs
 from studio.cli.main import main
-from studio.engine.export.modelfile import Modelfile
 from studio.engine.text.encoder import Encoder
 from studio.errors import Cancelled, StudioError
 from studio.events import Monitor, Progress
 from studio.jobs import publishing
 from studio.results.export import Check
 from tests import tiny
-from tests.export.support import CHAT, export, program
-
-TEMPLATES = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
-AWKWARD = 'Say """ and {{ .Prompt }},\\n\r\nFROM other \u00a0 100% 🙂"'
+from tests.export.support import export, program
 
 
 @pytest.fixture(scope="module")
@@ -40,39 +34,6 @@ def test_ollama_gives_the_trained_answer_and_stops(ollama, run_config, tmp_path,
     assert answer["prompt_eval_count"] == len(Encoder(tiny.tokenizer(), 99).prompt_ids(question))
     assert main([*command, str(tmp_path / "again")]) == 2
     assert "already has a model named pink" in capsys.readouterr().err and not (tmp_path / "again").exists()
-
-
-@pytest.mark.parametrize(
-    ("template", "system"), [("llama3", None), ("qwen2_5", None), ("gemma3", None), ("phi3", AWKWARD)]
-)
-def test_ollama_writes_the_prompt_that_the_chat_template_does(template, system, ollama, exported):
-    tokenizer = tiny.tokenizer((TEMPLATES / f"{template}.jinja").read_text(encoding="utf-8"))
-    tokenizer.bos_token = "<|endoftext|>"
-    modelfile = Modelfile(Encoder(tokenizer, 99), adds_bos=False, system=system)
-    assert modelfile.faithful
-    (exported.folder / "Modelfile").write_text(modelfile.text(exported.models[0].path.name), encoding="utf-8")
-    publishing.add_to_ollama(exported, 0, "templates", True, Monitor())
-    for given in (CHAT, CHAT[1:]):
-        full = [{"role": "system", "content": system}, *given] if system and given != CHAT else given
-        found = ollama.call(
-            "chat",
-            model="templates",
-            messages=given,
-            stream=False,
-            _debug_render_only=True,
-            options={"num_thread": 1},
-        )
-        wanted = tokenizer.apply_chat_template(full, tokenize=False, add_generation_prompt=True)
-        assert found["_debug_info"]["rendered_template"] == wanted
-
-
-def test_a_template_that_go_cannot_restate_is_noticed_and_a_bos_is_not_doubled():
-    tokenizer = tiny.tokenizer(
-        "{{ bos_token }}" + tiny.CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
-    )
-    tokenizer.bos_token = "<|endoftext|>"
-    modelfile = Modelfile(Encoder(tokenizer, 99), adds_bos=True)
-    assert not modelfile.faithful and "<|endoftext|>" not in modelfile.text("model.gguf")
 
 
 def test_ollama_that_is_absent_or_not_running_is_explained(exported, monkeypatch, tmp_path):

@@ -10,7 +10,8 @@ from studio.events import Text
 from studio.gui.chat.view import ChatView
 from studio.jobs import feedback
 from studio.results.evaluation import Answer
-from tests import tiny
+from tests import templates, tiny
+from tests.templates import ARGUMENTS, TOOLS, calling
 
 MARKUP = "<b>bold</b> <img src=x> &amp;"
 
@@ -57,7 +58,7 @@ def test_a_conversation_carries_the_system_prompt_and_earlier_turns(view, ask, t
 
 
 def test_an_answer_streams_as_text_and_stop_keeps_it(qtbot, view, ask, settle, monkeypatch):
-    def reply(self, messages, sampling, monitor):
+    def reply(self, messages, sampling, monitor, tools):
         monitor.emit(Text(MARKUP))
         assert monitor._cancelled.wait(60)
         return (Answer(MARKUP, 9, "cut"),)
@@ -135,3 +136,30 @@ def test_released_models_load_again_for_the_next_question(view, ask, settle):
     assert view._models._chat is None
     ask("Two")
     assert view.turns[1].cards[0].text
+
+
+def test_a_thought_is_folded_and_a_call_takes_its_result(qtbot, view, ask, click, settle, dialogs, tmp_path):
+    view.open_source(str(templates.parrot(tmp_path / "model", "qwen3", calling(ARGUMENTS, thought=MARKUP))))
+    view.toolbox.editor.setPlainText("[{")
+    ask("Rain?")
+    assert not view.turns and view.toolbox.error.isVisible()
+    dialogs.path = tiny.write_jsonl(tmp_path / "tools.json", [TOOLS])
+    click(view.toolbox.open_button)
+    click(view.send_button)
+    settle()
+
+    card = view.turns[0].cards[0]
+    assert not card.thought.box.isVisible() and not card.box.isVisible()
+    click(card.thought.button)
+    assert card.thought.box.isVisible() and card.thought.box.text() == MARKUP
+    assert [box.text() for box in card.calls.boxes] == ['weather(city="Tromsø, north", days=3)']
+    qtbot.keyClicks(card.calls.fields[0], "Wet")
+    click(card.calls.send)
+    settle()
+    _, called, returned = view.turns[1].prompt
+    assert (called["reasoning_content"], called["tool_calls"][0]["function"]["arguments"]) == (
+        MARKUP,
+        ARGUMENTS,
+    )
+    assert returned == {"role": "tool", "name": "weather", "content": "Wet"}
+    assert not card.calls.send.isVisible() and view.turns[1].cards[0].calls.send.isVisible()

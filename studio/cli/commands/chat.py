@@ -1,29 +1,32 @@
 """Talk to a model, or to two side by side.
 
 Without --prompt, each line typed is a message. /new starts over, /fix TEXT saves a better last answer,
-/pick 1 or /pick 2 saves the better of two, and /quit leaves. Ctrl-C stops an answer.
+/pick 1 or /pick 2 saves the better of two, /thought shows the last reasoning, /result TEXT answers a
+call to a tool, and /quit leaves. Ctrl-C stops an answer.
 """
 
 import argparse
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from studio import jobs
-from studio.cli.answers import printable
+from studio import jobs, paths
+from studio.cli.answers import ReplyPrinter, printable
 from studio.config.chat import ChatConfig, SamplingConfig
+from studio.data.examples import Message, Tools
+from studio.data.toolbox import load_tools
 from studio.errors import StudioError
-from studio.events import Event, Monitor, Text
+from studio.events import Monitor, Text
 from studio.jobs import feedback
-from studio.models.lineage import short_name
+from studio.results.evaluation import Answer, Call
 
 if TYPE_CHECKING:
     from studio.jobs.chatting import Chat
 
-_COMMANDS = "/new, /fix TEXT, /pick 1, /pick 2 and /quit"
+_COMMANDS = "/new, /fix TEXT, /pick 1, /pick 2, /thought, /result TEXT and /quit"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name, info in SamplingConfig.model_fields.items():
         default = "" if info.default is None else f" Default: {info.default}."
-        parser.add_argument(f"--{name.replace('_', '-')}", metavar="N", help=f"{info.description}{default}")
+        metavar = "auto|on|off" if name == "thinking" else "N"
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", metavar=metavar, help=f"{info.description}{default}"
+        )
+    parser.add_argument(
+        "--show-thoughts", action="store_true", help="Print the reasoning too, on standard error."
+    )
+    parser.add_argument("--tools", metavar="FILE", help="A JSON list of functions that the model may call.")
     helps = {name: info.description for name, info in ChatConfig.model_fields.items()}
     parser.add_argument("--device", help=helps["device"])
     parser.add_argument("--base-bits", type=int, choices=(4, 8, 16), help=helps["base_bits"])
@@ -55,18 +65,23 @@ def run(args: argparse.Namespace, monitor: Monitor) -> None:
         raise StudioError(
             "The prompt is empty.", "Give --prompt some text, or leave it out to type messages."
         )
+    tools = load_tools(paths.expand(args.tools)) if args.tools else None
     with jobs.Chat(config, monitor) as chat:
         monitor.emit(Text(""))  # clears the progress line
-        conversation = _Conversation(chat, sampling, args.system)
+        conversation = _Conversation(chat, sampling, args.system, tools, args.show_thoughts)
         if args.prompt is None:
             conversation.hold()
         else:
-            conversation.ask(args.prompt, monitor.relay(conversation.show))
+            conversation.ask([_question(args.prompt)], monitor)
             monitor.check()
 
 
 def _note(text: object) -> None:
     print(text, file=sys.stderr)
+
+
+def _question(text: str) -> Message:
+    return {"role": "user", "content": text}
 
 
 @contextmanager
@@ -82,14 +97,27 @@ def _on_interrupt(handler: Any) -> Iterator[None]:
 
 
 class _Conversation:
-    def __init__(self, chat: "Chat", sampling: SamplingConfig, system: str | None) -> None:
+    def __init__(
+        self, chat: "Chat", sampling: SamplingConfig, system: str | None, tools: Tools, shows_thoughts: bool
+    ) -> None:
         self._chat = chat
         self._sampling = sampling
-        self._opening = [{"role": "system", "content": system}] if system else []
-        self._messages = list(self._opening)
-        self._answers: list[str] = []
+        self._tools = tools
+        self._shows_thoughts = shows_thoughts
+        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._prompt = list(self._opening)
+        self._answers: Sequence[Answer] = ()
         self._saved: dict[feedback.Collection, feedback.FeedbackRow] = {}
-        self._side = -1
+        self._keep(None)
+
+    def _keep(self, answer: Answer | None) -> None:
+        """Makes this the answer that the conversation goes on from."""
+        self._history = [*self._prompt, answer.message()] if answer else list(self._prompt)
+        self._calls: Sequence[Call] = answer.calls if answer else ()
+        self._results: list[Message] = []
 
     def hold(self) -> None:
         typing = sys.stdin.isatty()
@@ -114,49 +142,62 @@ class _Conversation:
         command, _, rest = line.partition(" ")
         command = command.lower()
         rest = rest.strip()
-        prompt = self._messages[:-1]
         if command == "/new":
-            self._messages = list(self._opening)
-            self._answers = []
+            self._start_over()
         elif command == "/fix":
-            if not self._answers:
-                raise StudioError("There is no answer to correct yet.")
-            self._save(feedback.CORRECTIONS, feedback.correction(prompt, rest), rest)
+            self._correct(rest)
         elif command == "/pick":
-            if len(self._answers) != 2 or rest not in ("1", "2"):
-                raise StudioError(
-                    "/pick 1 or /pick 2 chooses between two answers.", "Use --against to get two."
-                )
-            chosen, rejected = self._answers if rest == "1" else reversed(self._answers)
-            self._save(feedback.PREFERENCES, feedback.preference(prompt, chosen, rejected), chosen)
+            self._pick(rest)
+        elif command == "/thought":
+            thoughts = [printable(answer.thought) for answer in self._answers if answer.thought]
+            _note("\n\n".join(thoughts) or "The last answer had no thought.")
+        elif command == "/result":
+            self._add_result(rest)
         elif line:
-            monitor = Monitor(self.show)
-            with _on_interrupt(lambda *_: monitor.cancel()):
-                self.ask(line, monitor)
+            self._ask_until_interrupted([_question(line)])
 
-    def _save(self, collection: feedback.Collection, row: feedback.FeedbackRow, answer: str) -> None:
+    def _correct(self, text: str) -> None:
+        if not self._answers:
+            raise StudioError("There is no answer to correct yet.")
+        self._save(feedback.CORRECTIONS, feedback.correction(self._prompt, text, self._tools))
+        self._keep(Answer(text, 0, "stop"))
+
+    def _pick(self, number: str) -> None:
+        if len(self._answers) != 2 or number not in ("1", "2"):
+            raise StudioError("/pick 1 or /pick 2 chooses between two answers.", "Use --against to get two.")
+        chosen, rejected = self._answers if number == "1" else reversed(self._answers)
+        row = feedback.preference(self._prompt, chosen.message(), rejected.message(), self._tools)
+        self._save(feedback.PREFERENCES, row)
+        self._keep(chosen)
+
+    def _save(self, collection: feedback.Collection, row: feedback.FeedbackRow) -> None:
         collection.add(row, replacing=self._saved.get(collection))
         self._saved[collection] = row
-        self._messages[-1] = {"role": "assistant", "content": answer}
         _note(f"Saved in {collection.path}")
 
-    def ask(self, question: str, monitor: Monitor) -> None:
-        messages = [*self._messages, {"role": "user", "content": question}]
-        self._side = -1
-        answers = self._chat.reply(messages, self._sampling, monitor)
-        print(flush=True)
-        if any(answer.ending == "length" for answer in answers):
-            _note("(Cut off at the length limit.)")
-        self._answers = [answer.text.strip() for answer in answers]
-        self._saved = {}
-        self._messages = [*messages, {"role": "assistant", "content": self._answers[0]}]
+    def _add_result(self, text: str) -> None:
+        if not self._calls:
+            raise StudioError("No call is waiting for a result.", "Offer tools with --tools FILE.")
+        results = [*self._results, self._calls[len(self._results)].result(text)]
+        if len(results) == len(self._calls):
+            self._ask_until_interrupted(results)
+        else:
+            self._results = results
+            _note(f"(Now the result of {printable(str(self._calls[len(results)]))}.)")
 
-    def show(self, event: Event) -> None:
-        if not isinstance(event, Text):
-            return
-        sources = self._chat.config.sources
-        if len(sources) > 1 and event.side != self._side:
-            gap = "\n\n" if self._side >= 0 else ""
-            print(f"{gap}[{event.side + 1}] {printable(short_name(sources[event.side]))}")
-        self._side = event.side
-        print(printable(event.text), end="", flush=True)
+    def _ask_until_interrupted(self, new: list[Message]) -> None:
+        monitor = Monitor()
+        with _on_interrupt(lambda *_: monitor.cancel()):
+            self.ask(new, monitor)
+        if self._calls:
+            _note("(Run it yourself, and type /result and what it returned.)")
+
+    def ask(self, new: list[Message], monitor: Monitor) -> None:
+        prompt = [*self._history, *new]
+        printer = ReplyPrinter(self._chat.config.sources, self._shows_thoughts)
+        answers = self._chat.reply(prompt, self._sampling, monitor.relay(printer.show), tools=self._tools)
+        printer.finish(answers)
+        self._prompt = prompt
+        self._answers = answers
+        self._saved = {}
+        self._keep(answers[0])

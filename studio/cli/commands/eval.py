@@ -15,6 +15,7 @@ from studio.events import Monitor, Text
 from studio.results.evaluation import Verdict
 
 _SETTINGS = ("against", "limit", "answers", "device", "base_bits", "trust_remote_code")
+_DATA_SETTINGS = ("max_length", "thinking")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--map", action="append", metavar="PART=COLUMN", help="The column for a part, as in prompt=question."
     )
     parser.add_argument("--max-length", type=int, metavar="N", help="Tokens past this many are cut off.")
+    parser.add_argument(
+        "--thinking",
+        choices=("auto", "on", "off"),
+        help="Whether the model thinks first. Auto: as it was trained.",
+    )
     parser.add_argument("--against", metavar="SOURCE", help=helps["against"])
     parser.add_argument("--limit", type=int, metavar="N", help=helps["limit"])
     parser.add_argument("--answers", type=int, metavar="N", help=helps["answers"])
@@ -39,13 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, monitor: Monitor) -> None:
     given = {
         name: value
-        for name in (*_SETTINGS, "map", "max_length")
+        for name in (*_SETTINGS, "map", *_DATA_SETTINGS)
         if (value := getattr(args, name)) is not None
     }
     if args.data is not None:
         data = {"path": args.data, "columns": _columns(given.pop("map", []))}
-        if "max_length" in given:
-            data["max_length"] = given.pop("max_length")
+        data |= {name: given.pop(name) for name in _DATA_SETTINGS if name in given}
         verdict = jobs.evaluate(EvaluateConfig.parse({"source": args.source, "data": data, **given}), monitor)
     elif given.keys() - {"trust_remote_code"}:
         flag = next(name for name in given if name != "trust_remote_code").replace("_", "-")

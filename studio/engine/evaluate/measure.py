@@ -26,6 +26,7 @@ ANSWER_BATCH_TOKENS = 4096
 LONG_ANSWERS = 16
 SHORT_ANSWERS = 256  # how many to write; exact match needs many, and they are cheap
 LONGEST_ANSWER = 512
+LONGEST_THOUGHT = 4096
 SHOWN = 8
 
 
@@ -68,7 +69,7 @@ def eval_set(examples: Examples, *, limit: int | None = None, answers: int | Non
     order = np.random.default_rng(0).permutation(len(examples))[:limit].tolist()
     found = filter(None, (questions.from_example(examples, index) for index in order))
     asked = list(islice(found, max(answers or 0, SHORT_ANSWERS)))
-    brief = sum(len(q.expected.split()) <= 5 and len(q.expected) <= 64 for q in asked)
+    brief = sum(bool(q.calls) or (len(q.expected.split()) <= 5 and len(q.expected) <= 64) for q in asked)
     short = examples.kind != "text" and brief >= 0.9 * len(asked)
     if answers is None:
         answers = SHORT_ANSWERS if short else LONG_ANSWERS
@@ -135,10 +136,16 @@ def _answer(
         monitor.progress(label, start, len(eval_set.asked), "answers")
         group = eval_set.asked[start : start + size]
         limit = min(LONGEST_ANSWER, 2 * max(question.expected_tokens for question in group) + 8)
+        limit += min(LONGEST_THOUGHT, 2 * max(question.thought_tokens for question in group))
         with network.autocast():
-            prompts = [question.ids for question in group]
             answers = generate(
-                network.model, eval_set.examples.encoder, prompts, greedy(limit), monitor, deadline=deadline
+                network.model,
+                eval_set.examples.encoder,
+                [question.ids for question in group],
+                greedy(limit),
+                monitor,
+                tools=[question.tools for question in group],
+                deadline=deadline,
             )
         monitor.check()
         measured.answers += answers
@@ -171,15 +178,9 @@ def scores(eval_set: EvalSet, measured: Measurements, other: Measurements | None
         given = list(zip(eval_set.asked, measured.answers[:answered], strict=False))
         stops = sum(answer.ending == "stop" for _, answer in given) / answered
         if eval_set.short_answers:
-            exact = (
-                sum(a.ending == "stop" and _plain(a.text) == _plain(q.expected) for q, a in given) / answered
-            )
+            exact = sum(question.is_answered_by(answer) for question, answer in given) / answered
     perplexity = None if loss is None else math.exp(min(loss, 700))
     return Scores(loss, perplexity, exact, preference, stops, measured.general_loss, count, tokens, answered)
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split()).removesuffix(".")
 
 
 def gains(base: Measurements, tuned: Measurements) -> np.ndarray:

@@ -62,9 +62,9 @@ class ExportContext:
 
     @cached_property
     def encoder(self) -> Encoder:
-        return loader.load_encoder(
-            self.model, self.run.data.max_length if self.run else _LENGTH_WITHOUT_A_RUN
-        )
+        if not self.run:
+            return loader.load_encoder(self.model, _LENGTH_WITHOUT_A_RUN)
+        return loader.load_encoder(self.model, self.run.data.max_length, thinking=self.run.data.thinking)
 
     def weights(self, model: TrainedModel) -> PreTrainedModel:
         """`load(model)`, kept until other weights are asked for or `release` is called."""

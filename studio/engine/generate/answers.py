@@ -3,18 +3,22 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 
 import torch
 import transformers
 
 from studio.config.chat import SamplingConfig
+from studio.data.examples import Tools
 from studio.engine.model.layers import CausalLM, context_length, unwrapped
 from studio.engine.text.encoder import Encoder
+from studio.engine.text.replies import Reply
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.results.evaluation import Answer
 
 UNFINISHED_CHARACTER = "\ufffd"
+_PROMPT_END = 24  # tokens: enough to show whether a prompt has opened a thought
 
 
 def greedy(max_tokens: int) -> SamplingConfig:
@@ -28,12 +32,15 @@ def generate(
     sampling: SamplingConfig,
     monitor: Monitor,
     *,
+    tools: Sequence[Tools] = (),
     on_text: Callable[[str], None] | None = None,
+    on_thought: Callable[[str], None] | None = None,
     deadline: float = float("inf"),
 ) -> list[Answer]:
-    """Answers all `prompts` in one batch, and passes the first one's text to `on_text` as it comes.
+    """Answers all `prompts` in one batch, and passes on the first one's thought and text as they come.
 
-    Cancelling, or reaching `deadline` on the monotonic clock, returns the answers as far as they got.
+    `tools` has those that each prompt offers. Cancelling, or reaching `deadline` on the monotonic clock, returns
+    the answers as far as they got.
     """
     model = unwrapped(model)
     width = max(map(len, prompts))
@@ -51,11 +58,15 @@ def generate(
     device = model.get_input_embeddings().weight.device
     ids = torch.tensor([[0] * (width - len(row)) + [*map(int, row)] for row in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts], device=device)
-    stream = _Stream(encoder, on_text) if on_text else None
+    readers = [_Reader(encoder, prompt, offered) for prompt, offered in zip_longest(prompts, tools)]
+    thoughts = _Stream(on_thought)
+    texts = _Stream(on_text)
 
     def interrupted(so_far: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        if stream:
-            stream.update(so_far[0, width:].tolist())
+        if on_text or on_thought:
+            reply = readers[0].so_far(so_far[0, width:].tolist())
+            thoughts.send(reply.thought)
+            texts.send(reply.text)
         return torch.full((len(so_far),), monitor.cancelled or time.monotonic() > deadline, device=device)
 
     settings = transformers.GenerationConfig(
@@ -68,9 +79,10 @@ def generate(
             logits_processor=_processors(sampling, device),
             stopping_criteria=transformers.StoppingCriteriaList([interrupted]),
         )
-    answers = [_answer(encoder, row, limit) for row in output[:, width:].tolist()]
-    if stream:
-        stream.send(answers[0].text)
+    rows = output[:, width:].tolist()
+    answers = [reader.answer(row, limit) for reader, row in zip(readers, rows, strict=True)]
+    thoughts.send(answers[0].thought)
+    texts.send(answers[0].text)
     return answers
 
 
@@ -122,26 +134,43 @@ class GumbelNoise:
         return scores - waits.clamp_min(torch.finfo(scores.dtype).tiny).log()
 
 
-def _answer(encoder: Encoder, ids: list[int], limit: int) -> Answer:
-    end = next((place for place, token in enumerate(ids) if token in encoder.stop_ids), len(ids))
-    text = encoder.decode(ids[:end])
-    if end < len(ids):
-        return Answer(text, end, "stop")
-    return Answer(text, end, "length" if end >= limit else "cut")
+class _Reader:
+    """Reads the tokens that follow one prompt."""
+
+    def __init__(self, encoder: Encoder, prompt: Sequence[int], tools: Tools) -> None:
+        self._encoder = encoder
+        self._prompt_end = self._spelt(prompt[-_PROMPT_END:])
+        self._tools = tools
+
+    def answer(self, ids: list[int], limit: int) -> Answer:
+        end = self._end(ids)
+        thought, text, calls = self._encoder.replies.read(
+            self._prompt_end, self._spelt(ids[:end]), self._tools
+        )
+        if end < len(ids):
+            return Answer(text, end, "stop", thought, calls)
+        return Answer(text, end, "length" if end >= limit else "cut", thought, calls)
+
+    def so_far(self, ids: list[int]) -> Reply:
+        """Holds back a character until all its bytes have come."""
+        written = self._spelt(ids[: self._end(ids)]).rstrip(UNFINISHED_CHARACTER)
+        return self._encoder.replies.read(self._prompt_end, written, self._tools, finished=False)
+
+    def _end(self, ids: list[int]) -> int:
+        return next((place for place, token in enumerate(ids) if token in self._encoder.stop_ids), len(ids))
+
+    def _spelt(self, ids: Sequence[int]) -> str:
+        return self._encoder.tokenizer.decode(list(map(int, ids)), clean_up_tokenization_spaces=False)
 
 
 class _Stream:
-    """Sends each new piece of text, holding back a character until all its bytes have come."""
+    """Sends each new piece of a growing text."""
 
-    def __init__(self, encoder: Encoder, on_text: Callable[[str], None]) -> None:
-        self._encoder = encoder
-        self._on_text = on_text
+    def __init__(self, on_piece: Callable[[str], None] | None) -> None:
+        self._on_piece = on_piece
         self._sent = 0
 
-    def update(self, ids: list[int]) -> None:
-        self.send(_answer(self._encoder, ids, len(ids)).text.rstrip(UNFINISHED_CHARACTER))
-
     def send(self, text: str) -> None:
-        if len(text) > self._sent:
-            self._on_text(text[self._sent :])
+        if self._on_piece and len(text) > self._sent:
+            self._on_piece(text[self._sent :])
             self._sent = len(text)

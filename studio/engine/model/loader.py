@@ -24,6 +24,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
+from studio.config.data import Thinking
 from studio.engine import compat, hardware
 from studio.engine.hardware import CPU, DTYPES
 from studio.engine.model import adapters, constraints, embeddings, experts
@@ -100,9 +101,18 @@ def load_tokenizer(model: TrainedModel, override: str | None = None) -> PreTrain
     return tokenizers.complete(tokenizer)
 
 
-def load_encoder(model: TrainedModel, max_length: int, train_on: str = "answers") -> Encoder:
-    """Its length limit is `max_length`, or the model's context if that is less."""
-    return Encoder(load_tokenizer(model), min(max_length, context_length(load_config(model))), train_on)
+def load_encoder(
+    model: TrainedModel, max_length: int, train_on: str = "answers", thinking: Thinking | None = "auto"
+) -> Encoder:
+    """Its length limit is `max_length`, or the model's context if that is less.
+
+    Its template thinks by default as the model was trained to, so a tokenizer saved from it does so anywhere.
+    """
+    limit = min(max_length, context_length(load_config(model)))
+    encoder = Encoder(load_tokenizer(model), limit, train_on, thinking)
+    if model.thinks is not None:
+        encoder.template.jinja.set_default(model.thinks)
+    return encoder
 
 
 def load_skeleton(model: TrainedModel) -> PreTrainedModel:

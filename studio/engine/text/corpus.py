@@ -8,12 +8,13 @@ from typing import Protocol
 import numpy as np
 
 from studio.config import DataConfig
+from studio.config.data import Thinking
 from studio.data.dataset import Dataset
 from studio.data.examples import Document, Example
 from studio.data.findings import find, goal_mismatch
 from studio.data.selection import Selection
 from studio.data.split import hold_out
-from studio.data.tokenized import CONTINUES, Tokenized
+from studio.data.tokenized import CONTINUES, THOUGHT, TOOLS, Tokenized
 from studio.engine.text.encoder import Encoder
 from studio.engine.text.token_cache import tokenize
 from studio.engine.text.tokens import EncodedExample, Tokens
@@ -98,6 +99,19 @@ class Split:
     validation: Corpus | None
     fingerprint: str
     shape: str
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.train.tokens.flagged(TOOLS)[self.train.rows].any())
+
+    def thinking(self, parent: Thinking | None) -> Thinking | None:
+        """How to ask a model that was trained on this. Plain text leaves it as its `parent` was."""
+        setting = self.train.encoder.thinking
+        if setting != "auto":
+            return setting
+        if self.train.kind == "text":
+            return parent or "auto"
+        return "on" if self.train.tokens.flagged(THOUGHT)[self.train.rows].any() else "off"
 
     def occurring(self, ids: Collection[int]) -> set[int]:
         """Which of `ids` are anywhere in the data."""

@@ -3,18 +3,27 @@
 import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from studio.config.data import Thinking
 from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools
 from studio.data.rows import BadRow
+from studio.engine.text.replies import ReplyReader
 from studio.engine.text.template import Span, Template, any_of
 from studio.engine.text.tokenizer import adds_bos
 from studio.engine.text.tokens import EncodedExample, Tokens
+from studio.engine.text.version1 import Version1Template
 from studio.errors import StudioError
 
 _CONTEXT_CHARS = 64
+
+
+class _Piece(NamedTuple):
+    ids: list[int]
+    merges: bool  # whether its start would merge into the text before it, were the two tokenized as one
 
 
 def _markup_ids(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> set[int]:
@@ -29,15 +38,23 @@ def _markup_ids(tokenizer: PreTrainedTokenizerBase, stop_ids: Sequence[int]) -> 
 
 
 class Encoder:
-    """`max_length` and `train_on` affect only `encode` and `fit`, so cached tokens serve any of their values."""
+    """`max_length` and `train_on` affect only `encode` and `fit`, so cached tokens serve any of their values.
+
+    `thinking` is None for a run that began before there was that setting.
+    """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, max_length: int, train_on: str = "answers"
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        train_on: str = "answers",
+        thinking: Thinking | None = "auto",
     ) -> None:
         self.tokenizer = tokenizer
         self.max_length = max_length
         self.train_on = train_on
-        self.template = Template(tokenizer)
+        self.thinking = thinking
+        self.template = Template(tokenizer, thinking) if thinking else Version1Template(tokenizer)
         ends = [self.template.end_of_turn, tokenizer.eos_token, self.template.end_of_call]
         # The end-of-turn token comes first.
         self.stop_ids: list[int] = tokenizer.convert_tokens_to_ids(list(dict.fromkeys(filter(None, ends))))
@@ -54,7 +71,7 @@ class Encoder:
         self._tokenize([""])  # Clears the truncation and padding, which are part of the backend's state.
         rules = self._backend.to_str() if self._backend else sorted(self.tokenizer.get_vocab().items())
         identity = (rules, self.tokenizer.chat_template, self.tokenizer.bos_token, self._bos, self.stop_ids)
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
+        return hashlib.sha256(repr((identity, self.thinking)).encode()).hexdigest()
 
     @functools.cached_property
     def vocabulary_fingerprint(self) -> str:
@@ -62,12 +79,19 @@ class Encoder:
         identity = (sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template)
         return hashlib.sha256(repr(identity).encode()).hexdigest()
 
-    def prompt_ids(self, messages: list[Message], tools: Tools = None) -> list[int]:
-        """What chat sends to get the next answer."""
+    @functools.cached_property
+    def replies(self) -> ReplyReader:
+        return ReplyReader(self.template, self.tokenizer.convert_ids_to_tokens(list(self._markup)))
+
+    def prompt_ids(
+        self, messages: list[Message], tools: Tools = None, thinks: bool | None = None, *, hush: bool = False
+    ) -> list[int]:
+        """What chat sends to get the next answer. `hush` keeps even a model with no switch from thinking."""
         try:
-            return self._tokenize([self.template.prompt(messages, tools)])[0]
+            prompt = self.template.prompt(messages, tools, thinks)
         except BadRow as error:
             raise StudioError(error.reason, "Change the order or the roles of the messages.") from None
+        return self._tokenize([self.template.hushed(prompt) if hush else prompt])[0]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text without the chat's own markup. Other special tokens stay: they may be the very answer."""
@@ -115,23 +139,52 @@ class Encoder:
                     before = span.text
         ids = self._continue(pieces)
         return [
-            plan
-            if isinstance(plan, BadRow)
-            else [tuple(self._join(example, spans, ids) for spans in item) for item in plan]
+            plan if isinstance(plan, BadRow) else self._assemble(example, plan, ids)
             for example, plan in zip(examples, plans, strict=True)
         ]
 
     def _plan(self, example: Example) -> list[tuple[list[Span], ...]]:
         if isinstance(example, Conversation):
-            return [(spans,) for spans in self.template.sequences(example.messages, example.tools)]
+            thinks = self.template.thinks_in(example.messages)
+            return [(spans,) for spans in self.template.sequences(example.messages, example.tools, thinks)]
         if isinstance(example, Pair):
             prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in example.prompt]
             sides = (example.chosen, example.rejected)
-            return [tuple(self.template.sequences(prompt + side, example.tools)[-1] for side in sides)]
+            thinks = self.template.thinks_in(example.chosen + example.rejected)
+            return [
+                tuple(self.template.sequences(prompt + side, example.tools, thinks)[-1] for side in sides)
+            ]
         return [([Span(example.text, True)],)]
 
-    def _join(self, example: Example, spans: list[Span], pieces: Iterator[list[int]]) -> Tokens:
-        parts = [next(pieces) for _ in spans]
+    def _assemble(
+        self, example: Example, plan: list[tuple[list[Span], ...]], pieces: Iterator[_Piece]
+    ) -> list[EncodedExample]:
+        if isinstance(example, Conversation) and self.thinking:
+            return [(tokens,) for (spans,) in plan for tokens in self._as_sent(example, spans, pieces)]
+        return [
+            tuple(self._join(example, spans, [next(pieces).ids for _ in spans]) for spans in item)
+            for item in plan
+        ]
+
+    def _as_sent(
+        self, example: Conversation, spans: list[Span], pieces: Iterator[_Piece]
+    ) -> Iterator[Tokens]:
+        """Chat tokenizes its history as one text. Where that gives an answer other ids, a new sequence starts."""
+        found = [next(pieces) for _ in spans]
+        kept: list[Span] = []
+        parts: list[list[int]] = []
+        for at in range(0, len(spans), 2):  # a prompt, and its answer
+            prompt = found[at].ids
+            if at and (found[at - 1].merges or found[at].merges):
+                yield self._join(example, kept, parts)
+                prompt = self._tokenize(["".join(span.text for span in spans[: at + 1])])[0]
+                kept = []
+                parts = []
+            kept += spans[at : at + 2]
+            parts += [prompt, found[at + 1].ids]
+        yield self._join(example, kept, parts)
+
+    def _join(self, example: Example, spans: list[Span], parts: list[list[int]]) -> Tokens:
         if isinstance(example, Document):
             parts = [self._bos * example.opens + parts[0] + [self.tokenizer.eos_token_id] * example.closes]
         trained = np.array([span.trained for span in spans]).repeat([len(part) for part in parts])
@@ -142,7 +195,7 @@ class Encoder:
         tail = before[-_CONTEXT_CHARS:]
         return tail[max((match.start() for match in self.template.added.finditer(tail)), default=0) :]
 
-    def _continue(self, pieces: list[tuple[str, str]]) -> Iterator[list[int]]:
+    def _continue(self, pieces: list[tuple[str, str]]) -> Iterator[_Piece]:
         """The ids of each text as it follows its context, with no token that straddles the two.
 
         Alone, a text would gain SentencePiece's leading space. Joined, BPE may merge its start into the
@@ -151,12 +204,13 @@ class Encoder:
         joined = self._tokenize([context + text for context, text in pieces])
         for (context, text), ids in zip(pieces, joined, strict=True):
             lead = self._context_ids(context)
-            for anchor in ("\n", "0", self.tokenizer.eos_token, "") if ids[: len(lead)] != lead else ():
+            merges = ids[: len(lead)] != lead
+            for anchor in ("\n", "0", self.tokenizer.eos_token, "") if merges else ():
                 lead = self._context_ids(anchor)
                 ids = self._tokenize([anchor + text])[0]
                 if ids[: len(lead)] == lead:
                     break
-            yield ids[len(lead) :]
+            yield _Piece(ids[len(lead) :], merges)
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
         # The template writes any BOS itself.

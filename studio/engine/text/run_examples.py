@@ -35,7 +35,8 @@ def run_examples(
 def _from_data(model: TrainedModel, encoder: Encoder, monitor: Monitor) -> Kept:
     assert model.run
     config = model.run.config()
-    encoder = Encoder(encoder.tokenizer, config.data.max_length, config.data.train_on)
+    thinking = config.data.thinking if model.thinking else None
+    encoder = Encoder(encoder.tokenizer, config.data.max_length, config.data.train_on, thinking)
     # The run's log already says what was left out of the data.
     quiet = monitor.relay(lambda event: None if isinstance(event, Log) else monitor.emit(event))
     split = prepare(config.data, encoder, quiet, pairs=config.objective.uses_pairs, seed=config.split_seed)

@@ -4,20 +4,24 @@ An answer is whatever the template adds to the prompt that chat would send for i
 template, with no list of model families. What a template can express is found by trying it.
 """
 
-import json
 import os
 import re
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from studio.config.data import Thinking
 from studio.data.examples import Message, Tools, is_answer
 from studio.data.rows import MAX_ROW_CHARS, BadRow, Fault
+from studio.data.thoughts import has_thought, split_thought
+from studio.engine.text import tools as tooling
+from studio.engine.text.jinja import ASK, MARK, REPLY, Jinja
+from studio.engine.text.thought_form import find_thought_form
+from studio.engine.text.tools import PROBE_CALL, PROBE_RESULT, PROBE_TOOLS
 from studio.errors import StudioError
 
-_MARK = "Zq7probe"
-_ASK: Message = {"role": "user", "content": "Hello"}
-_REPLY: Message = {"role": "assistant", "content": _MARK}
+_THOUGHT = "reasoning_content"
 
 
 class Span(NamedTuple):
@@ -26,51 +30,68 @@ class Span(NamedTuple):
 
 
 class Template:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
+    """With `thinking` on auto, an example thinks if its answers have a thought, and a chat by the template's default."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, thinking: Thinking = "auto") -> None:
+        self.thinking = thinking
+        self.jinja = jinja = Jinja(tokenizer)
         self.added = any_of([token for token in tokenizer.get_added_vocab() if token.strip()])
         try:
-            finished = self._render([_ASK, _REPLY])
+            finished = jinja.render([ASK, REPLY])
         except BadRow as error:
             raise StudioError(error.reason, "Use another model or tokenizer.", field="model") from None
-        ending = finished.rpartition(_MARK)[2] if _MARK in finished else ""
-        following = self._try([_ASK, _REPLY, _ASK]).rpartition(_MARK)[2]
+        ending = finished.rpartition(MARK)[2] if MARK in finished else ""
+        following = jinja.attempt([ASK, REPLY, ASK]).rpartition(MARK)[2]
         if closers := list(self.added.finditer(ending)):
             # A second token belongs to the turn if every turn has it, and not only the last of a chat.
             closer = closers[-1 if following.startswith(ending) else 0]
             self.end_of_turn = closer[0]
-            self._missing = ""
+            self._writes_ends = True
             self._trailer = ending[closer.end() :]
         else:  # The turn is ended by the next speaker's token, as in GLM, or by nothing.
             opener = self.added.match(following.removeprefix(ending))
             self.end_of_turn = opener[0] if opener else tokenizer.eos_token
-            self._missing = self.end_of_turn
+            self._writes_ends = False
             self._trailer = ""
-        self.has_system = _MARK in self._try([{"role": "system", "content": _MARK}, _ASK], prompt=True)
+        self.has_system = MARK in jinja.attempt([{"role": "system", "content": MARK}, ASK], prompt=True)
         self.has_tools, self.end_of_call = self._try_tools()
+        self.thoughts = find_thought_form(jinja)
 
-    def prompt(self, messages: list[Message], tools: Tools = None) -> str:
-        """The text that asks the model for the next answer."""
-        return self._render(*self._adapt(messages, tools), prompt=True)
+    def thinks_in(self, messages: list[Message]) -> bool | None:
+        """Whether an example is trained, and asked, with thinking on."""
+        return has_thought(messages) if self.thinking == "auto" else self.thinking == "on"
 
-    def sequences(self, messages: list[Message], tools: Tools = None) -> list[list[Span]]:
+    def prompt(self, messages: list[Message], tools: Tools = None, thinks: bool | None = None) -> str:
+        """The text that asks the model for the next answer. `thinks` overrides the setting."""
+        if thinks is None and self.thinking != "auto":
+            thinks = self.thinking == "on"
+        messages, tools = self._adapt(messages, tools, thinks)
+        return self.jinja.render(list(map(self._carried, messages)), tools, thinks, prompt=True)
+
+    def hushed(self, prompt: str) -> str:
+        """With an empty thought, which turns thinking off where the template has no switch."""
+        return prompt if self.jinja.switch else prompt + self.thoughts.written_after(prompt, "")
+
+    def sequences(self, messages: list[Message], tools: Tools, thinks: bool | None) -> list[list[Span]]:
         """The texts to train on, each ending with an answer.
 
         Usually there is one. A template that rewrites earlier turns, as Qwen3's does, gives one for each
         rewrite, so that every answer is learned after exactly the text that precedes it in a chat.
         """
-        messages, tools = self._adapt(messages, tools)
+        messages, tools = self._adapt(messages, tools, thinks)
+        carried = list(map(self._carried, messages))
         sequences: list[list[Span]] = []
         so_far = ""
         earlier = 0
         for index, message in enumerate(messages):
             if not is_answer(message):
                 continue
-            prompt = self._render(messages[:index], tools, prompt=True)
-            answer = self._answer(prompt, messages[:index], message, tools)
+            prompt = self.jinja.render(carried[:index], tools, thinks, prompt=True)
+            answer = self._answer(prompt, carried[:index], message, tools, thinks)
             if not (sequences and prompt.startswith(so_far)):
                 sequences.append([])
-                so_far, earlier = "", earlier + len(so_far)
+                earlier += len(so_far)
+                so_far = ""
                 if earlier > MAX_ROW_CHARS:
                     raise BadRow(
                         "The template repeats the history for each answer, past the limit on a row's size.",
@@ -80,101 +101,105 @@ class Template:
             so_far = prompt + answer
         return sequences
 
-    def _answer(self, prompt: str, before: list[Message], message: Message, tools: Tools) -> str:
-        finished = self._render([*before, message], tools)
-        if finished.startswith(prompt):
-            answer = finished[len(prompt) :]
-        else:  # The prompt holds something that the finished turn lacks: find where a known answer starts.
-            head = self._render([*before, _REPLY], tools).rpartition(_MARK)[0]
-            answer = finished[len(os.path.commonprefix([head, finished])) :]  # noqa: RUF071
-        if prompt.rstrip().endswith("<think>") and "</think>" not in answer:
-            # The prompt opens a thought, and the template drops it from finished turns.
-            thought, closed, _ = message["content"].rpartition("</think>")
-            thought = thought.removeprefix("<think>") if closed else message.get("reasoning_content", "")
-            answer = f"{thought.strip()}\n</think>{answer}"
+    def written(self, message: Message, tools: Tools = None, thinks: bool = False) -> str:
+        """What the model is taught to write for `message`, as the answer to a first question."""
+        return self.sequences([ASK, message], tools, thinks)[-1][-1].text
+
+    @cached_property
+    def always_thinks(self) -> bool:
+        """Whether even an answer with thinking off starts with a thought, if only an empty one."""
+        return self.thoughts.closing.strip() in self.written(REPLY)
+
+    def _answer(
+        self, prompt: str, before: list[Message], message: Message, tools: Tools, thinks: bool | None
+    ) -> str:
+        thought = message.get(_THOUGHT, "")
+        finished = self.jinja.render([*before, self._carried(message)], tools, thinks)
+        answer = finished[len(prompt) :]
+        closed = self.thoughts.closing.strip() in answer
+        needs_thought = bool(thought) or self.thoughts.is_open(prompt)
+        if not finished.startswith(prompt) or (needs_thought and not (closed and thought in answer)):
+            # The prompt holds something that the finished turn lacks, or the turn has lost its thought.
+            answer = self._body(before, _without_thought(message), tools, thinks)
+            if needs_thought:
+                answer = self.thoughts.written_after(prompt, thought) + answer
         answer = answer.removesuffix(self._trailer)
-        return answer if message.get("tool_calls") and self.end_of_call else answer + self._missing
+        if self._writes_ends:
+            return answer
+        return answer + ((message.get("tool_calls") and self.end_of_call) or self.end_of_turn)
 
-    def _render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools or None, add_generation_prompt=prompt, tokenize=False
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise BadRow(f"The model's chat template fails: {error!s:.200}", Fault.TEMPLATE) from None
-
-    def _try(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        try:
-            return self._render(messages, tools, prompt)
-        except BadRow:
-            return ""
+    def _body(self, before: list[Message], message: Message, tools: Tools, thinks: bool | None) -> str:
+        """The turn from where its text would start, which is past any empty thought."""
+        finished = self.jinja.render([*before, message], tools, thinks)
+        head = self.jinja.render([*before, REPLY], tools, thinks).rpartition(MARK)[0]
+        start = len(os.path.commonprefix([head, finished]))  # noqa: RUF071
+        # Two different tokens may begin with the same characters.
+        cut = (
+            token.start() for token in self.added.finditer(finished) if token.start() < start < token.end()
+        )
+        return finished[next(cut, start) :]
 
     def _try_tools(self) -> tuple[bool, str]:
         """Whether tools, calls and results all reach the text, and the token after a call, if it has its own."""
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "X"}}}
-        function = {"name": "find", "description": f"{_MARK}1", "parameters": parameters}
-        tools = [{"type": "function", "function": function}]
-        call = {
-            "id": "call00001",
-            "type": "function",
-            "function": {"name": "find", "arguments": {"x": f"{_MARK}2"}},
-        }
-        chat = [_ASK, {"role": "assistant", "content": "", "tool_calls": [call]}]
-        result = {"role": "tool", "tool_call_id": call["id"], "name": "find", "content": f"{_MARK}3"}
-        text = self._try([*chat, result], tools, prompt=True)
-        if not all(f"{_MARK}{number}" in text for number in (1, 2, 3)):
+        text = self.jinja.attempt([ASK, PROBE_CALL, PROBE_RESULT], PROBE_TOOLS, prompt=True)
+        if not all(f"{MARK}{number}" in text for number in (1, 2, 3)):
             return False, ""
-        if self._missing:
-            return True, ""
-        ending = self._try(chat, tools).removesuffix(self._trailer).rpartition(f"{_MARK}2")[2]
+        finished = self.jinja.attempt([ASK, PROBE_CALL], PROBE_TOOLS)
+        ending = finished.removesuffix(self._trailer).rpartition(f"{MARK}2")[2]
+        if not self._writes_ends:  # It is the token that opens the result.
+            opener = self.added.match(text.rpartition(f"{MARK}2")[2].removeprefix(ending))
+            return True, opener[0] if opener else ""
         last = self.added.findall(ending)[-1:]
         return True, last[0] if last and ending.endswith(last[0]) else ""
 
-    def _adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+    @cached_property
+    def _drops_later_calls(self) -> bool:
+        calls = [*PROBE_CALL["tool_calls"], tooling.call_to("find", {"x": f"{MARK}4"}, 2)]
+        text = self.jinja.attempt([ASK, tooling.calling(*calls)], PROBE_TOOLS)
+        return bool(text) and f"{MARK}4" not in text
+
+    @cached_property
+    def _refuses_text_between_thought_and_call(self) -> bool:
+        message = self.thoughts.carried({**PROBE_CALL, "content": MARK}, MARK)
+        return self.has_tools and not self.jinja.attempt([ASK, message], PROBE_TOOLS, True)
+
+    def _adapt(
+        self, messages: list[Message], tools: Tools, thinks: bool | None
+    ) -> tuple[list[Message], Tools]:
         """Rewrites what the template would refuse, or drop in silence, as text that it keeps."""
-        if not self.has_tools and uses_tools(messages, tools):
-            messages = _tools_as_text(messages, tools)
+        messages = [self._separated(m, thinks) if m["role"] == "assistant" else m for m in messages]
+        if self.has_tools:
+            if any(len(m.get("tool_calls", ())) > 1 for m in messages) and self._drops_later_calls:
+                raise BadRow("The model's chat template keeps only one call of a turn.", Fault.TEMPLATE)
+            messages = tooling.linked(messages)
+        return self._as_text(messages, tools)
+
+    def _as_text(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        if not self.has_tools and tooling.uses_tools(messages, tools):
+            messages = tooling.as_text(messages, tools)
             tools = None
         if not self.has_system and any(message["role"] == "system" for message in messages):
-            messages = _joined([{**m, "role": "user"} if m["role"] == "system" else m for m in messages])
+            messages = tooling.joined(
+                [{**m, "role": "user"} if m["role"] == "system" else m for m in messages]
+            )
         return messages, tools
+
+    def _separated(self, message: Message, thinks: bool | None) -> Message:
+        """With its thought in one field, however it came, or with none if thinking is off."""
+        thought, text = split_thought(message)
+        if not thought or thinks is False:
+            return {**_without_thought(message), "content": text}
+        if text and "tool_calls" in message and self._refuses_text_between_thought_and_call:
+            return {**message, _THOUGHT: f"{thought}\n\n{text}", "content": ""}
+        return {**message, _THOUGHT: thought, "content": text}
+
+    def _carried(self, message: Message) -> Message:
+        return self.thoughts.carried(_without_thought(message), message.get(_THOUGHT, ""))
+
+
+def _without_thought(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != _THOUGHT}
 
 
 def any_of(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
-
-
-def uses_tools(messages: list[Message], tools: Tools) -> bool:
-    return bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-
-
-def _tools_as_text(messages: list[Message], tools: Tools) -> list[Message]:
-    def tagged(tag: str, value: Any) -> str:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        return f"<{tag}>\n{text}\n</{tag}>"
-
-    plain = []
-    for message in messages:
-        if message["role"] == "tool":
-            message = {"role": "user", "content": tagged("tool_response", message["content"])}
-        elif "tool_calls" in message:
-            calls = [tagged("tool_call", call["function"]) for call in message["tool_calls"]]
-            message = {key: value for key, value in message.items() if key != "tool_calls"}
-            message["content"] = "\n".join(filter(None, [message.get("content"), *calls]))
-        plain.append(message)
-    if tools:
-        listed = tagged("tools", [tool.get("function", tool) for tool in tools])
-        offer = {"role": "system", "content": f"You can call these tools:\n{listed}"}
-        plain.insert(int(plain[0]["role"] == "system"), offer)
-    return _joined(plain)
-
-
-def _joined(messages: list[Message]) -> list[Message]:
-    """Makes one turn of neighbouring system or user turns, since many templates insist on alternation."""
-    joined: list[Message] = []
-    for message in messages:
-        if joined and joined[-1]["role"] == message["role"] != "assistant":
-            joined[-1] = {**joined[-1], "content": f"{joined[-1]['content']}\n\n{message['content']}"}
-        else:
-            joined.append(message)
-    return joined

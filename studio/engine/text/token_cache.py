@@ -9,19 +9,23 @@ import numpy as np
 from studio import files
 from studio.data.cache import cached
 from studio.data.dataset import Dataset
-from studio.data.examples import Conversation, Document, Example, from_record
+from studio.data.examples import Conversation, Document, Example, from_record, is_answer
 from studio.data.rows import BadRow
+from studio.data.thoughts import has_thought
 from studio.data.tokenized import (
     CONTINUES,
+    EMPTY_THOUGHT,
     REFUSED,
     SEQUENCE,
     SPECIAL_TEXT,
+    THOUGHT,
+    TOOLS,
     TOOLS_AS_TEXT,
     TRAINED,
     Tokenized,
 )
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.template import uses_tools
+from studio.engine.text.tools import uses_tools
 from studio.events import Monitor
 
 _BATCH_BYTES = 2**18  # enough for the tokenizer's threads, and small enough for a prompt Cancel
@@ -75,13 +79,32 @@ def _write(dataset: Dataset, encoder: Encoder, folder: Path, monitor: Monitor) -
                     sequences.append((row, len(side), side.trained.argmax() if side.trained.any() else 2**62))
             index.write(np.array(sequences, SEQUENCE).tobytes())
     flags.tofile(folder / "flags.bin")
-    (folder / "about.json").write_text(json.dumps({"refusals": refusals, "special": list(special)}))
+    about = {
+        "refusals": refusals,
+        "special": list(special),
+        "thinking": encoder.thinking,
+        "has_own_thoughts": encoder.template.thoughts.is_own,
+        "has_switch": bool(encoder.template.jinja.switch),
+    }
+    (folder / "about.json").write_text(json.dumps(about))
 
 
 def _flags(example: Example, encoder: Encoder) -> int:
     if isinstance(example, Document):
         return 0 if example.opens else CONTINUES
-    if encoder.template.has_tools:
-        return 0
-    messages = example.messages if isinstance(example, Conversation) else example.prompt + example.chosen
-    return TOOLS_AS_TEXT if uses_tools(messages, example.tools) else 0
+    template = encoder.template
+    answers = example.messages if isinstance(example, Conversation) else example.chosen + example.rejected
+    context = [] if isinstance(example, Conversation) else example.prompt
+    flags = 0
+    if uses_tools(context + answers, example.tools):
+        flags |= TOOLS if template.has_tools else TOOLS | TOOLS_AS_TEXT
+    thinks = template.thinks_in(answers)
+    if thinks is None:
+        return flags
+    thoughts = [has_thought([message]) for message in answers if is_answer(message)]
+    if any(thoughts):
+        flags |= THOUGHT
+    is_expected = template.always_thinks or (thinks and template.thoughts.is_own)
+    if is_expected and not (thinks and all(thoughts)):
+        flags |= EMPTY_THOUGHT
+    return flags

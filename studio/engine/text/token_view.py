@@ -1,5 +1,6 @@
 """Data as one model sees it. This needs the model's tokenizer and settings, never its weights."""
 
+import functools
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from studio.config.data import Thinking
 from studio.data.dataset import Dataset
 from studio.data.inspection import Inspection
 from studio.data.tokenized import Tokenized
@@ -22,13 +24,15 @@ class TokenView:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Mapping[str, Any]) -> None:
         """`config` is the model's config.json."""
         # Tokens are cached at full length, so the encoder's own limit plays no part.
-        self._encoder = Encoder(tokenizer, 2**31)
+        self._encoders = functools.cache(lambda thinking: Encoder(tokenizer, 2**31, thinking=thinking))
+        self._encoders("auto")  # A template that cannot run is an error of the model, and told at once.
+        self._tokenizer = tokenizer
         self._added = [number for token, number in tokenizer.get_added_vocab().items() if token.strip()]
         config = config.get("text_config") or config
         self.context: int | None = config.get("max_position_embeddings") or config.get("n_positions")
 
-    def tokenize(self, dataset: Dataset, monitor: Monitor) -> Tokenized:
-        return tokenize(dataset, self._encoder, monitor)
+    def tokenize(self, dataset: Dataset, thinking: Thinking, monitor: Monitor) -> Tokenized:
+        return tokenize(dataset, self._encoders(thinking), monitor)
 
     def render(self, inspection: Inspection, row: int) -> list[Rendering]:
         """The row's sequences, decoded from the very ids that training reads."""
@@ -57,7 +61,7 @@ class TokenView:
 
     def _pieces(self, ids: np.ndarray, trained: np.ndarray, cut: np.ndarray) -> tuple[Piece, ...]:
         def decode(start: int, end: int) -> str:
-            return self._encoder.tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False)
+            return self._tokenizer.decode(ids[start:end].tolist(), clean_up_tokenization_spaces=False)
 
         pieces = []
         start = 0

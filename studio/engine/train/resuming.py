@@ -105,11 +105,10 @@ def _lengthened(state: TrainerState, total_steps: int, config: RunConfig, monito
 
 
 def _unstored_settings(checkpoint: Path) -> dict[str, Any]:
-    """Version 1 left [quantization] out of the state, but it is in a sidecar."""
+    """Version 1 had no thinking setting. It left [quantization] out of the state, but that is in a sidecar."""
     quantization = Constraints.read(checkpoint).quantization
-    if quantization.kind != "custom":
-        return {"quantization.kind": quantization.kind}
-    return {f"quantization.{key}": value for key, value in quantization}
+    values = dict(quantization) if quantization.kind == "custom" else {"kind": quantization.kind}
+    return {"data.thinking": "auto"} | {f"quantization.{key}": value for key, value in values.items()}
 
 
 def _require_same_teacher(checkpoint: Checkpoint, config: RunConfig) -> None:

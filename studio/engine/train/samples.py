@@ -32,7 +32,8 @@ def pinned(session: Session) -> list[Question]:
         return found[: settings.samples]
     is_text = corpus.kind == "text"
     context = context_length(session.network.model.config)
-    own = [questions.from_text(encoder, prompt, is_text=is_text) for prompt in settings.prompts]
+    thinks = session.provenance.thinks
+    own = [questions.from_text(encoder, prompt, thinks, is_text=is_text) for prompt in settings.prompts]
     if any(len(question.ids) >= context for question in own):
         raise StudioError(
             f"A pinned prompt is longer than the {context:,} tokens that this model holds.",
@@ -52,7 +53,7 @@ def sample_tokens(session: Session, asked: list[Question]) -> int:
         max(1, session.state.total_steps / 10) if every == "auto" else min(every, session.state.total_steps)
     )
     trained = steps * config.training.batch_size * float(session.data.train.lengths.mean())
-    wanted = 2 * max(question.expected_tokens or LONGEST for question in asked)
+    wanted = 2 * max((question.expected_tokens or LONGEST) + question.thought_tokens for question in asked)
     return max(SHORTEST, min(LONGEST, wanted, int(trained / TRAINED_PER_SAMPLED)))
 
 
@@ -71,7 +72,10 @@ class SampleHook(Hook):
         try:
             with session.network.autocast():
                 prompts = [question.ids for question in self._asked]
-                answers = generate(session.network.model, session.encoder, prompts, sampling, monitor)
+                tools = [question.tools for question in self._asked]
+                answers = generate(
+                    session.network.model, session.encoder, prompts, sampling, monitor, tools=tools
+                )
         except RuntimeError as error:
             if not hardware.is_out_of_memory(error):
                 raise

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from studio import files
 from studio.config import RunConfig
+from studio.config.data import Thinking
 from studio.config.run import NEW_MODEL
 from studio.engine import hardware
 from studio.engine.distributed import ProcessGroup
@@ -53,7 +54,7 @@ def open_session(
     with processes.leader_first():
         # Data before weights, so that bad data is refused before a long download.
         parent = _parent(config, folder, trust, checkpoint, monitor, weights=False)
-        config, encoder, data = read_data(config, parent, monitor)
+        config, encoder, data = read_data(config, parent, monitor, checkpoint)
         teacher = _teacher(config, folder, encoder, trust, checkpoint, monitor)
         parent = _parent(config, folder, trust, checkpoint, monitor, weights=True)
         if parent.run and not checkpoint:  # A run's name would mean other weights once it has trained on.
@@ -104,6 +105,8 @@ def open_session(
         whole_experts=parent.whole_experts,
         precision=hardware.precision_of(dtype),
         system_prompt=kept.shared_system_prompt(examples.train),
+        thinking=data.thinking(parent.thinking),
+        calls_tools=data.has_tools or parent.calls_tools,
         data_fingerprint=data.fingerprint,
     )
     return Session(
@@ -204,22 +207,27 @@ def data_to_plan(config: RunConfig, monitor: Monitor) -> tuple[RunConfig, Split]
     trust = Trust(config.trust_remote_code)
     if config.model.startswith(NEW_MODEL):
         tokenizer = new_model.tokenizer_for(config, trust, monitor)
-        return config, _encode(config, tokenizer, monitor)[1]
+        return config, _encode(config, tokenizer, config.data.thinking, monitor)[1]
     model = lookup.resolve(config.model, monitor, weights=False, trust=trust)
     config, _, data = read_data(config, model, monitor)
     return config, data
 
 
-def read_data(config: RunConfig, model: TrainedModel, monitor: Monitor) -> tuple[RunConfig, Encoder, Split]:
+def read_data(
+    config: RunConfig, model: TrainedModel, monitor: Monitor, checkpoint: Checkpoint | None = None
+) -> tuple[RunConfig, Encoder, Split]:
     context = context_length(loader.load_config(model))
     if config.data.max_length > context:
         monitor.log(f"This model holds {context:,} tokens, so that is the length limit.")
         config = config.changed({"data.max_length": context})
-    return config, *_encode(config, loader.load_tokenizer(model, config.tokenizer), monitor)
+    thinking = None if checkpoint and not checkpoint.provenance.thinking else config.data.thinking
+    return config, *_encode(config, loader.load_tokenizer(model, config.tokenizer), thinking, monitor)
 
 
-def _encode(config: RunConfig, tokenizer: PreTrainedTokenizerBase, monitor: Monitor) -> tuple[Encoder, Split]:
-    encoder = Encoder(tokenizer, config.data.max_length, config.data.train_on)
+def _encode(
+    config: RunConfig, tokenizer: PreTrainedTokenizerBase, thinking: Thinking | None, monitor: Monitor
+) -> tuple[Encoder, Split]:
+    encoder = Encoder(tokenizer, config.data.max_length, config.data.train_on, thinking)
     pairs = config.objective.uses_pairs
     return encoder, prepare(config.data, encoder, monitor, pairs=pairs, seed=config.split_seed)
 

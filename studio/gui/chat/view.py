@@ -1,7 +1,7 @@
 """The Chat page."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from PySide6.QtCore import Signal
 from PySide6.QtGui import QShowEvent
@@ -9,8 +9,10 @@ from PySide6.QtWidgets import QCheckBox, QPlainTextEdit, QWidget
 
 from studio import jobs
 from studio.config.chat import ChatConfig, SamplingConfig
+from studio.data.examples import Message, Tools
 from studio.errors import StudioError
-from studio.events import Event, Monitor, Progress, Text
+from studio.events import Event, Log, Monitor, Progress, Text, Thought
+from studio.gui.chat.parts import ToolsBox
 from studio.gui.chat.text import Composer
 from studio.gui.chat.turn import Turn
 from studio.gui.widgets.basics import Button, Label, column, row, rule, set_tip
@@ -36,14 +38,19 @@ class _Models:
         self._chat: Chat | None = None
 
     def reply(
-        self, config: ChatConfig, messages: list[dict[str, Any]], sampling: SamplingConfig, monitor: Monitor
+        self,
+        config: ChatConfig,
+        messages: list[Message],
+        tools: Tools,
+        sampling: SamplingConfig,
+        monitor: Monitor,
     ) -> tuple[Answer, ...]:
         if not self._chat or self._chat.config != config:
             self.release(monitor)
             monitor.progress("Loading the model")
             import_engine()
             self._chat = jobs.Chat(config, monitor)
-        return self._chat.reply(messages, sampling, monitor)
+        return self._chat.reply(messages, sampling, monitor, tools=tools)
 
     def release(self, monitor: Monitor) -> None:
         if self._chat:
@@ -107,14 +114,19 @@ class ChatView(Page):
         self.system = QPlainTextEdit(placeholderText="Empty: the model's own", tabChangesFocus=True)
         self.system.setAccessibleName("System prompt")
         self.system.setFixedHeight(72)
-        self.sampling = Form(SamplingConfig)
+        self.toolbox = ToolsBox()
+        self.sampling = Form(
+            SamplingConfig, ["thinking", *(n for n in SamplingConfig.model_fields if n != "thinking")]
+        )
         self.loading = Form(ChatConfig, exclude=["sources"])
         for form in (self.sampling, self.loading):
             for line in form.rows.values():
                 if not isinstance(line.editor, QCheckBox):
                     line.editor.setFixedWidth(84)
         system = column(Label("System prompt", "strong"), self.system, gap=6)
-        panel = Card(scrolling(column(system, self.sampling, rule(), self.loading, None, margin=14)))
+        panel = Card(
+            scrolling(column(system, self.toolbox, self.sampling, rule(), self.loading, None, margin=14))
+        )
         panel.body.setContentsMargins(1, 2, 1, 2)
         panel.setFixedWidth(SETTINGS_WIDTH)
         return panel
@@ -142,40 +154,49 @@ class ChatView(Page):
 
     def send(self) -> None:
         question = self.composer.toPlainText().strip()
-        if self._task or not question:
-            return
+        if question and self._ask([{"role": "user", "content": question}]):
+            self.composer.clear()
+
+    def _ask(self, asked: list[Message]) -> bool:
+        """Whether it was sent."""
+        if self._task:
+            return False
         pickers = [self.source, self.other] if self.compare.isChecked() else [self.source]
         if missing := next((picker for picker in pickers if not picker.value()), None):
             self.banner.show_message("Choose a model first.", "warning")
             missing.setFocus()
-            return
+            return False
         sampling = self.sampling.parse()
         config = self.loading.parse(sources=[p.value() for p in pickers])
+        try:
+            tools = self.toolbox.tools()
+        except StudioError:
+            config = None
         if not sampling or not config:
             self.settings_button.setChecked(True)
             self._arrange()
-            return
+            return False
         system = self.system.toPlainText().strip()
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += [message for turn in self.turns for message in turn.messages()]
-        messages.append({"role": "user", "content": question})
+        history: list[Message] = [{"role": "system", "content": system}] if system else []
+        history += [message for turn in self.turns for message in turn.messages()]
 
-        turn = Turn(messages, [short_name(source) for source in config.sources])
+        turn = Turn(history, asked, tools, [short_name(source) for source in config.sources])
         turn.saved.connect(self._saved)
+        turn.answered.connect(self._ask)
         turn.failed.connect(self.banner.show_error)
         self._transcript.insertWidget(len(self.turns), turn)
         self.turns.append(turn)
-        self.composer.clear()
         self.banner.clear()
         self._loaded = self._following = True
         self._task = self._worker.submit(
-            partial(self._models.reply, config, messages, sampling),
+            partial(self._models.reply, config, turn.prompt, tools, sampling),
             on_event=self._event,
             on_done=self._answered,
             on_error=self._take_back,
             on_cancel=self._take_back,
         )
         self._arrange()
+        return True
 
     def stop(self) -> None:
         if self._task:
@@ -194,12 +215,16 @@ class ChatView(Page):
         self._arrange()
 
     def _heard_from_model(self) -> bool:
-        return any(card.box.text() for card in self.turns[-1].cards)
+        return any(card.box.text() or card.thought.box.text() for card in self.turns[-1].cards)
 
     def _event(self, event: Event) -> None:
         cards = self.turns[-1].cards
         if isinstance(event, Text):
             cards[event.side].extend(event.text)
+        elif isinstance(event, Thought):
+            cards[event.side].think(event.text)
+        elif isinstance(event, Log) and event.level == "warning":
+            self.banner.show_message(event.text, "warning")
         elif isinstance(event, Progress):
             cards[0].note.setText(describe(event))
 
@@ -252,6 +277,8 @@ class ChatView(Page):
         self.settings.setVisible(self.settings_button.isChecked())
         self.empty.setVisible(not self.turns)
         self.area.setVisible(bool(self.turns))
+        for turn in self.turns:
+            turn.set_last(turn is self.turns[-1] and not self._task)
         self.new_button.setEnabled(bool(self.turns))
         self.send_button.setVisible(not self._task)
         self.stop_button.setVisible(bool(self._task))

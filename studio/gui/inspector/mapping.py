@@ -9,7 +9,7 @@ from studio.gui.widgets import Combo, Label, column, row, set_tip
 
 # The parts that a shape needs, and the others that are offered.
 _SHAPES = {
-    "Prompts and answers": (("prompt", "response"), ("input", "system")),
+    "Prompts and answers": (("prompt", "response"), ("input", "reasoning", "system")),
     "Conversations": (("messages",), ("system", "tools")),
     "Preference pairs": (("chosen", "rejected"), ("prompt", "system")),
     "Plain text": (("text",), ()),
@@ -19,6 +19,7 @@ _TITLES = {
     "text": "Text",
     "prompt": "Prompt",
     "input": "Added to the prompt",
+    "reasoning": "Reasoning",
     "response": "Answer",
     "chosen": "Chosen",
     "rejected": "Rejected",
@@ -39,7 +40,8 @@ class MappingBar(QWidget):
         self.shape.changed.connect(self._apply)
         self.editors = {part: self._editor() for part in _TITLES}
         self._fields = {part: _field(_TITLES[part], editor) for part, editor in self.editors.items()}
-        row((_field("Read as", self.shape), 1), *((field, 1) for field in self._fields.values()), on=self)
+        self.shape.setSizeAdjustPolicy(Combo.SizeAdjustPolicy.AdjustToContents)
+        row(_field("Read as", self.shape), *((field, 1) for field in self._fields.values()), on=self)
         self._offer()
         self.hide()
 

@@ -19,13 +19,14 @@ from studio.engine import hardware
 from studio.engine.export import activations
 from studio.engine.export.activations import Fit
 from studio.engine.export.formats.base import MergingFormat
-from studio.engine.export.modelfile import Modelfile
+from studio.engine.export.ollama.modelfile import Modelfile
 from studio.engine.export.text import ExportText
 from studio.engine.gguf import hyperparameters, vocabulary
 from studio.engine.gguf.rounding import HessianFactor, encode
 from studio.engine.gguf.tensor_map import MappedTensor, TensorMap
 from studio.engine.gguf.writer import Rows, gguf_file
 from studio.engine.model import sidecars
+from studio.engine.model.layers import context_length
 from studio.engine.model.merged import is_tied, merged
 from studio.errors import StudioError
 from studio.results.export import modelfile_name
@@ -83,12 +84,16 @@ class GgufModel(MergingFormat):
         paths = {quant: folder / f"{context.name}-{quant}.gguf" for quant in self.chosen()}
         self._write_files(paths, tensor_map, words, text)
         self._warn_of_differences(tensor_map, words)
-        adds_bos = words["tokenizer.ggml.add_bos_token"]
-        modelfile = Modelfile(context.encoder, adds_bos=adds_bos, system=text.system_prompt)
-        if not modelfile.faithful:
-            self.monitor.warn(
-                "In Ollama, the prompt of a long chat will differ a little from this model's own."
-            )
+        modelfile = Modelfile(
+            context.encoder,
+            self.model,
+            architecture=tensor_map.architecture.name,
+            context=context_length(tensor_map.config),
+            adds_bos=words["tokenizer.ggml.add_bos_token"],
+            system=text.system_prompt,
+        )
+        for warning in modelfile.warnings:
+            self.monitor.warn(warning)
         for index, (quant, path) in enumerate(paths.items()):
             files.write_text(folder / modelfile_name(quant, index == 0), modelfile.text(path.name))
         sidecars.carry(self.model.folder, folder, _decoded(next(iter(paths.values()))))
