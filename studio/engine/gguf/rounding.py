@@ -37,7 +37,7 @@ class HessianFactor:
     def of(
         cls, products: Tensor, tokens: int, *, floor: float = 0.05, even: float = 0
     ) -> "HessianFactor | None":
-        """From the Hessian XᵀX of `tokens` inputs. Each column's power gains `floor` of the median and `even` of the mean."""
+        """From XᵀX of `tokens` inputs. Each column's power gains `floor` of the median and `even` of the mean."""
         power = products.diagonal()
         if not (power.isfinite().all() and power.any()):
             return None

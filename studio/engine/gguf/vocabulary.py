@@ -86,6 +86,16 @@ SPLITTERS = {
 # llama.cpp drops the spaces after special tokens when, and only when, the model's name matches this.
 _STRIPPING_NAME = re.compile(r"phi-?3", re.IGNORECASE)
 _NEVER_STRIPPED = ("<unk>", "<s>", "<|endoftext|>")
+# Gemma 4's marks of thoughts and tool calls. Programs look for them in the text, where a control token never shows.
+_PRINTED = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
 
 
 def _unknown() -> StudioError:
@@ -112,7 +122,7 @@ def describe(encoder: Encoder, size: int, name: str, *, chat: bool, usual: str |
     types = [TokenType.NORMAL if index in known else TokenType.UNUSED for index in range(size)]
     added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if index < size}
     for index, token in added.items():
-        if token.special or index in encoder.stop_ids:
+        if (token.special and token.content not in _PRINTED) or index in encoder.stop_ids:
             types[index] = TokenType.CONTROL
         elif _SPACE not in token.content:  # Runs of spaces are reached by merges, not by matching.
             types[index] = TokenType.USER_DEFINED

@@ -27,10 +27,16 @@ _PLAIN_LORA = re.compile(r"^base_model\.model\.(.+?)(\.base_layer)*\.lora_[AB]\.
 class GgufAdapter(AdapterFormat):
     def sizes(self) -> dict[str, int]:
         shapes = tensor_shapes(self.adapter.weights_file)
-        layers = {entry.layer for entry in self._tensor_map().entries if entry.block is not None}
+        entries = {common_name(entry.layer): entry for entry in self._tensor_map().entries}
         adapted = {common_name(_PLAIN_LORA.sub(r"\1", name)) for name in shapes}
-        if not self.model.constraints.baked or not adapted <= set(map(common_name, layers)):
+        if not self.model.constraints.baked or not adapted <= entries.keys():
             cause = "A GGUF adapter holds only plain LoRA on the blocks: no DoRA, trained tokens, pruning or rounding."
+            raise StudioError(cause, "Export the merged model as GGUF.", field="format")
+        outside = sorted(layer for layer in adapted if entries[layer].block is None)
+        if outside:  # llama.cpp ignores some of these in silence, such as Gemma 4's projection to each block.
+            cause = (
+                f"A GGUF adapter holds only plain LoRA on the blocks, and this one also adapts {outside[0]}."
+            )
             raise StudioError(cause, "Export the merged model as GGUF.", field="format")
         return {"gguf-adapter": sum(4 * rows * columns for rows, columns in shapes.values())}
 
