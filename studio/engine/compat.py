@@ -197,6 +197,22 @@ def name_weights_file(config: "PreTrainedConfig", name: str | None) -> None:
         config.transformers_weights = name
 
 
+class _UndispatchedMap(dict[str, torch.device | str]):
+    def values(self) -> list[torch.device | str]:  # type: ignore[override]
+        return [self[""]]
+
+
+def device_map_as_given(places: Mapping[str, torch.device | str]) -> dict[str, torch.device | str]:
+    """A `device_map` that puts each weight where it says, and does no more. If its values showed a second device,
+    accelerate would copy the host's modules to the first for each pass, and bitsandbytes would refuse."""
+    return _UndispatchedMap(places)
+
+
+def ignored_tensors(model: "PreTrainedModel") -> list[str]:
+    """Patterns for the tensors that the family's checkpoints hold, and that transformers has no layers for."""
+    return sorted(model._keys_to_ignore_on_load_unexpected or ())
+
+
 def forget_quantizer(model: "PreTrainedModel") -> None:
     """transformers marks a model from GGUF as quantized even when it has expanded it, and won't save it."""
     quantizer = getattr(model, "hf_quantizer", None)

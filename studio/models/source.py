@@ -1,5 +1,6 @@
 """Where the files of a whole model, and those of an adapter, are."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from studio.errors import Damaged, StudioError
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")  # only older files have them
 NO_PICKLES = (
     "Whetstone loads only safetensors and GGUF, since .bin and .pt files can run code. Convert it first."
 )

@@ -68,6 +68,10 @@ def stored_bits(config: ConfigJson) -> Literal[16, 8, 4]:
     return 4 if method == "mxfp4" or quantization(config).get("load_in_4bit") else 8
 
 
+def is_bitsandbytes(config: ConfigJson, bits: int) -> bool:
+    return quant_method(config) == "bitsandbytes" and stored_bits(config) == bits
+
+
 def overflows_fp16(config: ConfigJson) -> bool:
     """Whether the family's activations or gradients are known to pass fp16's largest number, 65,504."""
     return str(config.get("model_type")).startswith(_NO_FP16)

@@ -11,6 +11,7 @@ import numpy as np
 
 from studio.config import RunConfig
 from studio.devices import Device
+from studio.models.support import overflows_fp16
 from studio.planning import memory
 from studio.planning.memory import MemorySettings
 from studio.planning.schedule import Order, micro_batch_sizes
@@ -110,7 +111,8 @@ def _shard_options(config: RunConfig, devices: int) -> list[int]:
 def _candidates(config: RunConfig, device: Device, devices: int, preferred: str) -> Iterator[MemorySettings]:
     """What the config allows, fastest first."""
     precisions = [preferred]
-    if config.training.precision == "auto" and preferred == "fp32" and config.tuning.kind != "full":
+    may_halve = config.training.precision == "auto" and config.tuning.kind != "full" and device.kind != "cuda"
+    if may_halve and preferred == "fp32":
         precisions.append("bf16")  # Slow without hardware for it, but half the size.
     has_flash = auto_precision(device) == "bf16" and sys.platform != "win32"
     for shards in _shard_options(config, devices):
@@ -125,6 +127,8 @@ def choose(work: Workload, device: Device, devices: int = 1, precision: str | No
     preferred: str = work.config.training.precision
     if preferred == "auto":
         preferred = precision or auto_precision(device)
+        if preferred == "fp16" and overflows_fp16(work.sizes.config):
+            preferred = "fp32"
     needs = {}
     for settings in _candidates(work.config, device, devices, preferred):
         needs[settings] = sum(work.parts(settings, devices).values())

@@ -72,8 +72,12 @@ def is_fused(sizes: ModelSizes, config: RunConfig) -> bool:
 
 def frozen_bytes(sizes: ModelSizes, bits: int, itemsize: int, device_kind: str) -> int:
     """On the device. `itemsize` is of the weights that are not quantized."""
-    counts = [sizes.count([table]) for table in sizes.tables if device_kind == "cuda"]
-    on_host = sum(count for count in counts if table_stays_on_host(count, is_head=False, trained=False))
+    large = {
+        name
+        for name in sizes.tables
+        if table_stays_on_host(sizes.count([name]), is_head=False, trained=False)
+    }
+    on_host = sizes.count(large | sizes.towers) if device_kind == "cuda" else 0
     linear = sizes.quantizable_parameters
     stacked = sizes.packable_parameters
     whole = sizes.parameters - on_host - linear - stacked

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +21,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.utils import logging
 
 from studio.engine import compat
-from tests import tiny
+from tests import tiny, today
 from tests.engine import mixtures, plain
 
 IDS = torch.arange(3, 15)[None]
@@ -365,6 +366,20 @@ def test_name_weights_file(tmp_path):
         compat.name_weights_file(config, name)
         loaded = AutoModelForCausalLM.from_pretrained(tmp_path, config=config)
         assert loaded.lm_head.weight.equal(expected.lm_head.weight)
+
+
+def test_device_map_as_given(tiny_model):
+    def places(device_map):
+        model = AutoModelForCausalLM.from_pretrained(tiny_model, device_map=device_map, use_kernels=False)
+        return model.model.norm.weight.device.type, model.lm_head.weight.device.type
+
+    assert places(compat.device_map_as_given({"": "meta", "model.norm.": "cpu"})) == ("cpu", "meta")
+
+
+def test_ignored_tensors():
+    (pattern,) = compat.ignored_tensors(today.model("nemotron-h"))
+    assert re.search(pattern, "mtp.layers.0.norm.weight")
+    assert compat.ignored_tensors(tiny.model()) == []
 
 
 def test_forget_quantizer(gguf_path, tmp_path):

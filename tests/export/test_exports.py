@@ -7,7 +7,7 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors import safe_open
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from studio import jobs
 from studio.cli.main import main
@@ -103,7 +103,8 @@ def test_a_qlora_run_is_merged_in_floating_point(base_bits, bits, run_config, ti
 
 
 def test_a_model_stored_in_4_bits_is_expanded(tiny_model, tmp_path):
-    packed = loaded(tiny_model, bits=4)
+    options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "device_map": {"": "cpu"}}
+    packed = AutoModelForCausalLM.from_pretrained(tiny_model, **options)
     packed.save_pretrained(tmp_path / "packed")
     tiny.tokenizer().save_pretrained(tmp_path / "packed")
     export(tmp_path / "packed", tmp_path / "out", "safetensors", check=False)

@@ -1,15 +1,21 @@
-"""What is refused from config.json alone, and that nothing large is fetched first."""
+"""What config.json alone decides: refusals, before anything large is fetched, and the precision."""
 
 import json
 import shutil
 
+import numpy as np
 import pytest
+import torch
 
 from studio import jobs
+from studio.devices import Device
+from studio.engine.model import loader, sizing
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models import hub, support
 from studio.models.lookup import resolve
+from studio.planning import choice
+from tests import today
 
 MLX = {"group_size": 64, "bits": 4}
 REFUSED = {
@@ -62,3 +68,30 @@ def test_readable_forms_pass(settings, bits):
     config = {"model_type": "qwen3", "quantization_config": settings}
     assert support.obstacle(config) is None
     assert support.stored_bits(config) == bits
+
+
+@pytest.mark.parametrize(
+    ("family", "asked", "capability", "gib", "chosen"),
+    [
+        ("qwen3", "auto", (7, 5), 16, "fp16"),
+        ("gemma3", "auto", (7, 5), 16, "fp32"),
+        ("gemma4-e", "auto", (7, 5), 0, "fp32"),  # Short of memory too: the card has no bf16.
+        ("gemma3", "auto", (8, 0), 16, "bf16"),
+        ("gemma3", "fp16", (7, 5), 16, "fp16"),
+    ],
+)
+def test_a_family_that_overflows_is_trained_in_fp16_only_if_asked(
+    run_config, family, asked, capability, gib, chosen
+):
+    sizes = sizing.sizes_of_config(today.config(family).to_dict())
+    work = choice.Workload(run_config({"training.precision": asked}), sizes, np.full(8, 32))
+    card = Device("cuda:0", "GPU", "cuda", gib << 30, gib << 30, capability=capability)
+    assert choice.choose(work, card).precision == chosen
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3", torch.float16), ("gemma3", torch.float32)])
+def test_nor_does_it_answer_in_fp16(family, dtype, tmp_path, monkeypatch):
+    today.config(family).save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    model = resolve(str(tmp_path), Monitor(), weights=False)
+    assert loader.compute_dtype(model, torch.device("cuda"), Monitor()) == dtype

@@ -133,11 +133,11 @@ def test_a_real_mixture_by_hand():
     assert sizes.trained_parameters(TuningConfig()) == 48 * adapters
 
 
-def test_large_lookup_tables_take_no_room_on_a_gpu():
+def test_towers_and_large_lookup_tables_take_no_room_on_a_gpu():
     sizes = sizing.sizes_of_config(REAL["google/gemma-4-E2B-it"])
     on_cpu, on_gpu = (memory.frozen_bytes(sizes, 16, 2, kind) for kind in ("cpu", "cuda"))
     assert on_cpu == 2 * sizes.parameters
-    assert on_cpu - on_gpu == 2 * 262_144 * 35 * 256
+    assert on_cpu - on_gpu == 2 * (262_144 * 35 * 256 + sizes.count(sizes.towers))
 
 
 def test_a_continued_adapter_is_planned_with_its_own_rank(run_config):

@@ -15,7 +15,7 @@ from studio.config.compress import MergeConfig
 from studio.engine import hardware
 from studio.engine.compress import merging
 from studio.engine.compress.weights import Weights, write_shards
-from studio.engine.model import sidecars
+from studio.engine.model import published, sidecars
 from studio.engine.model.loader import load_tokenizer
 from studio.engine.text.same_tokens import require_same_tokens
 from studio.errors import StudioError
@@ -67,6 +67,7 @@ def merge_models(
 
     first.config.dtype = dtype
     first.config.save_pretrained(folder)
+    published.complete(folder, first.model)
     tokenizer.save_pretrained(folder)
     for place in (first.model.source.folder, first.model.folder):  # An adapter's own has its stop tokens.
         if (generation := place / "generation_config.json").is_file():

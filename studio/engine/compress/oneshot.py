@@ -16,7 +16,7 @@ from studio.data.examples import Document
 from studio.engine import hardware
 from studio.engine.compress import pruning
 from studio.engine.forward.network import Network
-from studio.engine.model import loader, sidecars
+from studio.engine.model import loader, published, sidecars
 from studio.engine.model.layers import require_finite
 from studio.engine.text import kept
 from studio.engine.text.corpus import Examples, prepare
@@ -59,6 +59,7 @@ def prune(config: PruneConfig, source: TrainedModel, folder: Path, monitor: Moni
     monitor.progress("Saving")
     _store_as(model, saved_dtype, saved_dtype)
     model.save_pretrained(folder)
+    published.complete(folder, source)
     encoder.tokenizer.save_pretrained(folder)
     source.merged_into(hardware.precision_of(saved_dtype)).write(folder)
     return PruneResult(
@@ -88,7 +89,7 @@ def _load(config: PruneConfig, source: TrainedModel, monitor: Monitor) -> tuple[
         )
     device = hardware.pick_device(config.device)
     if not (source.adapter or source.precision):
-        dtype = hardware.pick_dtype("auto", device)
+        dtype = loader.usual_dtype(source, device)
         stored = loader.load_config(source).dtype
         return loader.load(
             source, device, dtype, monitor

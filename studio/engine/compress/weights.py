@@ -19,12 +19,11 @@ from studio.engine.model.layers import require_finite
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models.families import common_name
-from studio.models.source import Adapter
+from studio.models.source import BUFFER, Adapter
 from studio.models.trained import TrainedModel
 
 SHARD_BYTES = 2**29
 _FLOATS = {"F64": torch.float32, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")  # only older files have them
 _LORA = re.compile(r"base_model\.model\.(.+)\.(lora_A|lora_B|lora_magnitude_vector)(?:\.weight)?")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # Other starts also alter the base.
 
@@ -76,7 +75,7 @@ class Weights:
             self._use(scratch.glob("model*.safetensors"))
 
     def _use(self, paths: Iterable[Path]) -> None:
-        index = {name: entry for name, entry in _index(paths).items() if not _BUFFER.search(name)}
+        index = {name: entry for name, entry in _index(paths).items() if not BUFFER.search(name)}
         if getattr(self.config, "tie_word_embeddings", False):
             index.pop("lm_head.weight", None)
         self.names = {common_name(name): name for name in index}

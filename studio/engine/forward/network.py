@@ -19,7 +19,7 @@ from studio.engine.forward.kernels import Ops, ops_for
 from studio.engine.forward.kernels.decoder import FusedDecoder, can_fuse
 from studio.engine.forward.logprobs import Head, token_logprobs
 from studio.engine.forward.trial import open_trial
-from studio.engine.model.layers import blocks, unwrapped
+from studio.engine.model.layers import blocks, device_of, unwrapped
 from studio.engine.text.tokens import EncodedExample
 from studio.models.families import ATTENTION_KINDS, family_of
 
@@ -35,7 +35,7 @@ class Network:
         self.dtype = dtype
         self._inner = unwrapped(model)
         self._decoder = self._inner.get_decoder()
-        self.device: torch.device = self._inner.get_input_embeddings().weight.device
+        self.device: torch.device = device_of(model)
         width = self._inner.get_input_embeddings().weight.shape[1]
         self.ops = ops_for(self.device) if fused else Ops()
         self.head = Head.of(self._inner, dtype)

@@ -10,7 +10,7 @@ import transformers
 
 from studio.config.chat import SamplingConfig
 from studio.data.examples import Tools
-from studio.engine.model.layers import CausalLM, context_length, unwrapped
+from studio.engine.model.layers import CausalLM, context_length, device_of, unwrapped
 from studio.engine.text.encoder import Encoder
 from studio.engine.text.replies import Reply
 from studio.errors import StudioError
@@ -55,7 +55,7 @@ def generate(
         token = encoder.tokenizer.convert_ids_to_tokens(highest)
         raise StudioError(f"The model has no embedding for the token {token}.", "Leave it out.")
     limit = min(sampling.max_tokens, context - width)
-    device = model.get_input_embeddings().weight.device
+    device = device_of(model)
     ids = torch.tensor([[0] * (width - len(row)) + [*map(int, row)] for row in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts], device=device)
     readers = [_Reader(encoder, prompt, offered) for prompt, offered in zip_longest(prompts, tools)]

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from studio.models.families import common_name
@@ -22,8 +22,13 @@ def resize(model: PreTrainedModel, rows: int) -> None:
     old = count(model)
     if rows == old:
         return
+    # Gemma has a second table, of per-layer embeddings.
+    tables = {name: len(one.weight) for name, one in model.named_modules() if isinstance(one, nn.Embedding)}
     model.resize_token_embeddings(rows, mean_resizing=False)
-    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+    grown = [
+        model.get_submodule(name) for name in tables if len(model.get_submodule(name).weight) > tables[name]
+    ]
+    for layer in (*grown, model.get_output_embeddings()):
         layer.weight[old:] = layer.weight[:old].mean(0, dtype=torch.float32)
 
 

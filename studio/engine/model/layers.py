@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
+import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor, nn
@@ -37,6 +38,11 @@ def towers(model: PreTrainedModel) -> dict[str, nn.Module]:
         if re.fullmatch(NOT_TEXT, name) and not name.startswith(tuple(f"{outer}." for outer in found)):
             found[name] = module
     return found
+
+
+def device_of(model: CausalLM) -> torch.device:
+    """Where it computes. Its embeddings may lie elsewhere."""
+    return next(model.get_output_embeddings().parameters()).device
 
 
 def context_length(config: PreTrainedConfig) -> int:

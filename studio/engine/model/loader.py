@@ -2,22 +2,16 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -27,12 +21,13 @@ from transformers.utils import logging
 from studio.config.data import Thinking
 from studio.engine import compat, hardware
 from studio.engine.hardware import CPU, DTYPES
-from studio.engine.model import adapters, constraints, embeddings, experts
+from studio.engine.model import adapters, constraints, embeddings, experts, placement, pretrained
 from studio.engine.model.layers import CausalLM, context_length, is_quantized
 from studio.engine.text import tokenizer as tokenizers
 from studio.engine.text.encoder import Encoder
 from studio.errors import Cancelled, Damaged, StudioError
 from studio.events import Monitor
+from studio.models import support
 from studio.models.source import has_tokenizer, tensor_shapes
 from studio.models.trained import TrainedModel
 
@@ -119,7 +114,7 @@ def load_skeleton(model: TrainedModel) -> PreTrainedModel:
     """The layers and shapes under any adapter, without weights."""
     config = load_config(model)
     with explained(model), torch.device("meta"):
-        skeleton = _auto_class(config).from_config(
+        skeleton = pretrained.auto_class(config).from_config(
             copy.deepcopy(config), trust_remote_code=_is_trusted(model)
         )
         if model.adapter:
@@ -136,12 +131,19 @@ def skeleton_of(config: PreTrainedConfig, *, trusted: bool) -> PreTrainedModel:
         section.dtype = None
         sections += filter(None, (getattr(section, key, None) for key in section.sub_configs))
     with torch.device("meta"):
-        return _auto_class(config).from_config(config, trust_remote_code=trusted)
+        return pretrained.auto_class(config).from_config(config, trust_remote_code=trusted)
+
+
+def usual_dtype(model: TrainedModel, device: torch.device) -> torch.dtype:
+    """What "auto" means for this model on this device."""
+    usual = hardware.pick_dtype("auto", device)
+    overflows = usual == torch.float16 and support.overflows_fp16(load_config(model).to_dict())
+    return torch.float32 if overflows else usual
 
 
 def compute_dtype(model: TrainedModel, device: torch.device, monitor: Monitor) -> torch.dtype:
     """The precision of training where the device is good at it, and otherwise fp32 if there is room."""
-    usual = hardware.pick_dtype("auto", device)
+    usual = usual_dtype(model, device)
     if not model.precision:
         return usual
     trained = DTYPES[model.precision]
@@ -159,6 +161,8 @@ def fits_in_fp32(model: TrainedModel, device: torch.device) -> bool:
     source = model.source
     if source.gguf_file:
         parameters = _GGUF_PARAMETERS_A_BYTE * source.gguf_file.stat().st_size
+    elif support.quant_method(source.config()):
+        parameters = load_skeleton(model.bare()).num_parameters()
     else:
         shapes = [shape for file in source.weight_files() for shape in tensor_shapes(file).values()]
         parameters = sum(map(math.prod, shapes))
@@ -184,15 +188,8 @@ def load(model: TrainedModel, device: torch.device, dtype: torch.dtype, monitor:
 def load_dense(model: TrainedModel, dtype: torch.dtype, device: torch.device, monitor: Monitor) -> CausalLM:
     """The model on the CPU in plain floating point, with any adapter unmerged. In the dtype that it is stored in,
     it stays memory-mapped. A 4- or 8-bit base is rounded on `device`, and has the values that training saw."""
-    dense = load_base(replace(model, bits=16), CPU, dtype, monitor)
-    if getattr(dense, "hf_quantizer", None):
-        try:
-            dense = dense.dequantize()
-        except NotImplementedError:
-            cause = f"{model.source.name} is stored in a quantized form that cannot be expanded."
-            remedy = "Export the adapter without a check, or train from the 16-bit model."
-            raise StudioError(cause, remedy, field="source") from None
-    elif model.bits < 16:
+    dense = load_base(replace(model, bits=16), CPU, dtype, monitor, mapping_on=device)
+    if model.bits < 16:
         from studio.engine.model import low_bit
 
         trained = DTYPES[model.precision or "fp32"]
@@ -216,74 +213,34 @@ def load_adapter(base: PreTrainedModel, model: TrainedModel, *, trainable: bool 
     with explained(model):
         embeddings.resize(base, embeddings.count_under(model.adapter, base))
         adapted = adapters.attach(base, model.adapter, trainable=trainable)
-        if (folder / "generation_config.json").is_file():  # with the stop tokens that the adapter has learnt
-            base.generation_config = GenerationConfig.from_pretrained(folder)
+        # With the stop tokens that the adapter has learnt
+        base.generation_config = pretrained.generation_config(folder) or base.generation_config
+    placement.fetch_trained(adapted)
     constraints.restore(adapted, model)
     return adapted
 
 
 def load_base(
-    model: TrainedModel, device: torch.device, dtype: torch.dtype, monitor: Monitor
+    model: TrainedModel,
+    device: torch.device,
+    dtype: torch.dtype,
+    monitor: Monitor,
+    *,
+    mapping_on: torch.device | None = None,
 ) -> PreTrainedModel:
-    """The weights under any adapter, in the model's bits."""
-    source = model.source
+    """The weights under any adapter, in the model's bits, whatever bits its files have.
+
+    With `mapping_on`, quantized files are expanded on that device into a temporary file, not into memory.
+    """
     monitor.progress(f"Loading {model.name}")
     config = load_config(model)
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": _is_trusted(model)}
-    if source.gguf_file:
-        monitor.log(f"{source.gguf_file.name} is expanded to floating point as it loads; its rounding stays.")
-    else:
-        options["use_safetensors"] = True
-    if source.weights_file:
-        compat.name_weights_file(config, source.weights_file.name)
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # SDPA leaves the cap out.
-    if model.bits < 16 and not getattr(config, "quantization_config", None):
-        from studio.engine.model import low_bit
-
-        # Weights that pass through another precision first would round to other levels than in training.
-        options["dtype"] = DTYPES[model.precision] if model.precision else dtype
-        options["quantization_config"] = low_bit.loading_config(
-            model.bits, dtype, whole_experts=model.whole_experts
-        )
+    skeleton = load_skeleton(model.bare())
     with explained(model):
-        base, report = _from_pretrained(model, config, options["dtype"], monitor)(
-            config=config, device_map={"": device}, output_loading_info=True, **options
-        )
-    missing = sorted(report["missing_keys"])
-    if missing:
-        raise StudioError(
-            f"{model.name} lacks {len(missing)} of a language model's weights, such as {missing[0]}.",
-            "Choose a text-generation model whose files are whole.",
-            field="model",
-        )
-    if source.gguf_file:
-        compat.forget_quantizer(base)
-    compat.name_weights_file(base.config, None)
-    if is_quantized(base):
-        from studio.engine.model import low_bit
-
-        low_bit.prepare(base, options["dtype"], dtype)
+        base = pretrained.read(model, config, skeleton, device, dtype, monitor, mapping_on)
     experts.install(base)
-    base.name_or_path = base.config.name_or_path = source.name  # PEFT records it in adapters.
+    base.name_or_path = base.config.name_or_path = model.source.name  # PEFT records it in adapters.
     monitor.check()
     return base.eval()
-
-
-def _from_pretrained(
-    model: TrainedModel, config: PreTrainedConfig, dtype: torch.dtype, monitor: Monitor
-) -> Callable[..., Any]:
-    """transformers' loader, told where the weights are."""
-    source = model.source
-    if not source.gguf_file:
-        return partial(_auto_class(config).from_pretrained, source.folder)
-    from studio.engine.gguf import reader
-
-    if not reader.has_record(source.gguf_file):
-        return partial(_auto_class(config).from_pretrained, source.folder, gguf_file=source.gguf_file.name)
-    skeleton = load_skeleton(model.bare())
-    weights = reader.read_weights(source.gguf_file, skeleton, dtype, monitor)
-    return partial(type(skeleton).from_pretrained, None, state_dict=weights)
 
 
 def stored_dtype(model: TrainedModel) -> torch.dtype:
@@ -291,6 +248,8 @@ def stored_dtype(model: TrainedModel) -> torch.dtype:
     path = model.source.weight_files()[0]
     if model.source.gguf_file:
         return torch.bfloat16  # Half of fp32's size, and unlike fp16 safe for any model to run in.
+    if support.quant_method(model.source.config()):
+        return load_config(model).dtype or torch.bfloat16
     if not path.is_file():  # not downloaded yet
         return load_config(model).dtype or torch.float32
     try:
@@ -299,14 +258,6 @@ def stored_dtype(model: TrainedModel) -> torch.dtype:
     except (SafetensorError, ValueError):
         raise Damaged(path, "Copy or download it again.") from None
     return {"BF16": torch.bfloat16, "F16": torch.float16}.get(largest.get_dtype(), torch.float32)
-
-
-def _auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM]:
-    """A multimodal checkpoint stays whole, so that its adapter and its export fit the published class."""
-    is_multimodal = (
-        config.get_text_config() is not config and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
-    return AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
 
 
 def _is_trusted(model: TrainedModel) -> bool:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from studio.engine import compat
-from studio.engine.model.layers import blocks
+from studio.engine.model import placement
+from studio.engine.model.layers import blocks, towers
 
 _ADAPTED = compat.adapter_layer_types()
 _SAMPLED_LAYERS = 12
@@ -65,11 +66,13 @@ def _tensors(*modules: nn.Module) -> list[Tensor]:
 
 
 @contextmanager
-def _moved(tensors: Iterable[Tensor], device: torch.device) -> Iterator[None]:
+def _moved(
+    tensors: Iterable[Tensor], device: torch.device, dtype: torch.dtype | None = torch.float32
+) -> Iterator[None]:
     originals = [(tensor, tensor.data) for tensor in tensors]
     try:
         for tensor, data in originals:
-            tensor.data = data.to(device, torch.float32 if data.is_floating_point() else None)
+            tensor.data = data.to(device, dtype if data.is_floating_point() else None)
         yield
     finally:
         for tensor, data in originals:
@@ -84,14 +87,20 @@ def in_fp32(module: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def embedding_in_fp32(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
-    """Readies all but the blocks and the head. Tokens are looked up where the embeddings lie."""
+    """Readies all but the blocks, the head and the towers. Tokens are looked up where the tables lie."""
     embeddings = model.get_input_embeddings()
-    large = {id(tensor) for tensor in _tensors(embeddings, blocks(model), model.get_output_embeddings())}
-    with (
-        _moved((tensor for tensor in _tensors(model) if id(tensor) not in large), device),
-        embeddings.register_forward_pre_hook(lambda _, args: (args[0].cpu(),)),
-        embeddings.register_forward_hook(lambda _, __, output: output.to(device, torch.float32)),
-    ):
+    inside = set(embeddings.modules())
+    tables = [embeddings, *(table for table in placement.large_tables(model).values() if table not in inside)]
+    large = set(_tensors(*tables, *towers(model).values(), blocks(model), model.get_output_embeddings()))
+    with ExitStack() as stack:
+        stack.enter_context(_moved((tensor for tensor in _tensors(model) if tensor not in large), device))
+        if placement.reads_embeddings_directly(model):
+            stack.enter_context(_moved(_tensors(embeddings), device, None))
+        for table in tables:
+            stack.enter_context(table.register_forward_pre_hook(placement.ids_to_table))
+            stack.enter_context(
+                table.register_forward_hook(lambda _, __, rows: rows.to(device, torch.float32))
+            )
         yield
 
 

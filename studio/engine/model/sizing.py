@@ -75,7 +75,7 @@ def measure(skeleton: PreTrainedModel) -> ModelSizes:
         shapes=shapes,
         tied=frozenset(shapes.keys() - dict(skeleton.named_parameters())),
         linears={name: _size(module) for module, name in names.items() if _is_linear(module)},
-        quantizable=frozenset(_quantizable(skeleton)),
+        quantizable=frozenset(name for name in _quantizable(skeleton) if not name.startswith(in_towers)),
         packable=frozenset(
             f"{name}.{stack}"
             for name, module in experts.find(skeleton).items()

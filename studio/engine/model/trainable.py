@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from studio.config import RunConfig, TuningConfig
 from studio.engine import compat, hardware
-from studio.engine.model import adapters, embeddings, experts, loader
-from studio.engine.model.layers import CausalLM, is_quantized, towers
+from studio.engine.model import adapters, embeddings, experts, loader, placement
+from studio.engine.model.layers import CausalLM, towers
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -82,6 +82,7 @@ def trainable_model(
             embeddings.make_room(base, tokens[-1])
         torch.manual_seed(config.training.seed)
         model = _add_adapter(base, tuning, tokens, resumed)
+        placement.fetch_trained(model)
     settings = model.peft_config["default"]
     settings.base_model_name_or_path = parent.source.name
     settings.revision = parent.source.revision
@@ -96,14 +97,11 @@ def _whole_model(
     parent: TrainedModel, tokenizer: PreTrainedTokenizerBase, device: torch.device, monitor: Monitor
 ) -> PreTrainedModel:
     model = loader.load(parent, device, torch.float32, monitor)
-    if is_quantized(model):
-        raise StudioError(
-            f"{parent.name} is stored in 4 or 8 bits.", "Use lora or dora.", field="tuning.kind"
-        )
     embeddings.make_room(model, len(tokenizer) - 1)
     model.requires_grad_(True)
     for tower in towers(model).values():
         tower.requires_grad_(False)
+    placement.fetch_trained(model)
     return model
 
 

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from peft import PeftModel
 from safetensors.torch import save_file
 from torch import Tensor
 
 from studio import checksums, files
+from studio.engine.model import published
 from studio.engine.train import weights
 from studio.engine.train.optimizer import Optimizer
 from studio.engine.train.session import Hook, Session
-from studio.events import CheckpointSaved
+from studio.events import CheckpointSaved, Monitor
 from studio.models.trust import Trust
 from studio.runs import checkpoint, metrics
 from studio.runs.checkpoint import OPTIMIZER, TrainerState, checkpoint_step
@@ -77,6 +79,10 @@ class Checkpoints:
     ) -> None:
         header = {key: value for hook in self._hooks for key, value in hook.header(state).items()}
         weights.write(self._model, tensors, folder, header, final=final)
+        if not isinstance(self._model, PeftModel):
+            if final:
+                published.add_unread(folder, self._model, self._session.parent, Monitor())
+            published.complete(folder, self._session.parent)
         self._session.encoder.tokenizer.save_pretrained(folder)
         replace(self._session.provenance, step=state.step).write(folder)
         for hook in self._hooks:

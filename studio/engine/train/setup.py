@@ -28,7 +28,7 @@ from studio.engine.train.resuming import Checkpoint
 from studio.engine.train.session import Session
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models import lineage, lookup
+from studio.models import lineage, lookup, support
 from studio.models.trained import Pin, Provenance, TrainedModel
 from studio.models.trust import Trust
 from studio.planning import choice
@@ -263,6 +263,10 @@ def _resolve_autos(
     room = hardware.describe(device)
     precision = hardware.precision_of(hardware.pick_dtype(settings.precision, device))
     memory = choice.choose(work, room, processes.size, precision)
+    if memory.precision == "fp16" and support.overflows_fp16(work.sizes.config):
+        monitor.warn(
+            "This family of models overflows in fp16. If its loss is not a number, set precision to auto."
+        )
     needed = sum(work.parts(memory, processes.size).values())
     if needed > room.free_bytes:
         ways = [offer.label for offer in choice.offers(work, room, processes.size)] + [

@@ -9,7 +9,7 @@ from studio import files
 from studio.engine.export.formats.base import MergingFormat
 from studio.engine.export.text import ExportText
 from studio.engine.hardware import DTYPES, precision_of
-from studio.engine.model import loader, sidecars
+from studio.engine.model import loader, published, sidecars
 from studio.engine.model.merged import adapted_layers, is_tied, merged, update_kept
 from studio.errors import StudioError
 from studio.models.source import model_files
@@ -40,6 +40,8 @@ class MergedModel(MergingFormat):
         generation.eos_token_id = [stop for stop in dict.fromkeys(stops) if stop is not None]
         vars(model).pop("peft_config", None)
         model.save_pretrained(folder, max_shard_size=_SHARD)
+        published.add_unread(folder, model, self.model, self.monitor)
+        published.complete(folder, self.model)
         generation.to_json_file(folder / "generation_config.json")
         header = sidecars.header(self.model.folder)
         for path in model_files(folder) if header else ():  # save_pretrained takes none.
@@ -78,16 +80,22 @@ class MergedModel(MergingFormat):
 
     def _merge(self, model: PreTrainedModel, precision: Precision) -> None:
         dtype = DTYPES[precision]
+        held_as = model.dtype
         tied = is_tied(model)
         names = list(adapted_layers(model))
         for done, name in enumerate(names):
             self.monitor.progress("Merging the adapter", done, len(names), "layers")
             model.set_submodule(name, merged(model.get_submodule(name)).to(dtype))
-        if not tied:  # Otherwise the head would be overwritten by the embeddings as the model loads.
-            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-        elif model.config.get_text_config().tie_word_embeddings:
-            model.get_output_embeddings().weight = model.get_input_embeddings().weight
-        for name, weight in model.to(dtype).named_parameters():
+        for section in (model.config, model.config.get_text_config()):
+            if not getattr(section, "tie_word_embeddings", False):
+                continue
+            if tied:
+                model.get_output_embeddings().weight = model.get_input_embeddings().weight
+            else:  # Otherwise the head would be overwritten by the embeddings as the model loads.
+                section.tie_word_embeddings = False
+        if held_as != dtype:  # Otherwise what the family keeps in fp32, such as a router's bias, stays so.
+            model.to(dtype)
+        for name, weight in model.named_parameters():
             self.monitor.progress("Writing the model")
             if not weight.isfinite().all():
                 remedy = "Export an earlier checkpoint, or choose bf16 if this was fp16."

@@ -1,0 +1,82 @@
+"""What stays in host memory while a model runs on a GPU: its towers, and its large frozen lookup tables.
+
+Text never reaches a tower. A table looks its rows up where it lies, and sends only those. The planner reads the same
+rule, from `families.NOT_TEXT` and `support.table_stays_on_host`.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from studio.engine import compat
+from studio.engine.model.layers import CausalLM, device_of, towers, unwrapped
+from studio.models import support
+
+
+def large_tables(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """By name, those that stay on the host unless they are trained."""
+    whole = [model.get_output_embeddings()]
+    if reads_embeddings_directly(model):
+        whole += model.get_input_embeddings().modules()
+    needed = {weight for module in whole for weight in module.parameters()}
+    decoder = set(model.get_decoder().modules())
+    return {
+        name: table
+        for name, table in model.named_modules()
+        if isinstance(table, nn.Embedding)
+        and table in decoder
+        and support.table_stays_on_host(table.weight.numel(), is_head=table.weight in needed, trained=False)
+    }
+
+
+def reads_embeddings_directly(model: PreTrainedModel) -> bool:
+    """A Gemma with per-layer embeddings takes a row of its input embeddings without calling them."""
+    return bool(getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None))
+
+
+def device_map(skeleton: PreTrainedModel, device: torch.device) -> dict[str, torch.device | str]:
+    """For `from_pretrained`, which then never puts the host's share on the device."""
+    # The keys are matched as prefixes: without the dot, embed_tokens would take embed_tokens_per_layer along.
+    return compat.device_map_as_given(
+        {"": device} | {f"{name}.": "cpu" for name in _on_host(skeleton, device)}
+    )
+
+
+def connect(model: PreTrainedModel, device: torch.device) -> None:
+    """Makes a model that was loaded by `device_map` take its inputs on `device`, and compute there."""
+    for name, module in _on_host(model, device).items():
+        if isinstance(module, nn.Embedding):
+            module.register_forward_pre_hook(ids_to_table)
+            module.register_forward_hook(partial(_rows_to_device, device))
+        # A model's `device`, to which `generate` sends its inputs, is that of its first parameter.
+        owner, _, last = name.rpartition(".")
+        delattr(model.get_submodule(owner), last)
+        model.get_submodule(owner).add_module(last, module)
+
+
+def fetch_trained(model: CausalLM) -> None:
+    """Moves to the device any table that has an adapter, or is trained itself."""
+    device = device_of(model)
+    for module in unwrapped(model).get_decoder().children():
+        is_adapted = isinstance(module, compat.adapter_layer_types())
+        is_trained = isinstance(module, nn.Embedding) and module.weight.requires_grad
+        if is_adapted or is_trained:
+            module.to(device)
+
+
+def ids_to_table(table: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Ids that come from a GPU make the host wait for it. Those that are given on the host do not."""
+    return args[0].to(next(table.parameters()).device), *args[1:]
+
+
+def _on_host(model: PreTrainedModel, device: torch.device) -> dict[str, nn.Module]:
+    shares_memory = device.type in ("cpu", "mps")
+    return {} if shares_memory else towers(model) | large_tables(model)
+
+
+def _rows_to_device(device: torch.device, _table: nn.Module, _args: object, rows: Tensor) -> Tensor:
+    if rows.is_cpu and device.type == "cuda":
+        rows = rows.pin_memory()  # From pageable memory, the copy would wait for the GPU.
+    return rows.to(device, non_blocking=True)

@@ -1,0 +1,118 @@
+"""A checkpoint that is published quantized works at any precision and any `base_bits`."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from pytest import approx
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+from studio.engine.hardware import CPU
+from studio.engine.model import loader
+from studio.engine.model.layers import is_quantized
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.models.lookup import resolve
+from tests import tiny
+from tests.export.support import export
+from tests.loading import loaded
+from tests.models import quantized, whole
+from tests.training.runs import column
+
+FORMS = {
+    "bnb-4bit": ("qwen3.5", quantized.bitsandbytes),
+    "bnb-fp4": ("qwen3", partial(quantized.bitsandbytes, kind="fp4")),
+    "bnb-8bit": ("qwen3", partial(quantized.bitsandbytes, bits=8)),
+    "fp8": ("qwen3-moe", quantized.fp8),
+    "mxfp4": ("gpt-oss", quantized.mxfp4),
+}
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """Gives a form's family, its checkpoint, and the same values in floating point."""
+    found = {}
+
+    def make(form):
+        if form not in found:
+            family, write = FORMS[form]
+            found[form] = family, *write(tmp_path_factory.mktemp(form), family)
+        return found[form]
+
+    return make
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_it_expands_to_the_values_that_it_stands_for(made, form):
+    family, base, expanded = made(form)
+    expected = whole.published(family, expanded, dtype=torch.bfloat16).state_dict()
+    found = loader.load(resolve(str(base), Monitor()), CPU, torch.bfloat16, Monitor()).state_dict()
+    torch.testing.assert_close(found, expected, rtol=2**-7 if "8bit" in form else 0, atol=0)
+
+
+@pytest.mark.parametrize("form", ["bnb-4bit", "bnb-fp4"])
+def test_in_its_own_bits_it_is_just_as_its_maker_left_it(made, form):
+    family, base, expanded = made(form)
+    model = replace(resolve(str(base), Monitor()), bits=4)
+    found = loader.load_dense(model, torch.bfloat16, CPU, Monitor()).bfloat16().state_dict()
+    expected = whole.published(family, expanded, dtype=torch.bfloat16).state_dict()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("form", "bits", "precision"),
+    [
+        ("bnb-4bit", 4, "fp32"),
+        ("bnb-fp4", 4, "fp16"),
+        ("bnb-fp4", 16, "bf16"),
+        ("bnb-8bit", 4, "fp32"),
+        ("fp8", 8, "bf16"),
+        ("mxfp4", 4, "fp32"),
+        ("mxfp4", 16, "fp32"),
+    ],
+)
+def test_it_trains_chats_and_exports(made, run_config, tmp_path, form, bits, precision):
+    family, base, expanded = made(form)
+    run = whole.train(run_config, base, {"tuning.base_bits": bits, "training.precision": precision})
+    first, second = column(run)
+    assert first == approx(whole.loss(whole.published(family, expanded)), rel=0.03)
+    trained = loaded(run, merge=False)
+    assert is_quantized(trained) == (bits < 16)
+
+    assert export(run, tmp_path / "merged", "safetensors").verdict == "passed"
+    assert "quantization_config" not in whole.config(tmp_path / "merged")
+    merged = whole.published(family, tmp_path / "merged")
+    assert whole.loss(merged) < second
+    assert whole.loss(merged) == approx(whole.loss(trained), abs=1e-3)
+    assert whole.chat(run) == whole.greedy(merged)
+
+
+def test_it_can_be_fully_tuned(made, run_config):
+    family, base, _ = made("mxfp4")
+    run = whole.train(run_config, base, {"tuning.kind": "full"})
+    assert "quantization_config" not in whole.config(run / "final")
+    assert whole.loss(whole.published(family, run / "final")) < column(run)[1]
+
+
+def test_gpt2s_matrices_come_back_the_right_way_round(tmp_path):
+    plain = tiny.save(tmp_path / "plain", "gpt2")
+    options = {"quantization_config": BitsAndBytesConfig(load_in_8bit=True), "device_map": {"": "cpu"}}
+    AutoModelForCausalLM.from_pretrained(plain, **options).save_pretrained(tmp_path / "base")
+    torch.testing.assert_close(
+        loaded(tmp_path / "base").state_dict(), loaded(plain).state_dict(), atol=0.01, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("form", "lost", "said"), [("mxfp4", "_scales", "lacks"), ("fp8", "_inv", "cannot read")]
+)
+def test_weights_without_their_scales_are_refused(tmp_path, form, lost, said):
+    family, write = FORMS[form]
+    base, _ = write(tmp_path, family)
+    tensors = whole.tensors(base)
+    del tensors[next(name for name in tensors if name.endswith(lost))]
+    save_file(tensors, base / "model.safetensors")
+    with pytest.raises(StudioError, match=said):
+        loaded(base)
