@@ -300,6 +300,21 @@ def test_expert_lora_parts():
         assert not compat.expert_lora_parts(layer)
 
 
+def test_expert_activations():
+    experts = mixtures.first_experts(mixtures.plain("gpt-oss"))
+    x = torch.randn(3, 64)
+    found = compat.expert_activations(experts, 5, x) @ experts.down_proj[5] + experts.down_proj_bias[5]
+    torch.testing.assert_close(found, experts(x, torch.full((3, 1), 5), torch.ones(3, 1)))
+
+
+def test_lora_factors():
+    outer = mixtures.first_experts(mixtures.adapt(mixtures.plain("qwen3-moe")))
+    for layer in (outer, outer.base_layer):
+        lora_a, lora_b, scaling = compat.lora_factors(outer, layer.parameter_name)
+        torch.testing.assert_close(scaling * lora_b @ lora_a, layer.get_delta_weight("default"))
+    assert compat.lora_factors(outer, "weight") is None
+
+
 def recording_attention(calls):
     def attend(_module, q, _k, _v, attention_mask, **options):
         calls.append((attention_mask, options.get("extra")))
