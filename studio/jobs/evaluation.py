@@ -12,13 +12,13 @@ from studio.engine.evaluate.verdict import conclude
 from studio.engine.model import loader
 from studio.engine.text.corpus import prepare
 from studio.engine.text.run_examples import run_examples
-from studio.errors import StudioError
+from studio.errors import Damaged, StudioError
 from studio.events import Evaluation, Monitor, Step
 from studio.models.lookup import parent_of, resolve
-from studio.models.trained import with_bits
+from studio.models.trained import UNVERIFIED, with_bits
 from studio.models.trust import Trust
 from studio.results.evaluation import Verdict
-from studio.runs.checkpoint import checkpoint_step
+from studio.runs.checkpoint import PROVENANCE, checkpoint_step
 from studio.runs.folder import RunFolder
 
 ANSWER_SECONDS = 30.0
@@ -27,6 +27,7 @@ VERDICT_SECONDS = (20.0, 300.0)
 VERDICT_EXAMPLES = 2000
 GLIMPSES = 4
 GLIMPSE_SECONDS = 8.0  # With nothing held out, a few answers are all there is to show.
+SAME_LOSS = 0.005  # allows for the rounding of another device
 LOSS_SHARE = 0.4  # of each model's time; the rest is for answers
 
 
@@ -75,7 +76,8 @@ def give_verdict(folder: RunFolder, trust: Trust, monitor: Monitor, *, thorough:
     config = folder.config()
     tuned = resolve(str(folder.path), monitor, trust=trust)
     base = parent_of(tuned, monitor)
-    assert base
+    if not base:
+        raise Damaged(tuned.folder / PROVENANCE)
     thinking = config.data.thinking if tuned.thinking else None
     encoder = loader.load_encoder(tuned, config.data.max_length, config.data.train_on, thinking)
     examples = run_examples(tuned, encoder, monitor)
@@ -109,6 +111,26 @@ def give_verdict(folder: RunFolder, trust: Trust, monitor: Monitor, *, thorough:
         curve=curve,
         kept_steps=[checkpoint_step(path) for path in folder.checkpoints()],
     )
+    if tuned.has_unverified_base:
+        validated = [point.eval_loss for point in curve if point.step == step]
+        is_comparable = config.objective.kind == "sft" and measured.scores.examples == len(
+            examples.held_out or ()
+        )
+        verdict = _on_unverified_base(verdict, validated[-1] if validated and is_comparable else None)
     if tuned.folder in folder.weight_folders():  # Otherwise the run has trained on meanwhile.
         verdict.save(folder.path)
     return verdict
+
+
+def _on_unverified_base(verdict: Verdict, validated: float | None) -> Verdict:
+    """`validated` is the loss that training measured on the same examples. Only the same base gives it again."""
+    loss = verdict.scores.loss
+    if validated is None or loss is None:
+        return replace(verdict, sentences=(*verdict.sentences, UNVERIFIED))
+    if math.isclose(loss, validated, rel_tol=SAME_LOSS, abs_tol=SAME_LOSS):
+        return verdict
+    finding = f"The held-out loss is {loss:.3f} now, and was {validated:.3f} in training."
+    headline = "The base model seems to have changed"
+    return replace(
+        verdict, outcome="unknown", headline=headline, sentences=(finding, UNVERIFIED), use_step=None
+    )

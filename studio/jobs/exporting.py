@@ -15,6 +15,7 @@ from studio.engine.export.formats import FORMATS, Format
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs.outputs import resolve_for
+from studio.models.lineage import provide_for_heirs
 from studio.models.trained import TrainedModel
 from studio.results.export import METADATA, Check, Exported, ExportOptions, ExportResult
 
@@ -26,7 +27,8 @@ def export(config: ExportConfig, monitor: Monitor | None = None) -> ExportResult
     monitor = monitor or Monitor()
     out = paths.expand(config.out).resolve()
     model = resolve_for("source", config.source, monitor, trust=config.trust_remote_code)
-    _replaceable(out, model, config.overwrite)
+    if _replaceable(out, model, config.overwrite):
+        provide_for_heirs(out, monitor)
     _warn_if_unfinished(model, monitor)
     with computing():
         return _export(ExportContext(model, config, monitor), out)

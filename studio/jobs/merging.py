@@ -14,6 +14,7 @@ from studio.models.lookup import parent_of
 from studio.models.trained import TrainedModel
 from studio.models.trust import Trust
 from studio.results.compress import MergeResult
+from studio.results.export import METADATA
 
 
 def merge(config: MergeConfig, monitor: Monitor | None = None) -> MergeResult:
@@ -61,7 +62,7 @@ def _shared_base(config: MergeConfig, models: Sequence[TrainedModel], monitor: M
 def _tuned_from(model: TrainedModel, monitor: Monitor) -> TrainedModel | None:
     if model.adapter:
         return model.bare()
-    if model.parent:
+    if model.parent and not (model.folder / METADATA).is_file():  # An export names its whole base.
         return parent_of(model, monitor)
     name = base_of(model.name)
     return resolve_for("base", name, monitor, trust=model.trust is Trust.YES) if name else None

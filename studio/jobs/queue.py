@@ -17,7 +17,7 @@ from studio.config import RunConfig
 from studio.config.base import setting_names
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, Monitor, RunStarted
-from studio.models.lineage import fixed_tuning
+from studio.models.lineage import fixed_tuning, with_inherited_split
 from studio.results.training import RunResult
 from studio.runs.catalog import summarize
 from studio.runs.folder import RunFolder, default_name
@@ -80,7 +80,7 @@ def expand(config: RunConfig, sweep: Mapping[str, Sequence[Any]]) -> list[tuple[
         raise StudioError(f"There is no setting named {unknown[0]}.", f"Did you mean {nearest}?")
     _refuse_idle_settings(config, sweep)
     if "training.seed" in sweep:  # Losses on different rows could not be ranked.
-        config = config.changed({"data.split_seed": config.split_seed})
+        config = config.changed({"data.split_seed": with_inherited_split(config).split_seed})
     variants: list[tuple[str, RunConfig]] = []
     for values in itertools.product(*sweep.values()):
         changes = dict(zip(sweep, values, strict=True))

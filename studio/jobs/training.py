@@ -21,7 +21,7 @@ from studio.events import Event, Monitor, Progress, RunStarted
 from studio.jobs.evaluation import give_verdict
 from studio.jobs.job import Job
 from studio.jobs.launch import launch
-from studio.models.lineage import provide_for_heirs
+from studio.models.lineage import provide_for_heirs, with_inherited_split
 from studio.models.trust import Trust
 from studio.results.training import RunResult
 from studio.runs import checkpoint as stored
@@ -33,7 +33,7 @@ from studio.runs.folder import RunFolder
 def train(config: RunConfig, monitor: Monitor | None = None) -> RunResult:
     """Trains in a new run folder. Cancelling saves a checkpoint and returns a stopped run."""
     monitor = monitor or Monitor()
-    config = config.anchored(Path.cwd())
+    config = with_inherited_split(config.anchored(Path.cwd()))
     if config.output_dir == config.model:
         cause = "The run cannot be saved in its model's folder."
         raise StudioError(cause, "Choose another output_dir.", field="output_dir")
@@ -85,7 +85,7 @@ def resume(run_dir: str | os.PathLike[str] | ResumeConfig, monitor: Monitor | No
     with process_group() as processes, ExitStack() as held:
         if processes.is_leader:
             held.enter_context(folder.locked())
-            provide_for_heirs(folder, monitor)
+            provide_for_heirs(folder.path, monitor)
         return _run(config, folder, trust, processes, monitor)
 
 
@@ -108,13 +108,14 @@ def _has_more_to_do(folder: RunFolder, config: RunConfig, request: ResumeConfig)
 @contextmanager
 def _new_run(folder: RunFolder, config: RunConfig) -> Iterator[None]:
     is_users = bool(config.output_dir) and folder.path.exists()
+    had_settings = folder.exists()  # The user may be training from that very run.toml.
     try:
         with folder.locked():
             folder.create(config)
             try:
                 yield
             except BaseException:
-                if folder.never_began():
+                if not had_settings and folder.is_disposable():
                     folder.discard()
                 raise
     except BaseException:
@@ -202,6 +203,9 @@ def _train(
     loop.prepare(checkpoint.path if checkpoint else None)
     if processes.is_leader:
         _save_settings(session, trust, resumed=checkpoint is not None)
+        aside = folder.drop_result()
+        if aside:
+            monitor.log(f"The earlier result, with any files of yours in it, is kept as {aside}.")
     final = loop.run()
     state = session.state
     figures = {

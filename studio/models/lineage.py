@@ -1,5 +1,6 @@
 """What a model is called, what it was made from, and the copies by which a run keeps that."""
 
+import filecmp
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -7,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from studio import checksums, files, paths
+from studio.config import DataConfig, RunConfig
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models.lookup import parent_of, provenance_of, resolve
 from studio.models.source import Adapter, Source
-from studio.models.trained import PROVENANCE, Provenance, TrainedModel
+from studio.models.trained import Provenance, TrainedModel
 from studio.results.export import METADATA
 from studio.runs import catalog, checkpoint
 from studio.runs.folder import RunFolder
 
-_NOT_THE_MODEL = (checkpoint.STATE, checkpoint.OPTIMIZER, checksums.MANIFEST, PROVENANCE)
+_NOT_THE_MODEL = (checkpoint.STATE, checkpoint.OPTIMIZER, checkpoint.PROVENANCE, checksums.MANIFEST, METADATA)
 _LARGE = (".safetensors", ".gguf")
 
 
@@ -24,16 +26,18 @@ def keep_parent(run: RunFolder, parent: TrainedModel, monitor: Monitor) -> Train
     """Gives `run` its own copy of whatever in `parent` could be deleted under it, and returns that model.
 
     An adapter is small, so it is always copied. A whole model is kept if it lies in another run, whose
-    checkpoints rotate and whose result can be replaced.
+    checkpoints rotate and whose result can be replaced, or if it is an export, which can be too.
     """
     source = parent.source
     adapter = parent.adapter
-    owner = RunFolder.around(source.folder)
-    if owner and owner.path != run.path:
+    owner = RunFolder.holding(source.folder)
+    is_export = not source.revision and (source.folder / METADATA).is_file()
+    if is_export or (owner and owner.path != run.path):
         monitor.progress("Keeping the starting model")
         if not run.initial.exists():
             with files.new_folder(run.initial) as staged:
-                _copy(source.folder, staged, link=True)
+                _copy(source.folder, staged, link=True, gguf=source.gguf_file)
+                checksums.seal(staged)
         single = source.gguf_file or source.weights_file
         source = Source.at(run.initial / single.name if single else run.initial)
     if adapter and adapter.folder != run.initial_adapter:
@@ -41,15 +45,17 @@ def keep_parent(run: RunFolder, parent: TrainedModel, monitor: Monitor) -> Train
             with files.new_folder(run.initial_adapter) as staged:
                 _copy(adapter.folder, staged, link=False)
                 Provenance(base=parent.bare().pin(monitor)).write(staged)
+                checksums.seal(staged)
         adapter = Adapter.at(run.initial_adapter)
     return replace(parent, source=source, adapter=adapter)
 
 
-def _copy(folder: Path, to: Path, *, link: bool) -> None:
+def _copy(folder: Path, to: Path, *, link: bool, gguf: Path | None = None) -> None:
     """Whetstone never changes its weights in place, so a hard link is as safe as a copy, and takes no room."""
     for file in folder.iterdir():
         is_pickle = file.suffix in (".bin", ".pt", ".pth")  # such as another trainer's optimizer
-        if not file.is_file() or file.name in _NOT_THE_MODEL or is_pickle:
+        is_other_type = file.suffix == ".gguf" and file != gguf
+        if not file.is_file() or file.name in _NOT_THE_MODEL or is_pickle or is_other_type:
             continue
         if link and file.suffix in _LARGE:
             with suppress(OSError):  # another disk, or one without links
@@ -59,15 +65,36 @@ def _copy(folder: Path, to: Path, *, link: bool) -> None:
         shutil.copyfile(file, to / file.name)
 
 
-def provide_for_heirs(run: RunFolder, monitor: Monitor) -> None:
-    """Before `run`'s weights change or go: version 1 runs that build on them get their own copies."""
-    for heir in map(RunFolder, catalog.heirs(run.path)):
+def provide_for_heirs(folder: Path, monitor: Monitor) -> None:
+    """Before the weights in a run or an export change or go: version 1 runs that build on them get copies."""
+    for heir in map(RunFolder, catalog.heirs(folder)):
         if heir.initial.exists() or heir.initial_adapter.exists():
             continue
         with suppress(StudioError):  # It has no weights, or has lost its parent already.
             parent = parent_of(resolve(str(heir.path), monitor), monitor)
             if parent:
                 keep_parent(heir, parent, monitor)
+
+
+def with_inherited_split(config: RunConfig) -> RunConfig:
+    """A run on another run's model and data holds out the same examples: that model has learnt the others."""
+    with suppress(StudioError, OSError):  # If the model is at fault, the run will say so.
+        run = RunFolder.holding(config.model) if config.data.split_seed is None else None
+        if run and is_same_data(config.data, run.config().data):
+            return config.changed({"data.split_seed": run.config().split_seed})
+    return config
+
+
+def is_same_data(one: DataConfig, other: DataConfig) -> bool:
+    """Whether they name the same files, or copies of them."""
+
+    def is_same(name: str, another: str) -> bool:
+        with suppress(OSError):
+            return name == another or Path(name).samefile(another) or filecmp.cmp(name, another, False)
+        return False
+
+    ours, theirs = ([data.path] if isinstance(data.path, str) else data.path for data in (one, other))
+    return len(ours) == len(theirs) and all(map(is_same, ours, theirs))
 
 
 def fixed_tuning(name: str) -> dict[str, Any]:

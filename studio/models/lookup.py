@@ -157,7 +157,8 @@ class _Lookup:
             )
         if failure:
             raise refusal(f"{role} cannot be used. {failure.cause}", failure.remedy)
-        raise refusal(f"{role} is not at {pin.name}.", f"Put it back, or {_how_to_point(folder, key)}.")
+        how = _how_to_point(folder, key, in_adapter=whole and not pin.fingerprint)
+        raise refusal(f"{role} is not at {pin.name}.", f"Put it back, or {how}.")
 
     def _base(self, adapter: Adapter, known: Provenance) -> Source:
         assert known.base
@@ -186,9 +187,9 @@ class _Lookup:
                 continue
             if paths.expand(name).exists():
                 yield _Place(name)
-            for moved in paths.relocations(name, run.path if run else folder):
-                if moved != folder:
-                    yield _Place(str(moved))
+            if pin.fingerprint:  # Nothing else could tell the model from another of its name.
+                moved = paths.relocations(name, run.path if run else folder)
+                yield from (_Place(str(path)) for path in moved if path != folder)
 
     def _fetch(self, place: _Place, path: Path) -> Path:
         match = _HUB_NAME.fullmatch(place.name)
@@ -226,8 +227,8 @@ class _Lookup:
         raise problem or refusal(f"The run in {run.path} has saved no weights yet.", "Resume it first.")
 
 
-def _how_to_point(folder: Path, key: str) -> str:
+def _how_to_point(folder: Path, key: str, *, in_adapter: bool = False) -> str:
     run = RunFolder.around(folder)
-    if run:
+    if run and not in_adapter:
         return f"set {key} in {run.path / CONFIG} to where it is now"
     return f"set base_model_name_or_path in {folder / 'adapter_config.json'} to where it is now"

@@ -12,11 +12,12 @@ from studio.events import Monitor
 from studio.models import fingerprint
 from studio.models.source import Adapter, Source, has_tokenizer
 from studio.models.trust import Trust
+from studio.runs.checkpoint import PROVENANCE
 from studio.runs.folder import RunFolder
 
 FORMAT_VERSION = 1
-PROVENANCE = "trained_model.json"
 CONSTRAINTS = "compression.json"
+UNVERIFIED = "The run has no fingerprint of its base model, so nothing shows that the base is still the same."
 Precision = Literal["fp32", "bf16", "fp16"]
 
 
@@ -89,6 +90,7 @@ class Provenance:
         """That of a whole model made from this one. In fp32, it may hold an update that 16 bits would lose."""
         is_fine = precision == "fp32" and bool(self.precision or self.base)
         return Provenance(
+            parent=self.parent or self.base,  # the control for a check of whatever is made from it
             precision="fp32" if is_fine else None,
             system_prompt=self.system_prompt,
             thinking=self.thinking,
@@ -118,6 +120,12 @@ class TrainedModel(Provenance):
     @property
     def tokenizer_folder(self) -> Path:
         return self.folder if has_tokenizer(self.folder) else self.source.folder
+
+    @property
+    def has_unverified_base(self) -> bool:
+        """Version 1 kept fingerprints in checkpoints alone, and none of the base under a continued adapter."""
+        pin = self.base or self.parent
+        return bool(self.run and pin and not pin.fingerprint)
 
     def bare(self) -> "TrainedModel":
         """The model under the adapter, in the same bits and precision."""

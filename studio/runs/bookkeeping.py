@@ -28,7 +28,6 @@ def recording(folder: RunFolder, step: int, *, tensorboard: bool) -> Iterator[Ca
         recorder.record(event)
         match event:
             case RunStarted():
-                folder.drop_result()
                 folder.update(step=event.step, total_steps=event.total_steps)
             case Evaluation() if math.isfinite(event.eval_loss):
                 latest["eval_loss"] = event.eval_loss

@@ -13,9 +13,8 @@ from studio.errors import Damaged
 FORMAT_VERSION = 2
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
+PROVENANCE = "trained_model.json"
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".py")
-_OWN_SUFFIXES = (*_TEXT_SUFFIXES, ".safetensors", ".bits", ".model")
-_DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 @dataclass
@@ -84,12 +83,7 @@ def weight_files(folder: Path) -> list[Path]:
 def verify(folder: Path, *, to_resume: bool = False) -> None:
     """Raises `Damaged` unless the model is whole; `to_resume`, also the optimizer and the state."""
     if checksums.listed(folder):
-        # Users do edit a config or a chat template.
-        checksums.verify(
-            folder,
-            skip=() if to_resume else (STATE, OPTIMIZER),
-            editable=lambda name: name.endswith(_TEXT_SUFFIXES) and name != STATE,
-        )
+        checksums.verify(folder, skip=() if to_resume else (STATE, OPTIMIZER), editable=is_editable)
     else:
         verify_headers(folder, to_resume=to_resume)  # Version 1 kept no checksums.
     if to_resume:
@@ -115,16 +109,9 @@ def verify_headers(folder: Path, *, to_resume: bool = False) -> None:
             raise Damaged(path) from None
 
 
-def holds_other_files(folder: Path) -> bool:
-    """Whether someone else has put anything in the folder."""
-    entries = [entry for entry in folder.iterdir() if entry.name not in _DESKTOP_LITTER]
-    try:
-        own = checksums.listed(folder)
-    except Damaged:
-        own = None
-    if own is None:
-        return any(entry.is_dir() or entry.suffix not in _OWN_SUFFIXES for entry in entries)
-    return any(entry.name not in (*own, checksums.MANIFEST) for entry in entries)
+def is_editable(name: str) -> bool:
+    """Users do edit a config or a chat template."""
+    return name.endswith(_TEXT_SUFFIXES) and name not in (STATE, PROVENANCE)
 
 
 def set_aside(folder: Path, reason: str) -> Path:

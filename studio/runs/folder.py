@@ -11,14 +11,13 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from studio import files, paths, staging
+from studio import checksums, files, paths, staging
 from studio.config import RunConfig
 from studio.config.settings import Settings
 from studio.errors import Damaged, StudioError
 from studio.events import Event
 from studio.results.evaluation import VERDICT_FILE
-from studio.results.export import METADATA
-from studio.runs import checkpoint, metrics
+from studio.runs import checkpoint, metrics, ownership
 from studio.runs.checkpoint import TrainerState, checkpoint_step
 
 FORMAT_VERSION = 1
@@ -27,7 +26,6 @@ CONFIG = "run.toml"
 STATUS = "status.json"
 _ARTIFACT = "artifact.json"
 _LOCK = ".lock"
-_EXPORTS = "exports"
 _OWN = (
     CONFIG,
     STATUS,
@@ -55,6 +53,9 @@ class Status:
     error: str = ""
     metrics: Mapping[str, int | float] = field(default_factory=dict)
     eval_fingerprint: str = ""  # Runs that share it have validation losses that can be compared.
+    # As Whetstone last wrote run.toml, so that a user's changes to it show
+    model: str = ""
+    config_checksum: str = ""
 
 
 class RunFolder:
@@ -65,7 +66,7 @@ class RunFolder:
         self.initial = self.path / "initial"
         self.initial_adapter = self.path / "initial-adapter"
         self.examples = self.path / "kept-examples"
-        self.exports = self.path / _EXPORTS
+        self.exports = self.path / ownership.EXPORTS
 
     @classmethod
     def for_config(cls, config: RunConfig) -> "RunFolder":
@@ -95,6 +96,15 @@ class RunFolder:
                 return cls(parent)
         return None
 
+    @classmethod
+    def holding(cls, path: str | os.PathLike[str]) -> "RunFolder | None":
+        """As `around`, but also for an export or an earlier result that the run's folder holds."""
+        start = cls(path).path
+        for parent in start.parents[:3] if start.exists() else ():
+            if start.relative_to(parent).parts[0] in cls(parent).own_names():
+                return cls.around(path) or cls(parent)
+        return cls.around(path)
+
     def exists(self) -> bool:
         has_history = (self.path / STATUS).is_file() or (self.path / metrics.METRICS).is_file()
         return has_history and (self.path / CONFIG).is_file()
@@ -119,6 +129,12 @@ class RunFolder:
 
     def save_config(self, config: RunConfig) -> None:
         config.changed({"output_dir": "."}).save(self.path / CONFIG)
+        self.update(model=config.model, config_checksum=checksums.checksum(self.path / CONFIG))
+
+    def replaced_model(self) -> str | None:
+        """The model that the run began with, if run.toml has been changed to name another."""
+        before = self._stored_status().model
+        return before if before and before != RunConfig.as_stored(self.path / CONFIG).model else None
 
     # Status
 
@@ -203,25 +219,23 @@ class RunFolder:
     def save_artifact(self, values: Mapping[str, Any]) -> None:
         files.write_json(self.path / _ARTIFACT, {"format_version": FORMAT_VERSION, **values})
 
-    def drop_result(self) -> None:
+    def drop_result(self) -> Path | None:
         """Training goes on, so what describes the weights as they were is no longer true.
 
-        The result is deleted only if it is as it was written, and a checkpoint holds the same weights.
+        The result is deleted only if it is known to be as it was written, and a whole checkpoint holds the
+        same weights. Otherwise it is set aside, and its new path is returned.
         """
-        has_twin = len(self.weight_folders()) > 1
+        has_twin = any(map(_is_whole, self.weight_folders()[1:])) if self.final.exists() else False
         (self.path / VERDICT_FILE).unlink(missing_ok=True)
         (self.path / _ARTIFACT).unlink(missing_ok=True)
         if not self.final.exists():
-            return
-        try:
-            checkpoint.verify(self.final)
-        except Damaged:
-            checkpoint.set_aside(self.final, "damaged")
-            return
-        if has_twin and not checkpoint.holds_other_files(self.final):
-            files.remove_folder(self.final)
-        else:
-            checkpoint.set_aside(self.final, "earlier")
+            return None
+        if not _is_whole(self.final):
+            return checkpoint.set_aside(self.final, "damaged")
+        if not has_twin or not checksums.listed(self.final) or ownership.holds_users_work(self.final):
+            return checkpoint.set_aside(self.final, "earlier")
+        files.remove_folder(self.final)
+        return None
 
     # Ownership
 
@@ -260,7 +274,7 @@ class RunFolder:
 
     def create(self, config: RunConfig) -> None:
         """Starts a new run here. Only what is left of a run that never began is written over."""
-        if self.never_began():
+        if self.is_disposable():
             self.discard()
         if self.exists():
             raise StudioError(
@@ -280,10 +294,14 @@ class RunFolder:
         self._write_status(Status("running", name, _timestamp(datetime.now())))
         self.save_config(config)
 
-    def never_began(self) -> bool:
-        """Whether a run was created here and ended before its first step."""
+    def is_disposable(self) -> bool:
+        """Whether a run was created here, ended before its first step, and has not been touched since."""
         status = self._read_status()
-        return bool(status and not status.total_steps and not self.checkpoints() and not self.final.exists())
+        if not status or status.total_steps or self.checkpoints() or self.final.exists():
+            return False
+        settings = self.path / CONFIG
+        is_edited = settings.exists() and checksums.checksum(settings) != status.config_checksum
+        return not (is_edited or any(ownership.divide(self.path / name)[1] for name in _OWN))
 
     def discard(self) -> None:
         """Undoes `create`, so that the corrected settings can use the folder."""
@@ -304,8 +322,8 @@ class RunFolder:
         if not (self.exists() or self._read_status_quietly()):
             return []
         names = [entry.name for entry in self.path.iterdir() if _is_own(entry.name)]
-        if self.exports.is_dir() and all((export / METADATA).exists() for export in self.exports.iterdir()):
-            names.append(_EXPORTS)
+        if self.exports.is_dir() and ownership.divide(self.exports)[0]:
+            names.append(self.exports.name)
         return names
 
     def _read_status_quietly(self) -> Status | None:
@@ -313,16 +331,38 @@ class RunFolder:
             return self._read_status()
         return None
 
+    def divided(self) -> tuple[list[Path], list[Path]]:
+        """The paths that the run wrote, and the others in its folder, however deep among its own."""
+        names = self.own_names()
+        own: list[Path] = []
+        others: list[Path] = []
+        for entry in self.path.iterdir():
+            is_own = entry.name in (*names, CONFIG, STATUS, _LOCK)
+            ours, theirs = ownership.divide(entry) if is_own else ([], [entry])
+            own += ours
+            others += theirs
+        return own, others
+
     def set_apart(self) -> Path:
         """A folder that holds this run and nothing else: its own, or a new one inside that."""
-        own = self.own_names()
-        if {entry.name for entry in self.path.iterdir()} <= {*own, CONFIG, STATUS, _LOCK}:
+        own, others = self.divided()
+        if not others:
             return self.path
         apart = self.path / f"run-{datetime.now():%Y-%m-%d-%H%M%S}"
         apart.mkdir()
-        for name in own:
-            (self.path / name).rename(apart / name)
+        for path in own:
+            target = apart / path.relative_to(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
         return apart
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        checkpoint.verify(folder)
+    except Damaged:
+        return False
+    return True
 
 
 def _is_own(name: str) -> bool:

@@ -6,6 +6,8 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from packaging.requirements import Requirement
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -526,3 +529,11 @@ def test_int8_row_scales(tiny_model):
     layer = quantized_layer(tiny_model, load_in_8bit=True, llm_int8_threshold=0.0)
     weight = tiny.model().model.layers[0].mlp.up_proj.weight.detach()
     assert plain.distance({0: layer.weight.data * compat.int8_row_scales(layer)[:, None]}, {0: weight}) < 0.01
+
+
+@pytest.mark.parametrize("library", ["torch", "transformers", "peft", "bitsandbytes"])
+def test_a_library_whose_private_parts_are_used_has_an_upper_bound(library):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))
+    (wanted,) = [one for one in map(Requirement, project["project"]["dependencies"]) if one.name == library]
+    assert "999" not in wanted.specifier
+    assert wanted.specifier.contains(version(library), prereleases=True)

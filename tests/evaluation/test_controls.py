@@ -1,6 +1,7 @@
 """The verdict, eval, chat and pruning use the model as it was trained, and notice when it is not there."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -38,6 +39,24 @@ def test_the_verdict_finds_the_gain_that_validation_saw(
         capsys, "eval", run, "--data", many["data.path"], "--against", bf16_model, "--answers", 0
     )
     assert gain(compared) == pytest.approx(first - last, rel=0.25)
+
+
+def test_a_qlora_run_is_measured_on_the_base_that_it_was_trained_on(
+    many, run_config, tmp_path, monkeypatch, capsys
+):
+    from studio.engine.model import loader
+
+    run = train(run_config, tmp_path / "run", many | {"tuning.base_bits": 4})
+    first, *_, last = column(run, "eval_loss")
+
+    def is_as_validated():
+        verdict = as_json(capsys, "eval", run)
+        return [verdict["base"]["loss"], verdict["loss"]] == pytest.approx([first, last], abs=1e-4)
+
+    assert is_as_validated()
+    load = loader.load
+    monkeypatch.setattr(loader, "load", lambda model, *rest: load(replace(model, bits=16), *rest))
+    assert not is_as_validated()
 
 
 def test_a_fully_tuned_bf16_run_is_measured_as_it_was_validated(

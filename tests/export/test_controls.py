@@ -1,6 +1,7 @@
 """Each fault that the export check exists to catch is planted, for each way to train."""
 
 import json
+import shutil
 import unicodedata
 
 import pytest
@@ -108,29 +109,64 @@ def test_a_swapped_base_is_refused(method, run_config, tmp_path):
             export(source, tmp_path / "out", "safetensors")
 
 
-def test_a_fully_tuned_file_that_is_its_parent_fails(run_config, tiny_model, tmp_path, monkeypatch):
+@pytest.fixture(params=["fp32", "bf16"])
+def whole(request, fast_at_bf16, tiny_model, bf16_model):
+    """The ways to train on a base that is not packed."""
+    base = tiny_model if request.param == "fp32" else bf16_model
+    return {"model": str(base), "training.precision": request.param}
+
+
+def test_a_fully_tuned_file_that_is_its_parent_fails(whole, run_config, tmp_path, monkeypatch):
     from studio.engine.export.formats.base import MergingFormat
 
-    run = train(run_config, tmp_path / "run", {"tuning.kind": "full", "training.learning_rate": 2e-5})
+    run = train(run_config, tmp_path / "run", whole | {"tuning.kind": "full", "training.learning_rate": 2e-5})
     assert export(run, tmp_path / "sound", "safetensors").models[0].check.effect_kept == pytest.approx(
         1, abs=0.01
     )
-    monkeypatch.setattr(MergingFormat, "weights", lambda _: AutoModelForCausalLM.from_pretrained(tiny_model))
+    monkeypatch.setattr(
+        MergingFormat, "weights", lambda _: AutoModelForCausalLM.from_pretrained(whole["model"])
+    )
     (written,) = export(run, tmp_path / "lost", "safetensors").models
     assert (written.check.verdict, written.check.kl_divergence < 0.02) == ("failed", True)
 
 
-def test_a_continued_adapter_that_has_lost_only_its_last_run_fails(run_config, tmp_path, monkeypatch):
+def test_a_continued_adapter_that_has_lost_only_its_last_run_fails(whole, run_config, tmp_path, monkeypatch):
     from studio.engine.export.formats.base import MergingFormat
     from studio.models.lookup import resolve
 
-    first = train(run_config, tmp_path / "first")
-    second = train(run_config, tmp_path / "second", {"model": str(first), "training.learning_rate": 1e-4})
+    first = train(run_config, tmp_path / "first", whole)
+    second = train(
+        run_config, tmp_path / "second", whole | {"model": str(first), "training.learning_rate": 1e-4}
+    )
     assert export(second, tmp_path / "sound", "safetensors").verdict == "passed"
     monkeypatch.setattr(
         MergingFormat, "weights", lambda self: self.context.load(resolve(str(first), Monitor()))
     )
     assert "training is lost" in export(second, tmp_path / "lost", "safetensors").models[0].check.summary
+
+
+def test_a_file_is_not_passed_without_its_control(run_config, tmp_path):
+    base = tiny.save(tmp_path / "base")
+    changes = {"model": str(base), "tuning.kind": "full", "training.learning_rate": 1e-5}
+    run = train(run_config, tmp_path / "run", changes)
+    shutil.rmtree(base)
+    (written,) = export(run, tmp_path / "out", "safetensors", precision="bf16").models
+    assert written.check.verdict == "degraded" and f"is not at {base}" in written.check.summary
+
+
+@pytest.mark.parametrize("command", ["export", "prune", "merge"])
+def test_a_model_that_is_made_from_a_run_keeps_its_control(command, run_config, bf16_model, tmp_path, capsys):
+    run = train(run_config, tmp_path / "run", {"model": str(bf16_model), "training.learning_rate": 1e-5})
+    arguments = {
+        "export": [run, "--format", "safetensors"],
+        "prune": [run, "--method", "magnitude"],
+        "merge": [bf16_model, run, "--method", "linear", "--precision", "fp32"],
+    }
+    assert whetstone(capsys, command, *arguments[command], "--out", tmp_path / "made")[0] == 0
+    (written,) = export(tmp_path / "made", tmp_path / "out", "safetensors", precision="bf16").models
+    # Pruning changes far more than bf16 loses.
+    assert written.check.effect_kept == pytest.approx(float(command == "prune"), abs=0.45)
+    assert (written.check.verdict == "passed") == (command == "prune")
 
 
 def test_rounding_that_drowns_the_training_is_never_passed(run_config, tmp_path):

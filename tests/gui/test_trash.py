@@ -70,6 +70,17 @@ def test_the_users_other_files_stay_and_are_not_counted(press_trash, dialogs, sh
     )
 
 
+def test_the_users_files_among_the_runs_own_stay_too(press_trash, dialogs, finished, trash):
+    places = ("final", "checkpoints", "checkpoints/step-4", "kept-examples")
+    mine = {finished / place / "notes.json" for place in places}
+    for path in mine:
+        path.write_text("{}")
+    press_trash()
+    assert {path for path in finished.rglob("*") if path.is_file() and path.name != ".lock"} == mine
+    assert "4 other items" in dialogs.texts[0]
+    assert list(trash.glob("*/final/adapter_model.safetensors"))
+
+
 def test_several_runs_are_asked_about_together(press_trash, dialogs, stored, shared, trash):
     export = stored("Exported") / "exports" / "gguf"
     export.mkdir(parents=True)

@@ -214,7 +214,7 @@ def test_a_finished_run_is_trained_further(changes, how, run_config, tmp_path, c
     assert code == 0 and "Finished at step 10" in said
     assert column(run) == column(long)
     torch.testing.assert_close(weights(run / "final"), weights(long / "final"), rtol=0, atol=0)
-    assert len(earlier) == len(weights(run / "checkpoints" / "step-2"))
+    torch.testing.assert_close(weights(run / "checkpoints" / "step-2"), earlier, rtol=0, atol=0)
     assert json.loads((run / "artifact.json").read_bytes())["step"] == 10
     assert "already finished" in whetstone(capsys, "resume", run)[1]
 

@@ -74,7 +74,8 @@ def merge_models(
             shutil.copyfile(generation, folder / generation.name)
     if all(sidecars.is_pruned(source.folder) for source in sources):
         sidecars.write_sparsity(folder)
-    replace(first.model, system_prompt=None).merged_into(hardware.precision_of(dtype)).write(folder)
+    tuned = next((source for source in sources if source.parent or source.base), first.model)
+    replace(tuned, system_prompt=None).merged_into(hardware.precision_of(dtype)).write(folder)
     parameters = sum(sizes.values()) // dtype.itemsize
     weights = [1 - config.t, config.t] if config.method == "slerp" else config.weights or [1.0] * len(sources)
     shares = tuple(

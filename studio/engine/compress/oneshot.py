@@ -21,7 +21,7 @@ from studio.engine.model.layers import require_finite
 from studio.engine.text import kept
 from studio.engine.text.corpus import Examples, prepare
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.run_examples import run_examples
+from studio.engine.text.run_examples import run_examples, split_again
 from studio.engine.text.tokens import EncodedExample
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -108,12 +108,13 @@ def _text(
     """The data's settings, the examples to calibrate on, and others to score on."""
     wanted = 0 if config.method == "magnitude" else config.calibration_tokens
     data = config.data_config()
-    if data:
+    own = split_again(source, data, encoder, monitor) if data else None
+    if data and not own:
         examples = kept.choose(prepare(data, encoder, monitor, pairs=False, seed=config.seed), config.seed)
     elif source.run:  # The model has seen all of its data but for what the run itself held out.
         run = source.run.config()
         data = run.data.changed({"split_seed": run.split_seed})
-        examples = run_examples(source, encoder, monitor, training_tokens=wanted)
+        examples = own or run_examples(source, encoder, monitor, training_tokens=wanted)
     elif wanted:
         monitor.warn(
             "No text was given, so a page of general English is used to calibrate, and perplexity is not "

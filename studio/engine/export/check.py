@@ -21,7 +21,7 @@ from studio.engine.model.merged import running_in_fp32
 from studio.engine.text.template import Template
 from studio.errors import StudioError
 from studio.models.lookup import parent_of
-from studio.models.trained import TrainedModel
+from studio.models.trained import UNVERIFIED, TrainedModel
 from studio.results.export import Check
 
 SKIPPED = Check("skipped", "Not checked.")
@@ -69,7 +69,8 @@ class Reference:
             self._trained.append(replace(prediction, logprobs=prediction.logprobs.half()))
         self._coarse = torch.cat(coarse)
         self._controls = []
-        for model in _controls(context):
+        controls, self._doubt = _controls(context)
+        for model in controls:
             self._controls.append(self._control(model))
             hardware.release_memory()
 
@@ -94,6 +95,7 @@ class Reference:
             agreement=float(file.agreements.double().mean()),
             effect=effect,
             tokens=len(self._coarse),
+            doubt=self._doubt,
         )
         base = self._controls[0] if self._controls else None
         verdict, summary = grade(findings, rounded=rounded, advice=advice)
@@ -171,18 +173,22 @@ class Reference:
             )
 
 
-def _controls(context: ExportContext) -> list[TrainedModel]:
-    """What a file would be if it had lost the training: the base under the adapter, or the run's parent."""
+def _controls(context: ExportContext) -> tuple[list[TrainedModel], str]:
+    """What a file would be if it had lost the training: the base under the adapter, or the run's parent.
+
+    With them comes the reason, if there is one, why they cannot show that it has not.
+    """
     model = context.model
     controls = [model.bare()] if model.adapter else []
     if model.parent and not (model.base and model.base.fingerprint == model.parent.fingerprint):
         try:
             controls += filter(None, [parent_of(model, context.monitor)])
         except StudioError as error:
-            context.monitor.warn(
-                f"The check cannot compare with the model that this one started from. {error.cause}"
+            return (
+                controls,
+                f"The training may be lost, as there is nothing to measure it from. {error.cause}",
             )
-    return controls
+    return controls, UNVERIFIED if model.has_unverified_base else ""
 
 
 def _finite(value: float) -> float | None:

@@ -24,6 +24,7 @@ class Findings:
     agreement: float
     effect: TrainingEffect | None  # None for a model with no base, or no different from it
     tokens: int
+    doubt: str = ""  # why the controls cannot be relied on
 
 
 def grade(findings: Findings, *, rounded: bool, advice: str) -> tuple[CheckVerdict, str]:
@@ -42,6 +43,8 @@ def grade(findings: Findings, *, rounded: bool, advice: str) -> tuple[CheckVerdi
         return "failed", f"Do not use it: the training is lost, as it keeps only {keeps}. {advice}".strip()
     if kl > (BROKEN if rounded else UNROUNDED_LIMIT):
         return "failed", f"Do not use it: it does not behave like the trained model ({agrees})."
+    if findings.doubt:
+        return "degraded", f"Not fully checked: it has {agrees}. {findings.doubt}"
     if effect and effect.kept - effect.margin < LOST:
         cause = "it differs from the trained model by more than enough to hide what training changed"
         return "degraded", f"The training may be lost: {cause} ({agrees}). {advice}".strip()

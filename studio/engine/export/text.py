@@ -13,7 +13,7 @@ from studio.engine.model.layers import context_length
 from studio.engine.text import kept
 from studio.engine.text.corpus import Examples, prepare
 from studio.engine.text.kept import Kept
-from studio.engine.text.run_examples import run_examples
+from studio.engine.text.run_examples import run_examples, split_again
 from studio.engine.text.tokens import Tokens
 from studio.errors import StudioError
 
@@ -108,21 +108,20 @@ def gather(context: ExportContext) -> ExportText:
 def _examples(context: ExportContext) -> Kept | None:
     config = context.config
     monitor = context.monitor
+    encoder = context.encoder  # Its errors are not the data's.
     monitor.progress("Reading the examples")
     if config.data:
         data = DataConfig(path=str(paths.expand(config.data)), validation_split=0.2)
         try:
-            return kept.choose(
-                prepare(data, context.encoder, monitor.relay(lambda _: None), pairs=False, seed=0), 0
+            return split_again(context.model, data, encoder, monitor) or kept.choose(
+                prepare(data, encoder, monitor.relay(lambda _: None), pairs=False, seed=0), 0
             )
         except StudioError as error:
             raise StudioError(error.cause, error.remedy, field="data") from None
     if not context.model.run:
         return None
     try:
-        return run_examples(
-            context.model, context.encoder, monitor, training_tokens=config.calibration_tokens
-        )
+        return run_examples(context.model, encoder, monitor, training_tokens=config.calibration_tokens)
     except StudioError as error:
         monitor.warn(f"The run's data cannot be used, so built-in text stands in. {error.cause}")
         return None

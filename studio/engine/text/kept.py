@@ -70,8 +70,8 @@ def choose(split: Split, seed: int) -> Kept:
 
 def write(kept: Kept, folder: Path, monitor: Monitor) -> None:
     """Every held-out example, and about `SAMPLE_TOKENS` of the others."""
-    if folder.exists():
-        files.remove_folder(folder)
+    for name in (checksums.MANIFEST, HELD_OUT, TRAINED_ON):
+        (folder / name).unlink(missing_ok=True)
     sampled = 1 + int(np.searchsorted(kept.train.lengths.cumsum(), SAMPLE_TOKENS))
     with files.new_folder(folder) as staged:
         _write(kept.train, min(sampled, len(kept.train)), staged / TRAINED_ON, monitor)

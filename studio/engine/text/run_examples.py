@@ -2,12 +2,14 @@
 
 from contextlib import suppress
 
+from studio.config import DataConfig
 from studio.engine.text import kept
 from studio.engine.text.corpus import prepare
 from studio.engine.text.encoder import Encoder
 from studio.engine.text.kept import Kept
 from studio.errors import StudioError
 from studio.events import Log, Monitor
+from studio.models.lineage import is_same_data
 from studio.models.trained import TrainedModel
 
 
@@ -30,6 +32,17 @@ def run_examples(
         except StudioError as error:
             monitor.warn(f"Only the sample that the run kept of its data is used. {error.cause}")
     return sample
+
+
+def split_again(model: TrainedModel, data: DataConfig, encoder: Encoder, monitor: Monitor) -> Kept | None:
+    """The run's own split, if `data` is its data. Another would score examples that were trained on."""
+    if not model.run or data.columns or not is_same_data(data, model.run.config().data):
+        return None
+    try:
+        return _from_data(model, encoder, monitor)
+    except StudioError:
+        monitor.warn("The data has changed since the run, so examples that it trained on may be scored.")
+        return None
 
 
 def _from_data(model: TrainedModel, encoder: Encoder, monitor: Monitor) -> Kept:

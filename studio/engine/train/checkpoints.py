@@ -15,7 +15,7 @@ from studio.engine.train.optimizer import Optimizer
 from studio.engine.train.session import Hook, Session
 from studio.events import CheckpointSaved, Monitor
 from studio.models.trust import Trust
-from studio.runs import checkpoint, metrics
+from studio.runs import checkpoint, metrics, ownership
 from studio.runs.checkpoint import OPTIMIZER, TrainerState, checkpoint_step
 
 _COPIES = 3  # of the trained weights in a checkpoint: themselves, and Adam's two moments
@@ -71,7 +71,7 @@ class Checkpoints:
     def _rotate(self, state: TrainerState) -> None:
         spared = {state.best_step, *state.earlier_results}
         for old in self._folder.checkpoints()[: -self._session.config.training.keep_checkpoints]:
-            if checkpoint_step(old) not in spared and not checkpoint.holds_other_files(old):
+            if checkpoint_step(old) not in spared and not ownership.holds_users_work(old):
                 files.remove_folder(old)
 
     def _write_model(

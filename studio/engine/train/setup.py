@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from studio import files
+from studio import checksums, files
 from studio.config import RunConfig
 from studio.config.data import Thinking
 from studio.config.run import NEW_MODEL
@@ -79,7 +79,8 @@ def open_session(
     if settings.early_stopping and not data.validation:
         monitor.warn("Early stopping needs validation data, so this run goes on to its end.")
     examples = kept.choose(data, config.split_seed)
-    if processes.is_leader and not kept.is_whole(folder.examples):
+    # Only a checkpoint shows that the data and its split are those of an earlier attempt.
+    if processes.is_leader and not (checkpoint and kept.is_whole(folder.examples)):
         kept.write(examples, folder.examples, monitor)
 
     dtype = hardware.pick_dtype(settings.precision, device)
@@ -135,6 +136,11 @@ def _parent(
     weights: bool,
 ) -> TrainedModel:
     """The model that the run starts from. For a resumed run, the very one that it started from."""
+    own = [path for path in (folder.initial_adapter, folder.initial) if path.is_dir()]
+    replaced = folder.replaced_model()
+    # With a checkpoint, the pin below tells a model that has moved from another. A preset cannot move.
+    if replaced and own and (not checkpoint or config.model.startswith(NEW_MODEL)):
+        raise resuming.changed("model", replaced)
     if checkpoint and checkpoint.provenance.parent:
         pin = checkpoint.provenance.parent
         parent = lookup.start_of(folder, pin, monitor, trust=trust)
@@ -144,7 +150,8 @@ def _parent(
     if config.model.startswith(NEW_MODEL) and not folder.initial.exists():
         with files.new_folder(folder.initial) as staged:
             new_model.create(config, trust, staged, monitor)
-    own = [path for path in (folder.initial_adapter, folder.initial) if path.is_dir()]
+            checksums.seal(staged)
+        own = [folder.initial]
     name = str(own[0]) if own else config.model
     return lookup.resolve(name, monitor, weights=weights, trust=trust)
 
@@ -205,6 +212,7 @@ def _teacher(
 def data_to_plan(config: RunConfig, monitor: Monitor) -> tuple[RunConfig, Split]:
     """The data as the run will read it. No weights are loaded or made, so this can go on beside training."""
     trust = Trust(config.trust_remote_code)
+    config = lineage.with_inherited_split(config)
     if config.model.startswith(NEW_MODEL):
         tokenizer = new_model.tokenizer_for(config, trust, monitor)
         return config, _encode(config, tokenizer, config.data.thinking, monitor)[1]

@@ -15,7 +15,7 @@ from studio.gui.actions.condition import is_removed, removed
 from studio.gui.widgets.basics import short_path
 from studio.models.lineage import provide_for_heirs
 from studio.runs import catalog
-from studio.runs.folder import CONFIG, STATUS, RunFolder
+from studio.runs.folder import RunFolder
 
 _SET_APART = "run-????-??-??-??????"  # as `RunFolder.set_apart` names its folder
 
@@ -36,14 +36,12 @@ class Share:
             raise removed(path)
         folder = RunFolder(path)
         _require_idle(folder)
-        own = folder.own_names()
-        entries = {entry.name for entry in path.iterdir()}
-        others = entries - {*own, CONFIG, STATUS, ".lock"}
-        if others and not own:
+        own, others = folder.divided()
+        if others and not folder.own_names():
             cause = f"The run in {path} is too damaged to tell its files from others."
             raise StudioError(cause, "Open its folder, and delete them there.")
-        size = sum(_size(path / name) for name in entries - others)
-        has_exports = folder.exports.name in own and any(folder.exports.iterdir())
+        size = sum(map(_size, own))
+        has_exports = any(p.is_relative_to(folder.exports) for p in own) and any(folder.exports.iterdir())
         return cls(catalog.summarize(path).name, path, size, has_exports, len(others))
 
 
@@ -73,7 +71,7 @@ def move(paths: Sequence[Path], monitor: Monitor) -> None:
             continue
         folder = RunFolder(path)
         _require_idle(folder)
-        provide_for_heirs(folder, monitor)
+        provide_for_heirs(folder.path, monitor)
         _move(folder)
 
 
@@ -83,13 +81,20 @@ def _move(folder: RunFolder) -> None:
         if QFile(str(folder.set_apart())).moveToTrash():
             return
     for apart in set(folder.path.glob(_SET_APART)) - before:  # No list would find the run in there.
-        for entry in list(apart.iterdir()):
-            entry.rename(folder.path / entry.name)
-        apart.rmdir()
+        _put_back(apart, folder.path)
     raise StudioError(
         f"The run in {folder.path} could not be moved to the trash, and is as it was.",
         "Close any program that uses its files, or open its folder and delete them there.",
     )
+
+
+def _put_back(apart: Path, folder: Path) -> None:
+    for entry in list(apart.iterdir()):
+        if (folder / entry.name).is_dir():
+            _put_back(entry, folder / entry.name)
+        else:
+            entry.rename(folder / entry.name)
+    apart.rmdir()
 
 
 def _require_idle(folder: RunFolder) -> None:
