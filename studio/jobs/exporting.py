@@ -29,7 +29,6 @@ def export(config: ExportConfig, monitor: Monitor | None = None) -> ExportResult
     model = resolve_for("source", config.source, monitor, trust=config.trust_remote_code)
     if _replaceable(out, model, config.overwrite):
         provide_for_heirs(out, monitor)
-    _warn_if_unfinished(model, monitor)
     with computing():
         return _export(ExportContext(model, config, monitor), out)
 
@@ -76,6 +75,7 @@ def _export(context: ExportContext, out: Path) -> ExportResult:
     files.require_space(out, sum(sizes[kind] for kind in writer.chosen()), "The export")
     _warn_of_tools_as_text(context)
     text = export_text.gather(context) if config.check or writer.needs_text else None
+    _warn_if_unfinished(context.model, context.monitor)  # after any refusal of the model
     reference = Reference(context, text) if text and config.check else None
     with files.new_folder(out) as folder:
         written = writer.write(folder, text)

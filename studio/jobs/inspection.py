@@ -13,6 +13,7 @@ from studio.data.selection import Selection
 from studio.events import Monitor
 from studio.jobs.job import import_engine
 from studio.models.lookup import resolve
+from studio.models.trust import Trust
 from studio.results.data import DataReport
 
 if TYPE_CHECKING:
@@ -44,12 +45,16 @@ def full_report(inspection: Inspection) -> DataReport:
 
 
 def open_inspection(
-    config: DataConfig | RunConfig, monitor: Monitor, model: str | None, first: int | None
+    config: DataConfig | RunConfig,
+    monitor: Monitor,
+    model: str | None,
+    first: int | None,
+    *,
+    trusted: bool = False,
 ) -> tuple[Inspection, "TokenView | None"]:
     data = config
     objective = None
     tokenizer = None
-    trusted = False
     if isinstance(config, RunConfig):
         data = config.data
         objective = config.objective.kind
@@ -67,7 +72,7 @@ def load_view(
     model: str, monitor: Monitor, tokenizer: str | None = None, trust_remote_code: bool = False
 ) -> "TokenView":
     monitor.progress("Loading the tokenizer")
-    found = resolve(model, monitor, weights=False, trust=trust_remote_code)
+    found = resolve(model, monitor, weights=False, trust=Trust.for_a_look(trust_remote_code))
     import_engine()
     from studio.engine.model.loader import load_tokenizer
     from studio.engine.text.token_view import TokenView

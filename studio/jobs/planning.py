@@ -15,6 +15,7 @@ from studio.models.families import text_config
 from studio.models.lookup import resolve
 from studio.models.support import stored_bits
 from studio.models.trained import TrainedModel
+from studio.models.trust import Trust
 from studio.planning import choice, memory
 from studio.planning.choice import Workload
 from studio.planning.sizes import ModelSizes
@@ -105,7 +106,7 @@ def sizes_of(name: str, config: RunConfig, monitor: Monitor) -> ModelSizes:
 
 
 def _resolved(name: str, config: RunConfig, monitor: Monitor) -> TrainedModel:
-    return resolve(name, monitor, weights=False, trust=config.trust_remote_code)
+    return resolve(name, monitor, weights=False, trust=Trust.for_a_look(config.trust_remote_code))
 
 
 def _download_bytes(model: TrainedModel, sizes: ModelSizes) -> int:

@@ -1,5 +1,6 @@
 """Only this user's own choice lets a model's code run."""
 
+import io
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from studio.jobs import queue
 from tests import tiny
 from tests.commands import whetstone
 from tests.training.runs import stopping_at, train
@@ -57,7 +59,7 @@ def run(base, mark, run_config, tmp_path):
     return folder
 
 
-def test_a_received_run_cannot_allow_its_own_code(run, mark, tmp_path, monkeypatch, capsys):
+def test_a_received_run_cannot_allow_its_own_code(run, base, mark, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("WHETSTONE_HOME", str(tmp_path / "another-user"))
     out = ["--out", tmp_path / "out"]
     for command in (
@@ -71,7 +73,8 @@ def test_a_received_run_cannot_allow_its_own_code(run, mark, tmp_path, monkeypat
     ):
         code, said = whetstone(capsys, *command)
         assert (code, mark.exists()) == (2, False), command
-        assert "--trust-remote-code" in said
+        assert "--trust-remote-code" in said and "not if the file lies in a run's" in said
+        assert f"{base} needs to run" in said and "Warning" not in said, command
     for command in (["eval", run], ["plan", run / "run.toml"], ["resume", run]):
         assert whetstone(capsys, *command, "--trust-remote-code")[0] == 0
         mark.unlink()
@@ -93,6 +96,52 @@ def test_a_run_file_counts_unless_it_came_in_a_models_folder(base, mark, run_con
     assert (whetstone(capsys, "train", base / "recover-sft.toml")[0], mark.exists()) == (2, False)
     config.save(tmp_path / "mine.toml")
     assert (whetstone(capsys, "train", tmp_path / "mine.toml")[0], mark.exists()) == (0, True)
+
+
+@pytest.fixture
+def received(base, run_config, tmp_path):
+    """A run file that came beside its model."""
+    run_config({"model": str(base), "trust_remote_code": True}).save(tmp_path / "received.toml")
+    return tmp_path / "received.toml"
+
+
+def type_in(monkeypatch, text):
+    terminal = io.StringIO(text)
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", terminal)
+
+
+def test_a_terminal_is_asked_about_code_that_only_a_file_allows(received, base, mark, monkeypatch, capsys):
+    for command in (["plan"], ["train"], ["data"], ["queue", "add"]):
+        type_in(monkeypatch, "\n")
+        said = whetstone(capsys, *command, received)[1]
+        assert f"code of {base}." in said and "[y/N]" in said and not mark.exists(), command
+    assert not queue.items()[0].config.trust_remote_code
+    assert "[y/N]" not in whetstone(capsys, "plan", received, "--trust-remote-code")[1]
+    mark.unlink()
+    type_in(monkeypatch, "y\n")
+    assert (whetstone(capsys, "plan", received)[0], mark.exists()) == (0, True)
+    code, said = whetstone(capsys, "plan", received)
+    assert code == 0 and "[y/N]" not in said
+
+
+def test_a_script_is_warned_and_a_look_leaves_no_permission(received, base, mark, home, capsys):
+    for command in ("plan", "data"):
+        code, said = whetstone(capsys, command, received)
+        assert code == 0 and f"Running the Python code of {base}, because {received} sets" in said
+    assert mark.exists() and not (home / "config" / "trusted-code").exists()
+
+
+@pytest.mark.parametrize(
+    "pointer", [{"auto_map": {"AutoModel": "acme/code--own.Model"}}, {"attn_implementation": "acme/code"}]
+)
+def test_the_question_names_code_in_another_repository(pointer, run_config, tmp_path, monkeypatch, capsys):
+    folder = tiny.save(tmp_path / "model")
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps(config | pointer))
+    run_config({"model": str(folder), "trust_remote_code": True}).save(tmp_path / "run.toml")
+    type_in(monkeypatch, "n\n")
+    assert f"{folder} and acme/code." in whetstone(capsys, "queue", "add", tmp_path / "run.toml")[1]
 
 
 @pytest.mark.parametrize("named_in", ["index", "config"])

@@ -14,6 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from studio.cli import run_file
 from studio.data.rows import counted
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -43,6 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--model", metavar="M", help="also count tokens, with this model's tokenizer")
     add("--first", metavar="N", type=int, help="read only the first N rows")
     add("--save", metavar="OUT.jsonl", help="write the usable examples")
+    run_file.add_trust_flag(parser)
     shown = parser.add_mutually_exclusive_group().add_argument
     shown("--show", metavar="LINE", type=int, help="print the example on this line, as the model sees it")
     shown("--json", action="store_true", help="print JSON")
@@ -53,7 +55,10 @@ def run(args: Namespace, monitor: Monitor) -> None:
 
     if args.first is not None and args.first < 1:
         raise StudioError("--first must be at least 1.")
-    inspection, view = open_inspection(_config(args), monitor, args.model, args.first)
+    config = _config(args, monitor)
+    inspection, view = open_inspection(
+        config, monitor, args.model, args.first, trusted=args.trust_remote_code
+    )
     report = full_report(inspection)
     if args.json:
         print(json.dumps(asdict(report), indent=2))
@@ -91,8 +96,8 @@ def _value(text: str) -> Any:
         return text
 
 
-def _config(args: Namespace) -> "DataConfig | RunConfig":
-    from studio.config import DataConfig, RunConfig
+def _config(args: Namespace, monitor: Monitor) -> "DataConfig | RunConfig":
+    from studio.config import DataConfig
 
     changes = {name.removeprefix("data."): _value(value) for name, value in _assignments("--set", args.set)}
     if isinstance(changes.get("leave_out"), str):
@@ -100,9 +105,8 @@ def _config(args: Namespace) -> "DataConfig | RunConfig":
     if args.map:
         changes["columns"] = dict(_assignments("--map", args.map))
     if len(args.files) == 1 and args.files[0].lower().endswith(".toml"):
-        return RunConfig.load(args.files[0]).changed(
-            {f"data.{name}": value for name, value in changes.items()}
-        )
+        config = run_file.load(args.files[0], args, monitor, [args.model] if args.model else [])
+        return config.changed({f"data.{name}": value for name, value in changes.items()})
     return DataConfig.parse({"path": args.files}).changed(changes)
 
 

@@ -18,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, monitor: Monitor) -> None:
-    config = run_file.load(args)
+    config = run_file.load(args.run_file, args, monitor)
     plan = jobs.plan(config, monitor)
     if args.json:
         print(json.dumps(asdict(plan), indent=2))

@@ -7,6 +7,8 @@ from studio.cli import BAD_INPUT, INTERRUPTED, run_file
 from studio.errors import StudioError
 from studio.events import Event, Monitor
 
+_SOURCES = ("model", "objective.teacher", "tokenizer")
+
 
 def add_arguments(parser: ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
@@ -34,7 +36,9 @@ def run(args: Namespace, monitor: Monitor) -> int:
     match args.action:
         case "add":
             given = (text.partition("=") for text in args.sweep)
-            queue.add(run_file.load(args), {key.strip(): queue.split(text) for key, _, text in given})
+            sweep = {key.strip(): queue.split(text) for key, _, text in given}
+            models = [str(name) for key in _SOURCES for name in sweep.get(key, ())]
+            queue.add(run_file.load(args.run_file, args, monitor, models), sweep)
         case "remove":
             queue.remove(*args.ids)
         case "first":

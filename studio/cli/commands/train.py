@@ -13,4 +13,4 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, monitor: Monitor) -> int:
-    return report_run(jobs.train(run_file.load(args), monitor))
+    return report_run(jobs.train(run_file.load(args.run_file, args, monitor), monitor))

@@ -50,7 +50,7 @@ def explained(model: TrainedModel) -> Iterator[None]:
             cause = f"The weights of {model.name} don't fit in the device's memory."
             remedy = "Use 4 bits for the base model, or a smaller model."
         elif "trust_remote_code" in str(error):
-            cause = f"{model.name} needs to run Python code of its own."
+            cause = f"{model.source.name} needs to run Python code of its own."
             raise StudioError(cause, tokenizers.HOW_TO_TRUST, field="trust_remote_code") from None
         elif "ignore_mismatched_sizes" in str(error):
             cause = f"The weights of {model.name} don't have the sizes that its config.json gives."

@@ -16,7 +16,10 @@ DEFAULT_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
 )
-HOW_TO_TRUST = "If you trust its authors, allow it: “Run the model's own code” in the window, trust_remote_code in a run file, or --trust-remote-code."
+HOW_TO_TRUST = (
+    "If you trust its authors, allow it with --trust-remote-code, or “Run the model's own code” in the window. "
+    "trust_remote_code in a run file does so too, but not if the file lies in a run's or a model's folder."
+)
 _CHOOSE = "Choose a tokenizer.json, or leave the setting empty to use the model's own."
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<|im_end|>", "[EOS]", "[SEP]")
 
@@ -47,7 +50,7 @@ def from_folder(folder: Path, trust: Trust) -> PreTrainedTokenizerBase | None:
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         if "trust_remote_code" in str(error):
             raise StudioError(
-                "This tokenizer brings its own Python code.",
+                f"The tokenizer in {folder} brings its own Python code.",
                 HOW_TO_TRUST,
                 field="trust_remote_code",
             ) from None

@@ -211,7 +211,7 @@ def _teacher(
 
 def data_to_plan(config: RunConfig, monitor: Monitor) -> tuple[RunConfig, Split]:
     """The data as the run will read it. No weights are loaded or made, so this can go on beside training."""
-    trust = Trust(config.trust_remote_code)
+    trust = Trust.for_a_look(config.trust_remote_code)
     config = lineage.with_inherited_split(config)
     if config.model.startswith(NEW_MODEL):
         tokenizer = new_model.tokenizer_for(config, trust, monitor)
