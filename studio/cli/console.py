@@ -13,6 +13,7 @@ from studio.errors import Damaged
 from studio.events import CheckpointSaved, Evaluation, Event, Log, Progress, RunStarted, Step, Text
 from studio.results.evaluation import Verdict
 from studio.results.training import RunResult
+from studio.runs.folder import RunFolder
 
 _TRAINING = "Training"
 
@@ -94,7 +95,12 @@ def _print_run(result: RunResult) -> None:
         if verdict:
             print_verdict(verdict)
     figures = {"loss": result.metrics.get("loss"), "validation loss": result.metrics.get("eval_loss")}
+    if result.state != "finished":  # The latest validation was of an earlier step, and was shown then.
+        del figures["validation loss"]
     summary = "".join(f", {label} {value:.4f}" for label, value in figures.items() if value is not None)
+    kept = RunFolder(result.run_dir).result_step() if result.state == "finished" else None
+    if kept not in (None, result.step):
+        summary = f". The result is that of step {kept}{summary}"
     print(f"{result.state.capitalize()} at step {result.step}{summary}.")
     print(f"Run folder: {result.run_dir}")
     if result.state == "stopped":

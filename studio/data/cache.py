@@ -19,7 +19,7 @@ MAX_BYTES = 20 * 2**30
 _IN_USE_S = 24 * 3600
 
 
-def cached(identity: object, build: Callable[[Path], None], monitor: Monitor) -> Path:
+def cached(identity: object, build: Callable[[Path], None], monitor: Monitor, what: str = "rows") -> Path:
     """The folder for `identity`, which `build` fills if it is new or damaged. A cancelled build leaves nothing."""
     key = hashlib.sha256(repr((__version__, FORMAT_VERSION, identity)).encode()).hexdigest()[:32]
     root = paths.cache_dir() / "data"
@@ -34,7 +34,7 @@ def cached(identity: object, build: Callable[[Path], None], monitor: Monitor) ->
                 monitor.progress("Waiting for another job to prepare the same data")
         try:
             if not _is_whole(folder):
-                _rebuild(folder, build, monitor)
+                _rebuild(folder, build, monitor, what)
         finally:
             lock.release()
     os.utime(folder)
@@ -49,9 +49,9 @@ def _is_whole(folder: Path) -> bool:
     return True
 
 
-def _rebuild(folder: Path, build: Callable[[Path], None], monitor: Monitor) -> None:
+def _rebuild(folder: Path, build: Callable[[Path], None], monitor: Monitor, what: str) -> None:
     if folder.exists():
-        monitor.log("The cached copy of the data was damaged, so it is prepared again.")
+        monitor.log(f"The cached copy of the data's {what} was damaged, so it is prepared again.")
         files.remove_folder(folder)
     _evict(folder.parent)
     with files.new_folder(folder) as staged:

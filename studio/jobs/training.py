@@ -27,7 +27,8 @@ from studio.results.training import RunResult
 from studio.runs import checkpoint as stored
 from studio.runs.bookkeeping import recording
 from studio.runs.checkpoint import TrainerState
-from studio.runs.folder import RunFolder
+from studio.runs.folder import CONFIG, RunFolder
+from studio.runs.known import notice
 
 
 def train(config: RunConfig, monitor: Monitor | None = None) -> RunResult:
@@ -62,6 +63,7 @@ def resume(run_dir: str | os.PathLike[str] | ResumeConfig, monitor: Monitor | No
         cause = f"{request.run_dir} is not a run folder."
         raise StudioError(cause, "Give the folder that holds the run's run.toml.")
     config = folder.config()
+    notice(folder)
     if request.epochs:
         config = config.changed({"training.epochs": request.epochs, "training.max_steps": None})
     elif request.max_steps:
@@ -72,6 +74,7 @@ def resume(run_dir: str | os.PathLike[str] | ResumeConfig, monitor: Monitor | No
             "This run has already finished. To train it further, give it more --epochs or --max-steps."
         )
         return RunResult(folder.path, "finished", status.step, status.metrics)
+    _require_data(folder, config)
     if not is_distributed() and not all(map(hardware.has_device, config.device.split(","))):
         monitor.warn(
             f"The run began on {config.device}, which is not here, so it continues on another device."
@@ -87,6 +90,14 @@ def resume(run_dir: str | os.PathLike[str] | ResumeConfig, monitor: Monitor | No
             held.enter_context(folder.locked())
             provide_for_heirs(folder.path, monitor)
         return _run(config, folder, trust, processes, monitor)
+
+
+def _require_data(folder: RunFolder, config: RunConfig) -> None:
+    given = config.data.path
+    for name in [given] if isinstance(given, str) else given:
+        if Path(name).is_absolute() and not Path(name).exists():
+            remedy = f"Put it back, or set data.path in {folder.path / CONFIG} to where it is now."
+            raise StudioError(f"The run's data is no longer at {name}.", remedy, field="data.path")
 
 
 def _has_more_to_do(folder: RunFolder, config: RunConfig, request: ResumeConfig) -> bool:
@@ -205,7 +216,7 @@ def _train(
         _save_settings(session, trust, resumed=checkpoint is not None)
         aside = folder.drop_result()
         if aside:
-            monitor.log(f"The earlier result, with any files of yours in it, is kept as {aside}.")
+            monitor.log(f"The result is written afresh. The one that was there is kept as {aside}.")
     final = loop.run()
     state = session.state
     figures = {

@@ -15,6 +15,7 @@ from studio.models.trained import Constraints, Pin, Provenance, TrainedModel
 from studio.models.trust import Trust
 from studio.runs import checkpoint
 from studio.runs.folder import CONFIG, RunFolder
+from studio.runs.known import notice
 
 _HUB_NAME = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(\S+\.gguf)|/)?")
 
@@ -24,6 +25,8 @@ def resolve(
 ) -> TrainedModel:
     """Downloads what is missing. With `weights` false, only the config and the tokenizer, and checks no weights."""
     model = _Lookup(monitor, weights).open(_Place(name.strip()))
+    if model.run:
+        notice(model.run)
     return replace(model, name=name, trust=Trust(trust))
 
 
@@ -211,7 +214,12 @@ class _Lookup:
         if path not in (run.path, run.path / CONFIG):
             folder = path if path.is_dir() else path.parent
             if self.weights and _run_that_wrote(folder):
-                checkpoint.verify(folder)
+                try:
+                    checkpoint.verify(folder)
+                except Damaged as error:
+                    raise refusal(
+                        error.cause, f"Use {run.path}, which stands for its newest whole weights."
+                    ) from None
             return path
         verify = checkpoint.verify if self.weights else checkpoint.verify_headers
         problem: Damaged | None = None

@@ -117,6 +117,7 @@ class Verdict:
     use_step: int | None = None  # the checkpoint to prefer to the final model
     step: int | None = None  # of the run's weights that were measured
     out_of_time: bool = False
+    all_examples: bool = False  # whether every loss was measured, so that only answers can have been left
 
     @property
     def basis(self) -> str:
@@ -124,6 +125,8 @@ class Verdict:
         parts = [f"{count:,} {noun}{'' if count == 1 else 's'}" for count, noun in counts if count]
         when = "" if self.step is None else f" at step {self.step:,}"
         limit = ", which is as far as its time allowed" if self.out_of_time else ""
+        if self.out_of_time and self.all_examples:
+            limit = f". Time ran out before {'the other' if self.scores.answered else 'its'} answers were finished"
         return f"Measured{when} on {' and '.join(parts) or 'general text'}{limit}."
 
     def figures(self) -> list[Figure]:
@@ -152,6 +155,9 @@ class Verdict:
 def _format(value: float | None, share: bool) -> str:
     if value is None:
         return ""
-    if share:
-        return f"{value:.0%}"
-    return f"{value:.3f}" if value < 10 else f"{value:,.1f}" if value < 1e6 else f"{value:.2e}"
+    return f"{value:.0%}" if share else format_score(value)
+
+
+def format_score(value: float) -> str:
+    """A loss or a perplexity."""
+    return f"{value:.3f}" if value < 100 else f"{value:,.1f}" if value < 1e6 else f"{value:.2e}"

@@ -1,9 +1,12 @@
 """What an export would write, what it wrote, and what its check found."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from studio.results.evaluation import format_score
 
 CheckVerdict = Literal["passed", "degraded", "failed", "skipped"]
 METADATA = "export_metadata.json"
@@ -35,10 +38,14 @@ class Check:
         if not self.tokens:
             return ""
         perplexities = {"as trained": self.trained_perplexity, "for the base": self.base_perplexity}
-        known = " and ".join(f"{value:.3f} {whose}" for whose, value in perplexities.items() if value)
+        known = " and ".join(
+            f"{format_score(value)} {whose}" for whose, value in perplexities.items() if value
+        )
+        first = re.split(", | and ", self.measured_on)[0]
+        alone = "" if first == self.measured_on else f" on the {first} alone"
         return (
             f"Compared on {self.tokens:,} tokens of {self.measured_on}."
-            + f" Perplexity is {known}." * bool(known)
+            + f" Perplexity{alone} is {known}." * bool(known)
         )
 
 

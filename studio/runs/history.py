@@ -9,7 +9,9 @@ from typing import Self
 
 from studio.config import RunConfig
 from studio.events import CheckpointSaved, Evaluation, Event, Log, RunStarted, Samples, Step
+from studio.runs.checkpoint import checkpoint_step
 from studio.runs.folder import RunFolder
+from studio.runs.known import notice
 
 RECENT_STEPS = 50
 
@@ -32,6 +34,7 @@ class RunHistory:
         folder = RunFolder(path)
         record = cls(folder.config(), folder.path)
         status = folder.status()
+        notice(folder)
         record.name = status.name
         record.state = status.state
         record.error = status.error
@@ -71,6 +74,10 @@ class RunHistory:
         """Copies of the steps and the values: the arrays cannot grow while numpy looks at them."""
         steps, values = self.curves.get(key, ((), ()))
         return steps[:], values[:]
+
+    def kept_checkpoints(self) -> list[int]:
+        """The steps whose checkpoints have not been rotated away."""
+        return [checkpoint_step(path) for path in RunFolder(self.path).checkpoints()] if self.path else []
 
     def latest(self, key: str) -> float | None:
         return self.curves[key][1][-1] if key in self.curves else None

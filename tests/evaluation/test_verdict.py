@@ -132,6 +132,13 @@ def test_out_of_time_both_models_are_scored_on_the_same_few_examples(run_config,
     assert verdict.basis.endswith("as far as its time allowed.")
 
 
+def test_out_of_time_for_answers_alone_says_so(run_config, monkeypatch):
+    result = jobs.train(run_config({"training.max_steps": 1}))
+    ticks = itertools.count(step=1000)
+    monkeypatch.setattr(measure, "time", SimpleNamespace(monotonic=lambda: -1e9 + next(ticks)))
+    assert judge(result.run_dir).basis.endswith("examples. Time ran out before its answers were finished.")
+
+
 def test_skipping_the_verdict_leaves_a_finished_run_that_can_be_judged_later(run_config, tmp_path):
     monitor = Monitor(
         lambda e: isinstance(e, Progress) and e.label.startswith("Measuring") and monitor.cancel()

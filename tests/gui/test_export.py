@@ -110,7 +110,8 @@ def test_it_shows_the_training_kept_and_that_the_run_is_unfinished(view, settle,
     view.export_button.click()
     settle()
     panel = view.result_panel
-    assert cells(view)["Training kept"] == "100%"
+    assert cells(view)["Kept"] == "100%"
+    assert not panel.table.horizontalScrollBar().maximum()
     assert panel.basis.text() == panel.result.models[0].check.basis and "for the base" in panel.basis.text()
     view.form.editor("precision").changed.emit(0)
     settle()

@@ -146,6 +146,20 @@ def test_the_page_of_a_removed_run_says_so(window, qtbot, settle, finished, tmp_
     qtbot.waitUntil(lambda: page.badge.text() == "Finished")
 
 
+def test_a_moved_run_is_opened_by_its_folder_and_listed_again(
+    window, visit, click, settle, dialogs, stored, tmp_path
+):
+    moved = stored("Moved").rename(tmp_path / "elsewhere")
+    dialogs.path = tmp_path
+    click(visit("runs").folder_button)
+    assert "There is no run" in window.notices.banner.text() and not list_runs()
+    dialogs.path = moved
+    click(visit("runs").folder_button)
+    settle()
+    assert window.screens.run.isVisible()
+    assert [entry.path for entry in visit("runs").table.rows] == [moved]
+
+
 @pytest.mark.parametrize("entry", ["Train further", "Continue", "Clone", "Rename", "Move to trash"])
 def test_the_menu_of_a_removed_run_explains(window, settle, dialogs, finished, no_faults, entry):
     menu = window.run_actions.menu(finished)

@@ -116,7 +116,7 @@ def test_a_terminal_is_asked_about_code_that_only_a_file_allows(received, base, 
         type_in(monkeypatch, "\n")
         said = whetstone(capsys, *command, received)[1]
         assert f"code of {base}." in said and "[y/N]" in said and not mark.exists(), command
-    assert not queue.items()[0].config.trust_remote_code
+    assert not queue.items()[0].settings.get("trust_remote_code")
     assert "[y/N]" not in whetstone(capsys, "plan", received, "--trust-remote-code")[1]
     mark.unlink()
     type_in(monkeypatch, "y\n")

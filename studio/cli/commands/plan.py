@@ -3,7 +3,6 @@
 import json
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
-from datetime import timedelta
 
 from studio import jobs
 from studio.cli import run_file
@@ -18,6 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace, monitor: Monitor) -> None:
+    from studio.runs.history import format_duration
+
     config = run_file.load(args.run_file, args, monitor)
     plan = jobs.plan(config, monitor)
     if args.json:
@@ -31,7 +32,7 @@ def run(args: Namespace, monitor: Monitor) -> None:
     print(f"Device    {chosen.label}")
     checkpointing = "on" if chosen.gradient_checkpointing else "off"
     print(
-        f"Settings  {chosen.precision}, pieces of {chosen.micro_batch_tokens:,} tokens, checkpointing {checkpointing}"
+        f"Settings  {chosen.precision}, micro-batches of {chosen.micro_batch_tokens:,} tokens, checkpointing {checkpointing}"
     )
     verdict = "fits" if chosen.fits else "does not fit"
     print(
@@ -39,9 +40,9 @@ def run(args: Namespace, monitor: Monitor) -> None:
     )
     for part, size in chosen.memory.items():
         print(f"            {part:26}{format_bytes(size):>10}")
-    print(f"Time      roughly {timedelta(seconds=round(chosen.seconds))}")
+    print(f"Time      roughly {format_duration(chosen.seconds)}")
     print(
-        f"Disk      up to {format_bytes(plan.disk_bytes)}, and {format_bytes(plan.download_bytes)} to download"
+        f"Disk      up to {format_bytes(plan.disk_bytes)} of weights and optimizer state, and {format_bytes(plan.download_bytes)} to download"
     )
     if not chosen.fits:
         print("To make it fit:")

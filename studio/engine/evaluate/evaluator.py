@@ -27,7 +27,12 @@ class Evaluator:
     def alone(self, eval_set: EvalSet, model: TrainedModel) -> Verdict:
         found = self._measure(eval_set, model, "the model")
         samples = measure.comparisons(eval_set, found, None)
-        return Verdict(measure.scores(eval_set, found), samples, out_of_time=not eval_set.finished(found))
+        return Verdict(
+            measure.scores(eval_set, found),
+            samples,
+            out_of_time=not eval_set.finished(found),
+            all_examples=len(found.logprobs) == len(eval_set.order),
+        )
 
     def compare(
         self, eval_set: EvalSet, base: TrainedModel, tuned: TrainedModel
@@ -42,6 +47,7 @@ class Evaluator:
             samples=measure.comparisons(eval_set, after, before),
             base=measure.scores(eval_set, before, after),
             out_of_time=not (eval_set.finished(before) and eval_set.finished(after)),
+            all_examples=len(after.logprobs) == len(eval_set.order),
         )
         return verdict, measure.gains(before, after)
 

@@ -109,7 +109,8 @@ def _answers(base: Scores, tuned: Scores) -> list[str]:
             f"{tuned.stop_rate:.0%} of its answers end by themselves, against {base.stop_rate:.0%} before."
         )
         if tuned.stop_rate < 0.5:
-            sentences.append(f"It tends to run on: {shares}")
+            still = "still " if base.stop_rate < 0.5 else ""
+            sentences.append(f"It {still}tends to run on: {shares}")
         elif abs(tuned.stop_rate - base.stop_rate) >= 0.2:
             sentences.append(shares)
     return sentences

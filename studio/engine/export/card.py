@@ -9,6 +9,7 @@ from huggingface_hub import ModelCardData
 
 from studio.config import RunConfig
 from studio.files import format_bytes
+from studio.results.evaluation import format_score
 from studio.results.export import Exported
 
 _LIBRARIES = {"adapter": "peft", "safetensors": "transformers"}
@@ -42,7 +43,8 @@ def model_card(
         pipeline_tag="text-generation",
         tags=["whetstone", *([run.objective.kind, run.tuning.kind] if run else [])],
     )
-    origin = f"Made with Whetstone from {_code(base if on_hub else Path(base).name)}, whose licence applies."
+    source = _code(base) if on_hub else f"a local model named {_code(Path(base).name)}"
+    origin = f"Made with Whetstone from {source}, whose licence applies."
     parts = [f"---\n{header.to_yaml()}\n---", f"# {name}", origin]
     parts += ["## Use", _USAGE[kind].format(name=name, file=models[0].path.name)]
     if run:
@@ -52,7 +54,8 @@ def model_card(
             "Objective": run.objective.kind,
             "Tuning": run.tuning.kind + ("" if run.tuning.kind == "full" else f", rank {run.tuning.rank}"),
             "Learning rate": f"{run.learning_rate:g}",
-            "Epochs begun": metadata["training_epochs"],
+            "Steps": metadata["step"],
+            "Epochs": f"{round(metadata['epochs'], 2):g}",
             "Last training loss": _figure(metadata["final_loss"], ".4f"),
         }
         if metadata["base_bits"] != 16:
@@ -61,7 +64,7 @@ def model_card(
             facts["Unfinished"] = f"these are the weights of step {metadata['step']}"
         parts += ["## Training", "\n".join(f"- {key}: {value}" for key, value in facts.items())]
     rows = [
-        "| Type | Size | Training kept | KL divergence | Same top token | Perplexity | Verdict |",
+        "| Type | Size | Training kept | KL divergence | Same top token | Perplexity | Check |",
         "|---" * 7 + "|",
     ]
     for model in models:
@@ -75,7 +78,7 @@ def model_card(
             model.kind,
             format_bytes(model.size_bytes),
             *figures,
-            _figure(check.perplexity, ".3f"),
+            "–" if check.perplexity is None else format_score(check.perplexity),
             check.summary,
         )
         rows.append(f"| {' | '.join(cells)} |")

@@ -107,6 +107,7 @@ class ExportContext:
             "base_model": base,
             "adapter_method": method or ("full" if run else "none"),
             "training_epochs": math.ceil(steps[-1].epoch - 1e-9) if steps else 0,
+            "epochs": steps[-1].epoch if steps else 0,
             "final_loss": next((step.loss for step in reversed(steps) if math.isfinite(step.loss)), None),
             "base_bits": model.bits,
             "step": model.step,

@@ -11,6 +11,7 @@ SAME = 0.002
 UNROUNDED_LIMIT = 0.02
 CLOSE = 0.1
 BROKEN = 1.0
+SAME_TOKENS = 0.95  # the least share of top tokens that a file has in common with a model that it "matches"
 # Limits on the share of the training's effect that is kept
 LOST = 0.5
 WHOLE = 0.9
@@ -53,4 +54,5 @@ def grade(findings: Findings, *, rounded: bool, advice: str) -> tuple[CheckVerdi
     kept = f" It keeps {keeps}." if effect else ""
     if kl > CLOSE:
         return "degraded", f"Noticeably different from the trained model: {agrees}.{kept} {advice}".strip()
-    return "passed", f"{'Matches' if kl <= SAME else 'Close to'} the trained model: {agrees}.{kept}"
+    matches = kl <= SAME and findings.agreement >= SAME_TOKENS
+    return "passed", f"{'Matches' if matches else 'Close to'} the trained model: {agrees}.{kept}"

@@ -11,6 +11,7 @@ from studio.errors import StudioError
 from studio.events import Log, Monitor
 from studio.models.lineage import is_same_data
 from studio.models.trained import TrainedModel
+from studio.runs.folder import CONFIG
 
 
 def run_examples(
@@ -20,7 +21,15 @@ def run_examples(
     assert model.run
     folder = model.run.examples
     if not kept.is_whole(folder):
-        found = _from_data(model, encoder, monitor)
+        try:
+            found = _from_data(model, encoder, monitor)
+        except StudioError as error:
+            raise StudioError(
+                f"{folder} is {'damaged' if folder.exists() else 'missing'}, and cannot be made again. {error.cause}",
+                f"Put the data back as it was, set data.path in {model.run.path / CONFIG} to where it is now, "
+                "or give new examples with --data.",
+                field="data.path",
+            ) from None
         if not folder.exists() or (folder / kept.TRAINED_ON).exists():  # Otherwise it is someone else's.
             with suppress(OSError, StudioError):  # A run can be read from a folder that cannot be written.
                 kept.write(found, folder, monitor)
@@ -54,9 +63,5 @@ def _from_data(model: TrainedModel, encoder: Encoder, monitor: Monitor) -> Kept:
     quiet = monitor.relay(lambda event: None if isinstance(event, Log) else monitor.emit(event))
     split = prepare(config.data, encoder, quiet, pairs=config.objective.uses_pairs, seed=config.split_seed)
     if split.fingerprint != model.data_fingerprint:
-        raise StudioError(
-            "The data has changed since the run, which has no whole copy of the examples that it held out.",
-            "Put the file back as it was, or give new examples with --data.",
-            field="data.path",
-        )
+        raise StudioError("The data has changed since the run.")
     return kept.choose(split, config.split_seed)

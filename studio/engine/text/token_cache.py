@@ -34,7 +34,9 @@ _MAX_REFUSALS = 10_000  # whose own message is kept
 
 def tokenize(dataset: Dataset, encoder: Encoder, monitor: Monitor) -> Tokenized:
     identity = (dataset.fingerprint, np.flatnonzero(~dataset.usable).tobytes(), encoder.fingerprint)
-    return Tokenized(cached(identity, lambda folder: _write(dataset, encoder, folder, monitor), monitor))
+    return Tokenized(
+        cached(identity, lambda folder: _write(dataset, encoder, folder, monitor), monitor, "tokens")
+    )
 
 
 def _batches(dataset: Dataset) -> Iterator[list[tuple[int, str]]]:

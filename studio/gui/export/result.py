@@ -13,10 +13,11 @@ from studio.gui.widgets.dialogs import ask_text
 from studio.gui.widgets.plot import Plot
 from studio.gui.worker import Lane
 from studio.jobs import publishing
+from studio.results.evaluation import format_score
 from studio.results.export import Exported, ExportResult
 
 _TONES = {"passed": "success", "degraded": "warning", "failed": "error", "skipped": "info"}
-_HEADERS = ("Type", "Size", "Training kept", "Same token", "KL", "Perplexity", "Check")
+_HEADERS = ("Type", "Size", "Kept", "Same token", "KL", "Perplexity", "Check")
 
 
 def _cells(model: Exported) -> list[str]:
@@ -26,9 +27,9 @@ def _cells(model: Exported) -> list[str]:
         (kept, ".0%"),
         (check.top_token_agreement, ".1%"),
         (check.kl_divergence, ".4f"),
-        (check.perplexity, ".2f"),
     )
     texts = ["–" if value is None else format(value, form) for value, form in figures]
+    texts.append("–" if check.perplexity is None else format_score(check.perplexity))
     return [model.kind, format_bytes(model.size_bytes), *texts, check.verdict.capitalize()]
 
 
@@ -44,6 +45,9 @@ class ResultPanel(QWidget):
         self.warnings = Banner()
         self.notice = Banner()
         self.table = Table(_HEADERS, stretch=len(_HEADERS) - 1)
+        kept = self.table.horizontalHeaderItem(_HEADERS.index("Kept"))
+        assert kept
+        kept.setToolTip("The share of the training's effect that the file keeps")
         self.table.itemSelectionChanged.connect(self._show_selected)
         self.basis = Label(role="small", wrap=True)
         self.plot = Plot("Size against KL: lower is better", "MB", x_label="Size (MB)")
@@ -75,7 +79,8 @@ class ResultPanel(QWidget):
         self.notice.clear()
         self.table.set_rows([_cells(model) for model in result.models])
         rows = self.table.verticalHeader().length()
-        self.table.setFixedHeight(self.table.horizontalHeader().sizeHint().height() + rows + 2)
+        bar = self.table.horizontalScrollBar().sizeHint().height()  # In a narrow window, it would hide a row.
+        self.table.setFixedHeight(self.table.horizontalHeader().sizeHint().height() + rows + bar + 2)
         self.table.selectRow([model.check.verdict for model in result.models].index(result.verdict))
         self.plot.clear()
         for colour, model in enumerate(result.models):

@@ -95,7 +95,9 @@ class ExportView(Page):
         self.progress.running_changed.connect(self._refresh)
         self.result_panel = ResultPanel(self.progress)
         self.results = QStackedWidget()
-        waiting = "The files are loaded again and compared with the trained model. The verdict appears here."
+        waiting = (
+            "The files are loaded again and compared with the trained model. The check's result appears here."
+        )
         self.results.addWidget(EmptyState("circle-wavy-check", "Nothing exported yet", waiting))
         self.results.addWidget(scrolling(column(self.result_panel)))
         self.out = PathPicker("A new folder", folder=True)

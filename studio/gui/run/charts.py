@@ -127,7 +127,7 @@ class Charts(QWidget):
             plot.set_series("training", steps, values, label=name)
             if key == "loss" or len(checked[0]):
                 plot.set_series("validation", *checked, label=name and "Validation", colour=1, style="dots")
-        self.plots["loss"].set_marks(history.checkpoints, "Checkpoint")
+        self.plots["loss"].set_marks(history.kept_checkpoints(), "Checkpoint")
         rounds = [samples for samples in history.samples if samples.answers]
         self.glimpse.setVisible(bool(rounds))
         if rounds:

@@ -7,12 +7,15 @@ from PySide6.QtCore import QPoint, Qt, QTimer, Signal
 from PySide6.QtGui import QHideEvent, QKeySequence, QShortcut, QShowEvent
 from PySide6.QtWidgets import QLineEdit, QWidget
 
+from studio.errors import StudioError
 from studio.files import format_bytes
 from studio.gui.actions.run_actions import RunActions
 from studio.gui.widgets import Banner, Button, EmptyState, Label, Page, column, row
+from studio.gui.widgets.dialogs import choose_folder
 from studio.gui.widgets.records import STATUS, Column, RecordTable, figure
 from studio.gui.worker import Lane, Task, Worker
 from studio.runs.catalog import RunSummary, list_runs
+from studio.runs.folder import RunFolder
 
 REFRESH_MS = 5000  # Runs from the command line come and go too.
 _COLUMNS: tuple[Column[RunSummary], ...] = (
@@ -72,6 +75,8 @@ class RunsView(Page):
         start = Button("New run", self.new_requested.emit, role="primary")
         text = "Every run appears here, whether it began in this window or on the command line."
         self.empty = EmptyState("list-bullets", "No runs yet", text, start)
+        self.folder_button = Button("Open a run folder…", self._open_folder, icon="folder-open")
+        self.tools.addWidget(self.folder_button)
         self.body.addWidget(self.banner)
         for part in (self._list, self.empty):
             self.body.addWidget(part, 1)
@@ -126,6 +131,16 @@ class RunsView(Page):
 
     def _open(self, entry: RunSummary) -> None:
         self.open_requested.emit(entry.path)
+
+    def _open_folder(self) -> None:
+        """For a run that was moved or received. Once opened, it is in the list."""
+        if not (name := choose_folder(self, "Open a run folder")):
+            return
+        if run := RunFolder.around(name):
+            self.open_requested.emit(run.path)
+        else:
+            remedy = "Choose the folder that holds the run's run.toml."
+            self._actions.failed.emit(StudioError(f"There is no run in {name}.", remedy))
 
     def _compare(self) -> None:
         self._actions.compare_requested.emit([e.path for e in self.table.chosen() if e.state != "damaged"])
