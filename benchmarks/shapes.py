@@ -3,6 +3,9 @@
 from pathlib import Path
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
+_GEMMA4 = {"model_type": "gemma4_text", "num_attention_heads": 8, "final_logit_softcapping": 30.0}
+_QWEN3_30B = {"model_type": "qwen3_moe", "head_dim": 128}
+# What a shape leaves out is transformers' default for its type.
 SHAPES = {
     "1b": _LLAMA
     | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
@@ -28,6 +31,34 @@ SHAPES = {
         "sliding_window": 512,
     },
     "gpt2": {"model_type": "gpt2"},
+    "qwen3.5-4b": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "tie_word_embeddings": True,
+    },
+    "qwen3.5-9b": {"model_type": "qwen3_5_text"},
+    "gemma4-e2b": _GEMMA4
+    | {
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 35,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    },
+    "gemma4-e4b": _GEMMA4
+    | {
+        "hidden_size": 2560,
+        "intermediate_size": 10_240,
+        "num_hidden_layers": 42,
+        "num_key_value_heads": 2,
+        "num_kv_shared_layers": 18,
+    },
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "qwen3-30b": _QWEN3_30B | {"num_hidden_layers": 48},
+    "qwen3-30b-12-blocks": _QWEN3_30B | {"num_hidden_layers": 12},
 }
 
 
@@ -45,7 +76,9 @@ def model_folder(name: str, tokenizer: str, scratch: Path) -> str:
         config = AutoConfig.for_model(**SHAPES[name], **context, eos_token_id=tokens.eos_token_id)
         torch.manual_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.save_pretrained(folder, max_shard_size="5GB")
+        del model
         tokens.save_pretrained(folder)
         if torch.cuda.is_available():
             torch.cuda.empty_cache()

@@ -3,7 +3,8 @@
     python -m benchmarks.speed --model 1b --data alpaca.json whetstone unsloth trl+liger
 
 All get the same model, tokens, batches in the same order, optimizer, LoRA (rank 16 on every linear layer) and
-precision. `NAME:N` runs a peer with N examples in a micro-batch. Every process starts with empty compile caches.
+precision. `NAME:N` runs a peer with N examples in a micro-batch. Peers give each routed expert the whole rank, so here
+Whetstone does too; `whetstone+shared` divides it among the active ones, as a run does. Every process starts with empty compile caches.
 """
 
 import argparse
@@ -32,7 +33,9 @@ def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("arms", nargs="+", help="whetstone, whetstone+plain, unsloth, trl or trl+liger")
+    parser.add_argument(
+        "arms", nargs="+", help="whetstone, whetstone+plain, whetstone+shared, unsloth, trl or trl+liger"
+    )
     parser.add_argument("--model", required=True, help="a name from shapes.py, or a real model")
     parser.add_argument("--data", required=True, type=Path)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for the shapes")
@@ -144,7 +147,7 @@ def main() -> int:
             print(
                 f"  {arm:16}{sum(tokens[half:]) / result['second_half_s']:9,.0f} tokens/s in the second half, "
                 f"training {result['training_s']:5.1f} s, launch to finish {result['launch_s']:5.1f} s, "
-                f"peak {result['peak_bytes'] / 2**30:5.2f} GiB, first and mean loss "
+                f"peak {result['peak_bytes'] / 2**30:5.2f} GiB, {result['trained']:,} trained, first and mean loss "
                 f"{result['losses'][0]:.4f} {result['losses'][1]:.4f}{'' if agrees else ' DIFFER'}",
                 flush=True,
             )

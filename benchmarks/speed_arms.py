@@ -1,6 +1,7 @@
 """One trainer's turn in speed.py. The clock for training starts when its model is loaded."""
 
 import json
+import math
 import os
 import statistics
 import sys
@@ -9,24 +10,31 @@ import tomllib
 from pathlib import Path
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+TARGETS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # Qwen3.5
+TARGETS += ["per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"]  # Gemma 4
 
 
 def figures(
-    began: float, halfway: float, ended: float, peak: int, first_loss: float, mean_loss: float
+    began: float, halfway: float, ended: float, peak: int, trained: int, first_loss: float, mean_loss: float
 ) -> dict:
     return {
         "training_s": ended - began,
         "second_half_s": ended - halfway,
         "peak_bytes": peak,
+        "trained": trained,
         "losses": [first_loss, mean_loss],
     }
 
 
-def whetstone(folder: Path, plain: bool) -> dict:
+def whetstone(folder: Path, option: str) -> dict:
     from studio import jobs
     from studio.config import RunConfig
     from studio.events import Log, Monitor, Step
+    from studio.models import targets
+    from studio.models.source import tensor_shapes
 
+    if option != "shared":
+        targets.active_experts = lambda _: 1
     steps, times = [], []
 
     def listen(event: object) -> None:
@@ -35,9 +43,14 @@ def whetstone(folder: Path, plain: bool) -> dict:
         if isinstance(event, Step) or (isinstance(event, Log) and event.text.startswith("Training ")):
             times.append(time.monotonic())
 
-    jobs.train(RunConfig.load(folder / "run.toml").changed({"training.fused": not plain}), Monitor(listen))
+    run = Path(os.environ["WHETSTONE_HOME"], "run")
+    changes = {"training.fused": option != "plain", "output_dir": str(run)}
+    jobs.train(RunConfig.load(folder / "run.toml").changed(changes), Monitor(listen))
+    trained = sum(map(math.prod, tensor_shapes(run / "final/adapter_model.safetensors").values()))
     peak, losses = max(step.memory_bytes for step in steps), [step.loss for step in steps]
-    return figures(times[0], times[len(steps) // 2], times[-1], peak, losses[0], statistics.mean(losses))
+    return figures(
+        times[0], times[len(steps) // 2], times[-1], peak, trained, losses[0], statistics.mean(losses)
+    )
 
 
 def offer_unsloth_its_fast_attention() -> None:
@@ -161,14 +174,15 @@ def peer(name: str, folder: Path, liger: bool, micro_batch: int | None, scratch:
         import resource
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return figures(began, *times, peak, float(trainer.state.log_history[0]["loss"]), mean_loss)
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    return figures(began, *times, peak, trained, float(trainer.state.log_history[0]["loss"]), mean_loss)
 
 
 if __name__ == "__main__":
     (arm, _, micro), work, out = sys.argv[1].partition(":"), Path(sys.argv[2]), Path(sys.argv[3])
     trainer_name, _, option = arm.partition("+")
     if trainer_name == "whetstone":
-        result = whetstone(work, option == "plain")
+        result = whetstone(work, option)
     else:
         result = peer(trainer_name, work, option == "liger", int(micro) if micro else None, out.parent)
     out.write_text(json.dumps(result))

@@ -5,7 +5,7 @@ in tests/engine/test_compat.py, which fails when the library changes; pyproject.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -53,45 +53,68 @@ def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
-def silu_backward_(grad: Tensor, x: Tensor) -> None:
-    """Overwrites `x` with its gradient, given the gradient of silu(x)."""
-    torch.ops.aten.silu_backward.grad_input(grad, x, grad_input=x)
+def activation_backward_(grad: Tensor, x: Tensor, gelu: bool) -> None:
+    """Overwrites `x` with its gradient, given the gradient of its SiLU, or of its GELU in the tanh form."""
+    if gelu:
+        torch.ops.aten.gelu_backward.grad_input(grad, x, approximate="tanh", grad_input=x)
+    else:
+        torch.ops.aten.silu_backward.grad_input(grad, x, grad_input=x)
+
+
+class Spans(NamedTuple):
+    """Where the sequences lie in tensors of [tokens, heads, head size]. The bounds are int32.
+
+    A sequence with fewer queries than keys has their ends lined up.
+    """
+
+    query_bounds: Tensor
+    key_bounds: Tensor
+    most_queries: int
+    most_keys: int
+
+
+def _flash_options(scale: float | None, window: int | None) -> dict[str, object]:
+    limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    return {"dropout_p": 0.0, "is_causal": True, "scale": scale, **limits}
 
 
 def flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_bounds: Tensor,
-    key_bounds: Tensor,
-    most_queries: int,
-    most_keys: int,
-    scale: float | None,
-    window: int | None,
-) -> Tensor:
-    """Causal attention within each of the sequences that the int32 bounds mark in [tokens, heads, head size].
+    q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float | None, window: int | None
+) -> tuple[Tensor, Tensor]:
+    """Causal attention within each sequence, and the log of each query's sum of exp(score), as [heads, tokens].
 
-    A sequence with fewer queries than keys has their ends lined up. A query sees the last `window` keys, its
-    own included. torch 2.11's public `varlen_attn` has no option for grouped key heads.
+    A query sees the last `window` keys, its own included. torch 2.11's public `varlen_attn` has no option for
+    grouped key heads.
     """
-    limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-    dropout = 0.0
-    causal = True
-    debug_mask = False
-    return torch.ops.aten._flash_attention_forward(
-        q,
-        k,
-        v,
-        query_bounds,
-        key_bounds,
-        most_queries,
-        most_keys,
-        dropout,
-        causal,
-        debug_mask,
+    options = _flash_options(scale, window)
+    return torch.ops.aten._flash_attention_forward(q, k, v, *spans, return_debug_mask=False, **options)[:2]
+
+
+def flash_attention_backward(
+    grad: Tensor, saved: Sequence[Tensor], spans: Spans, scale: float | None, window: int | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dq, dk and dv. `saved` is q, k, v and the two results, from which the attention weights are made again."""
+    no_dropout = grad.new_zeros(2, dtype=torch.int64).view(torch.uint64)
+    options = _flash_options(scale, window)
+    return torch.ops.aten._flash_attention_backward(
+        grad, *saved, *spans, rng_state=no_dropout, unused=no_dropout, **options
+    )
+
+
+def efficient_attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float | None) -> Tensor:
+    """As `flash_attention`, for any NVIDIA card, precision and head size. It needs a key head for each query head."""
+    ends_lined_up = 2
+    return torch.ops.aten._efficient_attention_forward(
+        q[None],
+        k[None],
+        v[None],
+        None,
+        *spans,
+        dropout_p=0.0,
+        custom_mask_type=ends_lined_up,
+        compute_log_sumexp=True,
         scale=scale,
-        **limits,
-    )[0]
+    )[0].squeeze(0)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -6,8 +6,15 @@ import numpy as np
 import torch
 from peft import LoraConfig, get_peft_model
 
+from studio.config import TuningConfig
+from studio.engine.model import experts
 from studio.engine.text.tokens import Tokens
-from tests import tiny
+from studio.models.targets import for_peft
+from tests import tiny, today
+
+FUSED_TODAY = ["qwen3-moe", "qwen3-next", "qwen3.5", "qwen3.5-moe", "gemma3", "lfm2", "smollm3"]
+FUSED_TODAY += ["gemma4-e", "gemma4-dense", "gemma4-moe"]
+TODAY = [*FUSED_TODAY, "gpt-oss", "granite4-h", "nemotron-h"]
 
 
 def tuned(family="llama", kind="lora", targets="all-linear", **overrides):
@@ -25,6 +32,27 @@ def tuned(family="llama", kind="lora", targets="all-linear", **overrides):
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)
+    return model.train()
+
+
+def adapted(name, kind="lora"):
+    """One of today's families, with the adapters that a run gives it."""
+    model = today.model(name)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            if key.endswith("A_log"):  # A state that faded at once would hide one that is passed on wrongly.
+                parameter.uniform_(-6, 0)
+        for key, buffer in model.named_buffers():
+            if key.endswith("layer_scalar"):
+                buffer.fill_(0.75)
+    if kind == "lora":
+        shapes = {key: tuple(parameter.shape) for key, parameter in model.named_parameters()}
+        chosen = for_peft(shapes, model.config.to_dict(), TuningConfig(rank=4, alpha=6))
+        model = get_peft_model(model, LoraConfig(r=4, lora_alpha=6, **chosen))
+        for key, parameter in model.named_parameters():
+            if "lora_B" in key:
+                torch.nn.init.normal_(parameter, std=0.05)
+    experts.install(model)
     return model.train()
 
 
@@ -56,6 +84,13 @@ def padded(rows, device="cpu"):
         ids[n, : len(row)], mask[n, : len(row)] = torch.tensor(row.ids), 1
         labels[n, : len(row)] = torch.tensor(np.where(row.trained, row.ids.astype(np.int64), -100))
     return {"input_ids": ids.to(device), "attention_mask": mask.to(device), "labels": labels.to(device)}
+
+
+def loss(model, rows, device="cpu"):
+    inputs = padded(rows, device)
+    labels = inputs.pop("labels")
+    logits = model(**inputs, use_cache=False).logits.float()
+    return torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
 
 
 def gradients(model, loss):

@@ -141,72 +141,79 @@ def test_copy_():
     assert stack.tolist() == [[1, 1], [2, 2], [2, 2]]
 
 
-def test_silu_backward_():
+@pytest.mark.parametrize("gelu", [False, True])
+def test_activation_backward_(gelu):
     both, grad = torch.randn(2, 5, 8)
     leaf = both[:, :4].clone().requires_grad_()
-    F.silu(leaf).backward(grad[:, :4])
-    compat.silu_backward_(grad[:, :4], both[:, :4])
+    (F.gelu(leaf, approximate="tanh") if gelu else F.silu(leaf)).backward(grad[:, :4])
+    compat.activation_backward_(grad[:, :4], both[:, :4], gelu)
     torch.testing.assert_close(both[:, :4], leaf.grad)
 
 
-def test_flash_attention():
-    """Without a GPU: what each parameter of the real operator receives, and that it has a backward pass."""
-    received = {}
+class Received(TorchDispatchMode):
+    """Without a GPU: what each parameter of a real operator receives."""
 
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
-            if operator is torch.ops.aten._flash_attention_forward.default:
-                names = [argument.name for argument in operator._schema.arguments]
-                received.update(zip(names, args, strict=False), **kwargs)
-            return operator(*args, **(kwargs or {}))
+    def __init__(self, operator):
+        super().__init__()
+        self.operator = operator.default
+        self.values = {}
 
+    def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+        if operator is self.operator:
+            names = [argument.name for argument in operator._schema.arguments]
+            self.values.update(zip(names, args, strict=False), **kwargs)
+        return operator(*args, **(kwargs or {}))
+
+    def besides(self, **tensors):
+        assert all(self.values.pop(name) is tensor for name, tensor in tensors.items())
+        return {name: value for name, value in self.values.items() if not isinstance(value, torch.Tensor)}
+
+
+def attention_inputs(key_heads):
     q = torch.empty(5, 4, 16, device="meta", dtype=torch.bfloat16, requires_grad=True)
-    k, v = (q.new_empty(9, 2, 16) for _ in range(2))
-    query_bounds, key_bounds = (q.new_empty(3, dtype=torch.int32) for _ in range(2))
-    with Recorder():
-        out = compat.flash_attention(q, k, v, query_bounds, key_bounds, 3, 6, 0.25, 4)
-    tensors = {"query": q, "key": k, "value": v, "cum_seq_q": query_bounds, "cum_seq_k": key_bounds}
-    assert all(received.pop(name) is tensor for name, tensor in tensors.items())
-    assert received == {
-        "max_q": 3,
-        "max_k": 6,
-        "dropout_p": 0.0,
-        "is_causal": True,
-        "return_debug_mask": False,
-        "scale": 0.25,
-        "window_size_left": 3,
-        "window_size_right": 0,
-    }
+    k, v = (q.new_empty(9, key_heads, 16) for _ in range(2))
+    return q, k, v, compat.Spans(*(q.new_empty(3, dtype=torch.int32) for _ in range(2)), 3, 6)
+
+
+FLASH_OPTIONS = {"max_q": 3, "max_k": 6, "dropout_p": 0.0, "is_causal": True, "scale": 0.25}
+FLASH_OPTIONS |= {"window_size_left": 3, "window_size_right": 0}
+
+
+def test_flash_attention():
+    q, k, v, spans = attention_inputs(2)
+    with Received(torch.ops.aten._flash_attention_forward) as received:
+        out, _ = compat.flash_attention(q, k, v, spans, 0.25, 4)
+    options = received.besides(query=q, key=k, value=v, cum_seq_q=spans[0], cum_seq_k=spans[1])
+    assert options == FLASH_OPTIONS | {"return_debug_mask": False}
     assert out.shape == q.shape
     assert "FlashAttention" in out.grad_fn.name()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("window", [None, 40])
-def test_flash_attention__on_a_gpu(window):
-    torch.manual_seed(0)
-    queries, keys = [150, 30], [150, 200]
-    q = torch.randn(180, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    k, v = (
-        torch.randn(350, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(2)
-    )
-    bounds = torch.tensor([[0, 150, 180], [0, 150, 350]], device="cuda", dtype=torch.int32)
-    found = compat.flash_attention(q, k, v, bounds[0], bounds[1], max(queries), max(keys), 0.2, window)
+def test_flash_attention_backward():
+    q, k, v, spans = attention_inputs(2)
+    grad, out, log_sums = torch.empty_like(q), torch.empty_like(q), q.new_empty(4, 5).float()
+    with Received(torch.ops.aten._flash_attention_backward) as received:
+        grads = compat.flash_attention_backward(grad, (q, k, v, out, log_sums), spans, 0.25, 4)
+    tensors = {"query": q, "key": k, "value": v, "cum_seq_q": spans[0], "cum_seq_k": spans[1]}
+    assert received.besides(grad_out=grad, out=out, logsumexp=log_sums, **tensors) == FLASH_OPTIONS
+    assert [one.shape for one in grads] == [q.shape, k.shape, v.shape]
 
-    masks = []
-    for rows, columns in zip(queries, keys, strict=True):
-        distance = torch.arange(columns - rows, columns)[:, None] - torch.arange(columns)
-        masks.append(((distance >= 0) & (distance < (window or columns))).float())
-    mask = torch.block_diag(*masks).bool().cuda()
-    scores = torch.einsum("qhd,khd->hqk", q.float(), k.float().repeat_interleave(2, 1)) * 0.2
-    weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
-    expected = torch.einsum("hqk,khd->qhd", weights, v.float().repeat_interleave(2, 1))
 
-    grad = torch.randn_like(found)
-    found_grads = torch.autograd.grad(found, (q, k, v), grad)
-    expected_grads = torch.autograd.grad(expected, (q, k, v), grad.float())
-    for ours, plains in zip((found, *found_grads), (expected, *expected_grads), strict=True):
-        assert plain.distance({0: ours.detach()}, {0: plains.detach()}) < 0.02
+def test_efficient_attention():
+    q, k, v, spans = attention_inputs(4)
+    with Received(torch.ops.aten._efficient_attention_forward) as received:
+        out = compat.efficient_attention(q, k, v, spans, 0.25)
+    assert received.besides(cu_seqlens_q=spans[0], cu_seqlens_k=spans[1]) == {
+        "bias": None,
+        "max_seqlen_q": 3,
+        "max_seqlen_k": 6,
+        "dropout_p": 0.0,
+        "custom_mask_type": 2,
+        "compute_log_sumexp": True,
+        "scale": 0.25,
+    }
+    assert out.shape == q.shape
+    assert "EfficientAttention" in out.grad_fn.next_functions[0][0].name()
 
 
 @pytest.mark.parametrize("hook", ["forward", "forward_pre", "full_backward", "full_backward_pre"])

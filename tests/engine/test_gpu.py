@@ -1,5 +1,7 @@
 """The CUDA paths against the plain ones. Run these on a machine with a GPU: `pytest -m gpu`."""
 
+import copy
+import dataclasses
 import math
 
 import pytest
@@ -9,9 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from studio import devices
 from studio.engine import hardware
-from studio.engine.forward import kernels
+from studio.engine.forward import attention, batches, kernels
+from studio.engine.forward.fused.projections import Projections
 from studio.engine.forward.kernels import Ops, ops_for
-from studio.engine.forward.kernels.projections import Projections
 from studio.engine.forward.network import Network
 from studio.engine.model import low_bit
 from studio.engine.train.micro_batches import GradientAccumulator
@@ -20,6 +22,7 @@ from studio.errors import StudioError
 from studio.events import Log, Monitor
 from tests import tiny
 from tests.engine import plain
+from tests.engine.kernels import STEPS, Steps
 from tests.training.runs import column, poison, stopping_at, train, weights
 
 pytestmark = pytest.mark.gpu
@@ -35,25 +38,90 @@ def test_the_gpu_is_listed_as_torch_sees_it():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_triton_kernels_equal_torch(dtype):
-    def outputs(ops):
-        torch.manual_seed(0)
-        x, grad, plus = torch.randn(3, 37, 2304, device="cuda").to(dtype)
-        gate_up = torch.randn(37, 4608, device="cuda").to(dtype)
-        weight, logits = x[0].clone(), 5 * torch.randn(37, 20_003, device="cuda").to(dtype)
-        heads, (cos, sin) = (
-            x[:, :240].reshape(37, 3, 80).clone(),
-            torch.randn(2, 37, 40, device="cuda").to(dtype),
-        )
-        found = [ops.rms_norm(x, weight, 1e-6), ops.rms_norm_backward_(grad.clone(), x, weight, 1e-6, plus)]
-        found += [ops.swiglu(gate_up), ops.logprob_(logits, torch.arange(37, device="cuda") * 541)]
-        ops.rotate_(heads[:, :2], cos, sin, -1.0)
-        return [*found, heads, *ops.swiglu_backward_(grad, gate_up), logits]
-
+@pytest.mark.parametrize("step", STEPS)
+def test_triton_kernels_equal_torch(step, dtype):
     triton = ops_for(torch.device("cuda", 0))
     assert triton.name == "Triton"
-    for found, expected in zip(outputs(triton), outputs(Ops()), strict=True):
-        assert plain.distance({0: found}, {0: expected}) < (1e-5 if dtype == torch.float32 else 1e-2)
+    results = [getattr(Steps(ops, "cuda", dtype), step)() for ops in (triton, Ops())]
+    errors = [plain.distance({0: found}, {0: expected}) for found, expected in zip(*results, strict=True)]
+    assert max(errors) < (1e-5 if dtype == torch.float32 else 1e-2), errors
+
+
+def test_a_scan_that_is_compiled_wrongly_gives_way_to_torch(monkeypatch):
+    from studio.engine.forward.kernels import triton_scan
+
+    follow = triton_scan._follow
+
+    def forgetful(kernel, tensors, sequences, *rest):
+        """No state passes from one chunk to the next, which the trial's few tokens would not show."""
+        apart = copy.copy(sequences)
+        apart.first_chunks = torch.arange(len(sequences.chunk_bounds), device="cuda")
+        follow(kernel, tensors, apart, *rest)
+
+    monkeypatch.setattr(triton_scan, "_follow", forgetful)
+    triton_scan._check.cache_clear()
+    network = Network(plain.frozen_in(plain.adapted("qwen3.5").cuda(), torch.bfloat16), torch.bfloat16)
+    [refusal] = network.refusals
+    assert refusal.startswith(
+        "Triton's kernels are not used: trying them raised ArithmeticError (the scan's y"
+    )
+    assert "fused layers in torch" in network.describe()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "options"),
+    [
+        (torch.bfloat16, 64, {}),
+        (torch.bfloat16, 256, {"window": 40}),
+        (torch.bfloat16, 64, {"sinks": True}),
+        (torch.bfloat16, 64, {"sinks": True, "window": 40}),
+        (torch.bfloat16, 512, {}),
+        (torch.float16, 512, {}),
+        (torch.float32, 64, {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shared", [0, 170])
+def test_attention_over_a_whole_row_equals_the_cpus(shared, dtype, size, options, monkeypatch):
+    rows = [(row,) for row in plain.sequences((150, 30, 301, 3), shared)]
+    tokens = batches.collate(rows, torch.device("cuda"), packed=True).ids.numel()
+    torch.manual_seed(0)
+    values = [torch.randn(tokens, heads, size).to(dtype) for heads in (4, 2, 2, 4)]
+    sinks = 3 + torch.randn(4)
+
+    def results(device, dtype):
+        packing = batches.collate(rows, torch.device("cuda"), packed=True).packing
+        tensors = {name: one.to(device) for name, one in vars(packing).items() if torch.is_tensor(one)}
+        *leaves, grad = (one.to(device, dtype).requires_grad_() for one in values)
+        own_sinks = [sinks.to(device).requires_grad_()] if "sinks" in options else []
+        packing = dataclasses.replace(packing, **tensors)
+        y = attention.attend(*leaves, packing, size**-0.5, options.get("window"), None, *own_sinks)
+        return [y.detach(), *torch.autograd.grad(y, [*leaves, *own_sinks], grad)]
+
+    expected = results("cpu", torch.float32)
+    monkeypatch.delattr(attention, "_attend_one")
+    errors = [plain.distance({0: a}, {0: b}) for a, b in zip(results("cuda", dtype), expected, strict=True)]
+    assert max(errors) < (1e-4 if dtype == torch.float32 else 0.02), errors
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+@pytest.mark.parametrize("name", plain.TODAY)
+def test_todays_families_in_bf16(name, kind):
+    reference, model = plain.adapted(name, kind).cuda(), plain.adapted(name, kind).cuda()
+    network = Network(plain.frozen_in(model, torch.bfloat16), torch.bfloat16)
+    assert network.refusals == []
+    assert network.packed
+    assert network.fused == (kind == "lora" and name in plain.FUSED_TODAY)
+    rows = plain.sequences((23, 5, 170, 30), shared=70)
+    expected_loss = plain.loss(reference, rows, "cuda")
+    expected = plain.gradients(reference, expected_loss)
+    with network.autocast():
+        own_error = plain.distance(plain.gradients(model, plain.loss(model, rows, "cuda")), expected)
+    for checkpointing in (False, True):
+        network.set_checkpointing(checkpointing)
+        loss = -network.logprobs(network.collate([(row,) for row in rows])).mean()
+        assert loss.item() == pytest.approx(expected_loss.item(), rel=0.006)
+        assert plain.distance(plain.gradients(model, loss), expected) < 2 * own_error
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -144,7 +212,7 @@ def test_an_old_card_without_triton_trains_the_same(changes, run_config, tmp_pat
     [summary] = [
         event.text for event in events if isinstance(event, Log) and event.text.startswith("Training")
     ]
-    assert "fp16" in summary and "example by example" in summary and "Triton" not in summary
+    assert "fp16" in summary and "memory-efficient" in summary and "Triton" not in summary
     assert column(run) == pytest.approx(column(expected), rel=0.02)
 
 

@@ -1,5 +1,8 @@
 """Every way of running a model gives the loss and gradients of a plain padded step."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,7 +16,7 @@ from tests.engine import plain
 
 
 def assert_matches(model, network, rows):
-    expected_loss = model(**plain.padded(rows)).loss
+    expected_loss = plain.loss(model, rows)
     expected = plain.gradients(model, expected_loss)
     loss = -network.logprobs(network.collate([(row,) for row in rows])).mean()
     assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
@@ -34,6 +37,39 @@ def test_packed_step_equals_padded_step(family, kind):
     assert network.fused == (kind == "lora" and family_of(family).fusable)
     for shared in (0, 11):
         assert_matches(model, network, plain.sequences(shared=shared))
+
+
+@pytest.mark.parametrize("kind", ["lora", "full"])
+@pytest.mark.parametrize("name", plain.TODAY)
+def test_todays_families_take_packed_rows(name, kind):
+    model = plain.adapted(name, kind)
+    network = Network(model, torch.float32)
+    assert network.refusals == []
+    assert network.packed
+    assert network.fused == (kind == "lora" and name in plain.FUSED_TODAY)
+    assert_matches(model, network, plain.sequences((23, 135, 3, 66)))
+    network.set_checkpointing(True)
+    assert_matches(model, network, plain.sequences((23, 5, 40), shared=70))
+
+
+@pytest.mark.parametrize("name", plain.TODAY)
+def test_todays_families_pass_the_trial_in_bf16(name):
+    network = Network(plain.frozen_in(plain.adapted(name), torch.bfloat16), torch.bfloat16)
+    assert network.refusals == []
+    assert network.fused == (name in plain.FUSED_TODAY)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_pass_that_shares_keys_is_freed_without_its_backward_pass(fused):
+    network = Network(plain.adapted("gemma4-e"), torch.float32, fused=fused)
+    network.set_checkpointing(True)
+    inputs = []
+    network.model.get_decoder().layers[1].register_forward_pre_hook(
+        lambda _, args, kwargs: inputs.append(weakref.ref(kwargs["shared_kv_states"])), with_kwargs=True
+    )
+    network.hidden(network.collate([(row,) for row in plain.sequences()]))
+    gc.collect()
+    assert [one() for one in inputs] == [None]
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -93,10 +129,7 @@ def test_scaled_logits_and_partial_windows(family, overrides):
     assert_matches(model, network, plain.sequences())
 
 
-@pytest.mark.parametrize(
-    ("family", "overrides"),
-    [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("mamba", {"state_size": 4}), ("bloom", {})],
-)
+@pytest.mark.parametrize(("family", "overrides"), [("mamba", {"state_size": 4}), ("bloom", {})])
 def test_models_that_would_leak_get_padded_batches(family, overrides):
     model = plain.tuned(family, "full", **overrides)
     network = Network(model, torch.float32)

@@ -15,9 +15,11 @@ from transformers import AutoModelForCausalLM
 
 from studio.engine import compat
 from studio.engine.forward import alterations, attention, trial
-from studio.engine.forward.kernels.ops import Ops
-from studio.engine.forward.kernels.projections import Projections
+from studio.engine.forward.fused import sublayers
+from studio.engine.forward.fused.projections import Projections
+from studio.engine.forward.kernels import ops
 from studio.engine.forward.network import Network
+from studio.engine.forward.sequences import Sequences
 from studio.engine.model import low_bit
 from tests import tiny
 from tests.engine import plain
@@ -88,7 +90,7 @@ def test_sound_paths_are_accepted(family, kind, dtype):
     network = Network(plain.frozen_in(model, dtype), dtype)
     assert network.refusals == []
     assert network.packed
-    assert network.fused == (kind in ("lora", "frozen") and family in ("llama", "mistral", "qwen2", "qwen3"))
+    assert network.fused == (kind in ("lora", "frozen") and family not in ("phi3", "gpt2"))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -102,6 +104,19 @@ def test_experts_are_accepted_though_rounding_can_reroute_a_token(seed):
     model = starting(torch.bfloat16, "mixtral", seed=seed, num_local_experts=8, num_hidden_layers=4)
     network = Network(model, torch.bfloat16)
     assert network.packed and network.refusals == []
+
+
+def test_a_router_that_reads_the_wrong_input(monkeypatch):
+    """The trial gives routers the reference's input, which must not hide this."""
+    model = plain.frozen_in(plain.adapted("gemma4-moe"), torch.bfloat16)
+    sound = sublayers.MlpBesideExperts.__call__
+
+    def misrouted(sublayer, x, inputs):
+        with sublayer._layer.router.register_forward_pre_hook(lambda _, args: args[0].flip(1), prepend=True):
+            return sound(sublayer, x, inputs)
+
+    monkeypatch.setattr(sublayers.MlpBesideExperts, "__call__", misrouted)
+    assert_refused(Network(model, torch.bfloat16), FUSED + STATES)
 
 
 def test_a_noisy_model_is_held_to_its_own_noise(monkeypatch):
@@ -135,8 +150,8 @@ def test_a_wrong_gradient_of_one_kind_of_matrix(dtype, monkeypatch):
 
 @DTYPES
 def test_a_wrong_backward_kernel(dtype, monkeypatch):
-    sound = Ops.rotate_
-    monkeypatch.setattr(Ops, "rotate_", lambda ops, x, cos, sin, _sign: sound(ops, x, cos, sin, 1.0))
+    sound = ops._rotate_
+    monkeypatch.setattr(ops, "_rotate_", lambda x, rope, _sign: sound(x, rope, 1.0))
     assert_refused(Network(starting(dtype), dtype), FUSED + GRADIENTS)
 
 
@@ -187,7 +202,7 @@ def test_wrong_keys_for_a_shared_start(trained, dtype, monkeypatch):
     [
         ("mistral", {}, [FUSED, PACKED]),
         ("qwen3", {"use_sliding_window": True, "max_window_layers": 1}, [FUSED, PACKED]),
-        ("gemma3_text", {}, [PACKED]),
+        ("gemma3_text", {}, [FUSED, PACKED]),
     ],
 )
 def test_a_wrong_window_of_a_real_size(family, overrides, refusals, spoil, dtype, monkeypatch):
@@ -211,6 +226,30 @@ def test_a_leak_into_the_next_example(dtype):
         lambda _, __, out: out + 0.1 * torch.nn.functional.pad(out, (0, 0, 1, -1))
     )
     assert_refused(Network(model, dtype), PACKED + "with them, one example changes the next by")
+
+
+@DTYPES
+@pytest.mark.parametrize("name", ["qwen3.5", "lfm2"])
+def test_a_convolution_that_reaches_into_the_example_before(name, dtype, monkeypatch):
+    positions = Sequences.positions.func
+    monkeypatch.setattr(Sequences, "positions", property(lambda sequences: positions(sequences) + 1))
+    network = Network(plain.frozen_in(plain.adapted(name), dtype), dtype)
+    leak = "with them, one example changes the next by"
+    assert_refused(network, FUSED + leak, PACKED + leak)
+
+
+def test_faulty_kernels_give_way_to_torchs(monkeypatch):
+    class Faulty(ops.Ops):
+        name = "Triton"
+
+        def glu(self, gate_up, gelu):
+            return super().glu(gate_up, not gelu)
+
+    monkeypatch.setattr("studio.engine.forward.network.ops_for", lambda _: Faulty())
+    network = Network(starting(torch.float32), torch.float32)
+    [refusal] = network.refusals
+    assert refusal.startswith("Triton's kernels are not used: " + STATES)
+    assert network.describe().endswith("fused layers in torch")
 
 
 @DTYPES

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from studio.engine.forward.batches import Packing
 # A model with this attention takes `packing=`.
 PACKED = "whetstone_packed"
 
-_FLASH_HEAD_ALIGNMENT = 8
+_HEAD_ALIGNMENT = 8
 _LARGEST_FLASH_HEAD = 192
 _LARGEST_FLASH_HEAD_BY_CAPABILITY = {(8, 0): 256, (9, 0): 256}
 
@@ -27,10 +27,22 @@ def uses_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
         torch.cuda.get_device_capability(device), _LARGEST_FLASH_HEAD
     )
     return (
-        head_size % _FLASH_HEAD_ALIGNMENT == 0
+        head_size % _HEAD_ALIGNMENT == 0
         and head_size <= largest
         and torch.backends.cuda.is_flash_attention_available()  # Windows builds lack it.
     )
+
+
+def _uses_efficient(device: torch.device, head_size: int) -> bool:
+    return device.type == "cuda" and not torch.version.hip and head_size % _HEAD_ALIGNMENT == 0
+
+
+def kernel_name(device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None) -> str:
+    if not softcap and uses_flash(device, dtype, head_size):
+        return "flash attention"
+    if not softcap and _uses_efficient(device, head_size):
+        return "memory-efficient attention"
+    return "attention example by example"
 
 
 def attend(
@@ -41,24 +53,70 @@ def attend(
     scale: float | None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """All tensors are [tokens, heads, head size]. A token sees the last `window` tokens, itself included."""
+    """q, k and v are [tokens, heads, head size]. A token sees the last `window` tokens, itself included.
+
+    `sinks` [heads] is the score of one more key, which every query sees and whose value is 0.
+    """
     if packing.key_slots is not None:
         k = k.index_select(0, packing.key_slots)
         v = v.index_select(0, packing.key_slots)
-    most_keys = max(packing.keys)
-    if window and window >= most_keys:
+    spans = compat.Spans(packing.query_bounds, packing.key_bounds, max(packing.queries), max(packing.keys))
+    if window and window >= spans.most_keys:
         window = None
-    if not softcap and v.shape == k.shape and uses_flash(q.device, q.dtype, q.shape[-1]):
-        return compat.flash_attention(
-            q, k, v, packing.query_bounds, packing.key_bounds, max(packing.queries), most_keys, scale, window
-        )
-    # Off the CPU, SDPA's fast kernels want a key head for each query head.
-    if softcap or q.device.type != "cpu":
+    ordinary = not softcap and v.shape == k.shape
+    # ROCm's kernel lines a window up with a sequence's first key, not with its last.
+    misaligned = torch.version.hip and window and packing.key_slots is not None
+    if ordinary and not misaligned and uses_flash(q.device, q.dtype, q.shape[-1]):
+        if sinks is not None:
+            return _FlashWithSinks.apply(q, k, v, sinks, spans, scale, window)
+        return compat.flash_attention(q, k, v, spans, scale, window)[0]
+    explicit = bool(softcap) or sinks is not None
+    # Off the CPU, the fast kernels want a key head for each query head.
+    if explicit or q.device.type != "cpu":
         k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
         v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
+    if ordinary and not explicit and not window and _uses_efficient(q.device, q.shape[-1]):
+        return compat.efficient_attention(q, k, v, spans, scale)
     sequences = zip(q.split(packing.queries), k.split(packing.keys), v.split(packing.keys), strict=True)
-    return torch.cat([_attend_one(*sequence, packing, scale, window, softcap) for sequence in sequences])
+    return torch.cat([_attend_one(*one, packing, scale, window, softcap, sinks) for one in sequences])
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """A sink only adds to the softmax's denominator. With y₀ and L₀ the output and log-denominator without it:
+
+        L = log(exp(L₀) + exp(sink))        y = y₀ exp(L₀ - L)        dsink = -Σ exp(sink - L) (dy · y)
+
+    Given y and L, flash attention's own backward pass is right for q, k and v.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor,
+        spans: compat.Spans,
+        scale: float | None,
+        window: int | None,
+    ) -> Tensor:
+        y, without = compat.flash_attention(q, k, v, spans, scale, window)
+        log_sums = torch.logaddexp(without, sinks.float()[:, None])
+        y = y.mul_((without - log_sums).exp().T[..., None])
+        ctx.save_for_backward(q, k, v, y, log_sums, sinks)
+        ctx.options = (spans, scale, window)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, y, log_sums, sinks = ctx.saved_tensors
+        grads = compat.flash_attention_backward(grad.contiguous(), (q, k, v, y, log_sums), *ctx.options)
+        sinks_grad = None
+        if ctx.needs_input_grad[3]:
+            sinks_grad = -((sinks[:, None] - log_sums).exp() * (grad.float() * y).sum(-1).T).sum(1)
+        return *grads, sinks_grad, None, None, None
 
 
 def _causal_mask(packing: Packing, queries: int, keys: int, window: int | None) -> Tensor:
@@ -80,15 +138,21 @@ def _attend_one(
     scale: float | None,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
+    explicit = bool(softcap) or sinks is not None
     mask = None
-    if window or softcap or len(q) != len(k):
+    if window or explicit or len(q) != len(k):
         mask = _causal_mask(packing, len(q), len(k), window)
     q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    if softcap and mask is not None:
-        scale = scale or q.shape[-1] ** -0.5
-        scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
-        out = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+    if explicit and mask is not None:
+        scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+        if softcap:
+            scores = torch.tanh(scores / softcap) * softcap
+        scores = scores.masked_fill(~mask, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+        out = scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype) @ v
     else:
         grouped = q.shape[1] != k.shape[1]
         out = F.scaled_dot_product_attention(
@@ -107,6 +171,7 @@ def _interface(
     packing: Packing,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **options: object,
 ) -> tuple[Tensor, None]:
     """The form in which a transformers model calls its attention, with tensors [1, heads, tokens, head size]."""
@@ -120,7 +185,7 @@ def _interface(
     window = cast("int | None", options.get("sliding_window"))
     # Under autocast, rotary embeddings can leave the queries and keys in fp32.
     q, k, v = (tensor[0].transpose(0, 1).to(v.dtype) for tensor in (q, k, v))
-    return attend(q, k, v, packing, scaling, window, softcap)[None], None
+    return attend(q, k, v, packing, scaling, window, softcap, s_aux)[None], None
 
 
 AttentionInterface.register(PACKED, _interface)

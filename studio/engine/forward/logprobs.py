@@ -33,7 +33,7 @@ class Head:
     @classmethod
     def of(cls, model: PreTrainedModel, dtype: torch.dtype) -> "Head":
         config = model.config.get_text_config()
-        multiplier = getattr(config, "logit_scale", None) or 1.0
+        multiplier = getattr(config, "logit_scale", None) or getattr(config, "output_multiplier", None) or 1.0
         divisor = getattr(config, "logits_scaling", None) or 1.0
         softcap = getattr(config, "final_logit_softcapping", None)
         return cls(model.get_output_embeddings(), dtype, config.vocab_size, multiplier / divisor, softcap)
@@ -51,11 +51,11 @@ class Head:
 
     @property
     def matrix(self) -> Tensor | None:
-        """[vocabulary, width], if the logits are just a product with a frozen matrix."""
+        """[vocabulary, width], if the layer is just a product with a frozen matrix."""
         layer = self.layer
         if type(layer) is not nn.Linear or layer.bias is not None or layer.weight.dtype != self.dtype:
             return None
-        return layer.weight if self.frozen and self.scale == 1 and not self.softcap else None
+        return layer.weight if self.frozen else None
 
 
 class _KnownSlopes(torch.autograd.Function):
@@ -125,7 +125,7 @@ def token_logprobs(head: Head, hidden: Tensor, targets: Tensor, ops: Ops) -> Ten
             hidden.split(rows), targets.split(rows), slopes.split(rows), strict=True
         ):
             logits = torch.mm(states, weight.T, out=buffer[: len(states)])
-            results.append(ops.logprob_(logits, wanted))
+            results.append(ops.logprob_(logits, wanted, head.scale, head.softcap))
             if training:  # `logits` holds its own gradient by now.
                 torch.mm(logits, weight, out=slope)
     return _KnownSlopes.apply(hidden, torch.cat(results), slopes) if training else torch.cat(results)

@@ -4,8 +4,9 @@ There are four paths through a model. Fastest first: fused layers on a packed ro
 its own layers on padded rows, and its own whole forward pass. The first that passes the trial is taken.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from peft import PeftModel
@@ -13,12 +14,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from studio.engine import compat, hardware
-from studio.engine.forward import attention, batches, checkpointing
+from studio.engine.forward import attention, batches, forwards, mixers
 from studio.engine.forward.batches import Batch
+from studio.engine.forward.fused.block import Block, Row, can_fuse, fused_blocks
 from studio.engine.forward.kernels import Ops, ops_for
-from studio.engine.forward.kernels.decoder import FusedDecoder, can_fuse
 from studio.engine.forward.logprobs import Head, token_logprobs
-from studio.engine.forward.trial import open_trial
+from studio.engine.forward.sequences import Sequences
+from studio.engine.forward.trial import Trial, open_trial
 from studio.engine.model.layers import blocks, device_of, unwrapped
 from studio.engine.text.tokens import EncodedExample
 from studio.models.families import ATTENTION_KINDS, family_of
@@ -35,56 +37,47 @@ class Network:
         self.dtype = dtype
         self._inner = unwrapped(model)
         self._decoder = self._inner.get_decoder()
+        self._blocks = list(blocks(self._inner))
         self.device: torch.device = device_of(model)
         width = self._inner.get_input_embeddings().weight.shape[1]
-        self.ops = ops_for(self.device) if fused else Ops()
+        self._use(ops_for(self.device) if fused else Ops())
         self.head = Head.of(self._inner, dtype)
         self._coarse = batches.is_launch_bound(self.device, width)
         self.packed = False
         self.checkpointing = False
         self.refusals: list[str] = []
         self._own_logits = False
-        self._fused: FusedDecoder | None = None
+        self._fused: list[Block] = []
         training = model.training
         model.eval()
         try:
             self._choose_path(fused)
         finally:
             model.train(training)
+        self.checkpointing = False
 
     @property
     def fused(self) -> bool:
-        return self._fused is not None
-
-    @property
-    def fused_blocks(self) -> Sequence[nn.Module]:
-        """What runs in place of the model's own blocks, if anything does."""
-        return self._fused.blocks if self._fused else ()
+        return bool(self._fused)
 
     def unfuse(self) -> None:
         """Goes back to the model's own layers. Call it after altering them."""
-        self._fused = None
+        self._fused = []
 
     def describe(self) -> str:
         layers = f"fused layers in {self.ops.name}" if self.fused else "the model's own layers"
         if not self.packed:
             return f"padded batches, which this architecture needs, {layers}"
-        kernel = "flash attention" if self._uses_flash() else "attention example by example"
-        return f"examples packed without padding, {kernel}, {layers}"
-
-    def _uses_flash(self) -> bool:
         config = self._decoder.config
         values = config.to_dict()  # As an attribute, a size that differs by layer cannot be read.
         head_size = values.get("head_dim") or config.hidden_size // config.num_attention_heads
-        softcap = values.get("attn_logit_softcapping")
-        return not softcap and attention.uses_flash(self.device, self.dtype, head_size)
+        kernel = attention.kernel_name(
+            self.device, self.dtype, head_size, values.get("attn_logit_softcapping")
+        )
+        return f"examples packed without padding, {kernel}, {layers}"
 
     def set_checkpointing(self, on: bool) -> None:
         self.checkpointing = on
-        if on:
-            checkpointing.enable(blocks(self._inner), self._decoder.config)
-        else:
-            checkpointing.disable(blocks(self._inner))
 
     def autocast(self) -> AbstractContextManager[None]:
         return hardware.autocast(self.device, self.dtype)
@@ -94,59 +87,96 @@ class Network:
 
     def hidden(self, batch: Batch) -> Tensor:
         """[labelled tokens, width]: what `head` turns into the logits for `batch.targets`."""
-        if self._fused and len(batch.picks):
-            return self._fused(batch, self.checkpointing)
-        with self.autocast():
-            if self._own_logits:
-                states = self._inner(input_ids=batch.ids, attention_mask=batch.mask, use_cache=False).logits
-            elif batch.packing is None:
-                states = self._decoder(input_ids=batch.ids, attention_mask=batch.mask, use_cache=False)[0]
-            else:
-                with attention.using(self._decoder.config, attention.PACKED):
-                    states = self._decoder(
-                        input_ids=batch.ids,
-                        position_ids=batch.positions,
-                        packing=batch.packing,
-                        use_cache=False,
-                    )[0]
+        if batch.packing is not None:
+            return self._hidden_of_row(batch, Row(batch.packing, Sequences(batch.packing)))
+        inputs = {"input_ids": batch.ids, "attention_mask": batch.mask, "use_cache": False}
+        with self.autocast(), self._running([block.forward for block in self._blocks], nullcontext):
+            states = self._inner(**inputs).logits if self._own_logits else self._decoder(**inputs)[0]
         return states.flatten(0, 1).index_select(0, batch.picks)
 
     def logprobs(self, batch: Batch) -> Tensor:
         """The log-probability of each of `batch.targets`, in fp32."""
         return token_logprobs(self.head, self.hidden(batch), batch.targets, self.ops)
 
+    def _hidden_of_row(self, batch: Batch, row: Row) -> Tensor:
+        # The last block can leave out the unlabelled tokens, but that makes products of a new size.
+        picks_early = self.fused and self._fused[-1].can_pick and not self._coarse and len(batch.picks) > 0
+        block_forwards: list[forwards.Forward] = [block.forward for block in self._blocks]
+        if self.fused:
+            block_forwards = [partial(block.forward, row, None) for block in self._fused]
+        if picks_early:
+            block_forwards[-1] = partial(self._fused[-1].forward, row, batch.picks)
+        with (
+            self.autocast(),
+            self._on(row),
+            self._running(block_forwards, partial(self._on, row, again=True)),
+        ):
+            inputs = {"input_ids": batch.ids, "position_ids": batch.positions, "packing": row.packing}
+            states = self._decoder(**inputs, use_cache=False)[0].squeeze(0)
+        return states if picks_early else states.index_select(0, batch.picks)
+
+    @contextmanager
+    def _on(self, row: Row, *, again: bool = False) -> Iterator[None]:
+        """Makes the model's own mixers keep the row's examples apart."""
+        row.recomputing = again
+        own = {} if self.fused else {one.module: partial(one.forward, row.sequences) for one in self._mixers}
+        with attention.using(self._decoder.config, attention.PACKED), forwards.replaced(own):
+            yield
+
+    def _running(
+        self, block_forwards: list[forwards.Forward], again: Callable[[], AbstractContextManager[None]]
+    ) -> AbstractContextManager[None]:
+        if self.checkpointing:
+            block_forwards = [forwards.checkpointed(forward, again) for forward in block_forwards]
+        return forwards.replaced(dict(zip(self._blocks, block_forwards, strict=True)))
+
+    def _use(self, ops: Ops) -> None:
+        self.ops = ops
+        self._mixers = mixers.mixers_in(self._decoder, ops)
+
     def _can_pack(self) -> bool:
-        """Whether the model mixes tokens by attention alone, and lets that attention be replaced."""
+        """Whether every layer that mixes tokens is of a kind that can be given a packed row."""
         config = self._decoder.config
-        kinds = family_of(config.model_type).layer_kinds(getattr(config, "layer_types", None), depth=1)
+        kinds = set(family_of(config.model_type).layer_kinds(getattr(config, "layer_types", None), depth=1))
+        if self._mixers:  # These families take a custom attention, though most don't declare it.
+            return kinds <= ATTENTION_KINDS | mixers.LAYER_KINDS
         return (
-            ATTENTION_KINDS.issuperset(kinds)
+            kinds <= ATTENTION_KINDS
             and not compat.is_recurrent(self._inner)
             and compat.takes_custom_attention(self._inner)
         )
 
     def _fuse(self) -> None:
-        self._fused = FusedDecoder(self._decoder, self.ops, self.dtype)
+        self._fused = fused_blocks(self._decoder, self.ops, self.dtype, self.device)
 
     def _choose_path(self, fused: bool) -> None:
         self.packed = self._can_pack()
         fusable = self.packed and fused and can_fuse(self._decoder, self.dtype)
         # Layers that can be fused are plain ones, which keep no copies of their weights for the backward pass.
+        self.checkpointing = not fusable
         with open_trial(self._inner, self.device, self.dtype, checkpointed=not fusable) as trial:
-
-            def passes(refusal: str, prepare: Callable[[], None] | None = None) -> bool:
-                objection = trial.objection(self, prepare)
-                if objection:
-                    self.refusals.append(f"{refusal}: {objection}.")
-                return not objection
-
-            if fusable and passes("The fused layers are not used", self._fuse):
+            if fusable and self._passes(trial, "The fused layers are not used", self._fuse):
                 return
             self.unfuse()
-            if self.packed and passes("Packed rows are not used"):
+            if self.packed and self._passes(trial, "Packed rows are not used"):
                 return
             self.packed = False
-            if passes("Chunked logits are not used"):
+            if self._passes(trial, "Chunked logits are not used"):
                 return
         self._own_logits = True
         self.head = Head(nn.Identity(), self.dtype, self.head.vocabulary)
+
+    def _passes(self, trial: Trial, refusal: str, prepare: Callable[[], None] | None = None) -> bool:
+        """Tries the path as it is set up. If only Triton's kernels are at fault, it goes on with torch's."""
+        objection = trial.objection(self, prepare)
+        if not objection:
+            return True
+        ops = self.ops
+        if type(ops) is not Ops:
+            self._use(Ops())
+            if not trial.objection(self, prepare):
+                self.refusals.append(f"{ops.name}'s kernels are not used: {objection}.")
+                return True
+            self._use(ops)
+        self.refusals.append(f"{refusal}: {objection}.")
+        return False

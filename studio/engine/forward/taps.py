@@ -2,6 +2,7 @@
 
 Rounding errors grow from block to block, until two sound paths in bf16 differ as much as a faulty one does. When every
 block of the second path is given the first path's input, they cannot grow. The gradient still passes straight through.
+A router is given the first path's input too, since the last bit of it can send a token to another expert.
 
 Tokens are numbered, and states are kept by number, so that it doesn't matter how a path lays out its batch.
 """
@@ -28,15 +29,19 @@ class Taps:
         self._offsets = offsets
         self._pinned = pinned
         self._jitter = jitter
-        # For each block in turn, [numbers, ..., width]: what reached it, before it was replaced.
+        # For each block and router in turn, [numbers, ..., width]: what reached it, before it was replaced.
         self.states: list[Tensor] = []
+        self._router_places: dict[nn.Module, int] = {}
 
     @contextmanager
     def attached(self, embeddings: nn.Module, blocks: Iterable[nn.Module]) -> Iterator[None]:
+        """Stay within it for the backward pass, in which a checkpointed block calls its router again."""
         with ExitStack() as hooks:
             hooks.enter_context(embeddings.register_forward_hook(self._after_embeddings))
             for block in blocks:
                 hooks.enter_context(block.register_forward_pre_hook(self._before_block))
+                for router in _routers(block):
+                    hooks.enter_context(router.register_forward_pre_hook(self._before_router))
             yield
 
     def _by_token(self, x: object) -> Tensor | None:
@@ -60,13 +65,29 @@ class Taps:
         return x.to(output.dtype).view(output.shape)
 
     def _before_block(self, _module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return self._tapped(inputs, len(self.states), jittered=True)
+
+    def _before_router(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return self._tapped(inputs, self._router_places.setdefault(module, len(self.states)), jittered=False)
+
+    def _tapped(self, inputs: tuple[Tensor, ...], place: int, *, jittered: bool) -> tuple[Tensor, ...]:
         x = self._by_token(inputs[0]) if inputs else None
         if x is None:
             return inputs
-        by_number = x.new_zeros(len(self._offsets), *x.shape[1:])
-        by_number[self._numbers] = x.detach()
-        self.states.append(by_number)
+        if place == len(self.states):
+            by_number = x.new_zeros(len(self._offsets), *x.shape[1:])
+            by_number[self._numbers] = x.detach()
+            self.states.append(by_number)
         if not self._pinned:
             return inputs
-        pinned = self._jittered(self._pinned[len(self.states) - 1][self._numbers].to(x.dtype))
+        pinned = self._pinned[place][self._numbers].to(x.dtype)
+        if jittered:
+            pinned = self._jittered(pinned)
         return ((x - x.detach() + pinned).view(inputs[0].shape), *inputs[1:])
+
+
+def _routers(block: nn.Module) -> Iterator[nn.Module]:
+    for module in block.modules():
+        children = dict(module.named_children())
+        if "experts" in children:
+            yield from (children[name] for name in ("router", "gate") if name in children)

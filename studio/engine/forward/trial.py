@@ -9,7 +9,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -24,7 +24,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from studio.engine import compat, hardware
 from studio.engine.distributed import is_sharded
-from studio.engine.forward import alterations, batches, checkpointing
+from studio.engine.forward import alterations, batches, forwards
 from studio.engine.forward.batches import Batch
 from studio.engine.forward.kernels import Ops
 from studio.engine.forward.logprobs import Head, token_logprobs
@@ -63,8 +63,8 @@ _TOLERANCES = {
     torch.bfloat16: _Tolerances(hidden_states=0.02, logits=0.03, gradients=0.08, leak=0.02),
 }
 _NOISE_MULTIPLE = 2.0
-# Samples are taken one by one, while a path is in doubt. Many are allowed, since rounding can send a token to another
-# expert, and only some samples show that.
+# Samples are taken one by one, while a path is in doubt. Many are allowed, since rounding can turn sharp attention to
+# another token, and only some samples show that.
 _NOISE_SAMPLES = 8
 _PAST_DOUBT = 0.5  # An error this large that one sample doesn't explain needs no more.
 
@@ -81,9 +81,6 @@ class ForwardPath(Protocol):
     head: Head
     ops: Ops
     packed: bool
-
-    @property
-    def fused_blocks(self) -> Sequence[nn.Module]: ...
 
     def collate(self, examples: Sequence[EncodedExample]) -> Batch: ...
 
@@ -113,22 +110,26 @@ def open_trial(
     `checkpointed` takes longer, but doesn't hold the copies that some layers make of their weights.
     """
     generator = torch.Generator(device).manual_seed(0)
-    with ExitStack() as stack:
-        stack.enter_context(alterations.perturbed_adapters(model, generator))
-        stack.enter_context(alterations.shrunk_window(model, _WINDOW))
-        if checkpointed:
-            stack.enter_context(checkpointing.enabled(_own_blocks(model), model.get_decoder().config))
-        yield Trial(model, device, dtype, generator)
+    with alterations.perturbed_adapters(model, generator), alterations.shrunk_window(model, _WINDOW):
+        yield Trial(model, device, dtype, generator, checkpointed)
 
 
 class Trial:
     """The processes that share a sharded model must hold its trial together. They make each decision as one."""
 
     def __init__(
-        self, model: PreTrainedModel, device: torch.device, dtype: torch.dtype, generator: torch.Generator
+        self,
+        model: PreTrainedModel,
+        device: torch.device,
+        dtype: torch.dtype,
+        generator: torch.Generator,
+        checkpointed: bool,
     ) -> None:
         self._model = model
         self._blocks = list(_own_blocks(model))
+        self._forwards = {
+            block: forwards.checkpointed(block.forward) for block in self._blocks if checkpointed
+        }
         self._dtype = dtype
         self._tolerances = _TOLERANCES[dtype]
         self._generator = generator
@@ -198,10 +199,10 @@ class Trial:
         batch = self._with_ids(numbered)
         taps = Taps(numbered.ids, self._offsets, pinned, jitter)
         # SDPA's plain form shares no kernel with the paths on trial, and spends no time planning for a new size.
-        with torch.set_grad_enabled(bool(self._leaves)), sdpa_kernel(SDPBackend.MATH):
+        with torch.set_grad_enabled(bool(self._leaves)), sdpa_kernel(SDPBackend.MATH), self._tapping(taps):
             with (
-                taps.attached(self._model.get_input_embeddings(), self._blocks),
                 hardware.autocast(self._device, self._dtype),
+                forwards.replaced(self._forwards),
             ):
                 output = self._model(input_ids=batch.ids, attention_mask=batch.mask, use_cache=False)
             logits = output.logits.flatten(0, 1)[batch.picks].float()
@@ -214,13 +215,15 @@ class Trial:
         taps = Taps(numbered.ids, self._offsets, self._expected.states)
         gradients = {}
         # Even with no backward pass, since some kernels round differently when gradients are off.
-        with torch.set_grad_enabled(bool(self._leaves)):
-            with taps.attached(self._model.get_input_embeddings(), path.fused_blocks or self._blocks):
-                hidden = path.hidden(batch)
+        with torch.set_grad_enabled(bool(self._leaves)), self._tapping(taps):
+            hidden = path.hidden(batch)
             if backward and self._leaves:
                 gradients = self._gradients(token_logprobs(path.head, hidden, batch.targets, path.ops))
         with torch.no_grad():
             return _Results(taps.states, _centred(path.head(hidden)), gradients)
+
+    def _tapping(self, taps: Taps) -> AbstractContextManager[None]:
+        return taps.attached(self._model.get_input_embeddings(), self._blocks)
 
     def _with_ids(self, numbered: Batch) -> Batch:
         return replace(numbered, ids=self._ids[numbered.ids], targets=self._ids[numbered.targets])

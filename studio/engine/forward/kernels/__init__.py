@@ -1,4 +1,4 @@
-"""Fused forward and backward passes for the commonest architecture, in torch and in Triton."""
+"""The steps between a block's matrix products, in torch and in Triton."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ def ops_for(device: torch.device) -> Ops:
         from studio.engine.forward.kernels.triton_ops import TritonOps
 
         ops = TritonOps()
-        ops.swiglu(torch.ones(16, 32, device=device, dtype=torch.bfloat16))
+        ops.glu(torch.ones(16, 32, device=device, dtype=torch.bfloat16), gelu=False)
         return ops
     except Exception:  # Triton fails in as many ways as it has parts.
         return Ops()

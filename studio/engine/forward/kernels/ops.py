@@ -3,77 +3,128 @@
 In the equations, dz is the gradient of z, and `grad` is the gradient of the step's output y.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from studio.engine import compat
+from studio.engine.forward.kernels.recurrent import RecurrentOps
 
 
-class Ops:
+class Norm(NamedTuple):
+    weight: Tensor  # [width], in fp32
+    eps: float
+
+
+class Rope(NamedTuple):
+    """Each is [tokens, rotated width], and gives every angle twice. The rest of a head is not rotated."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class Ops(RecurrentOps):
     name = "torch"
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """y = u * weight, where u = x / rms and rms = sqrt(mean(x²) + eps). x is [..., width]."""
-        return (x * self._inverse_rms(x, eps)).to(x.dtype).mul_(weight)
+    def normalize(self, x: Tensor, norm: Norm | None, rope: Rope | None = None) -> Tensor:
+        """y = rope(u * weight), where u = x / rms and rms = sqrt(mean(x²) + eps). Either step can be left out.
 
-    def rms_norm_backward_(
-        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, residual_grad: Tensor | None
+        x is [tokens, width] or [tokens, heads, width].
+        """
+        if norm is None:
+            y = x.clone(memory_format=torch.contiguous_format)
+        else:
+            y = (x * _inverse_rms(x, norm.eps)).mul_(norm.weight).to(x.dtype)
+        if rope is not None:
+            _rotate_(y, rope, 1.0)
+        return y
+
+    def normalize_backward(
+        self,
+        grad: Tensor,
+        x: Tensor | None,
+        norm: Norm | None,
+        rope: Rope | None = None,
+        residual_grad: Tensor | None = None,
     ) -> Tensor:
-        """dx = (du - u * mean(du * u)) / rms + residual_grad, where du = dy * weight. All are shaped like x."""
-        inverse_rms = self._inverse_rms(x, eps)
-        unit = x * inverse_rms
-        unit_grad = grad.float().mul_(weight)
-        along_unit = (unit_grad * unit).mean(-1, keepdim=True)
-        x_grad = unit_grad.addcmul_(unit, along_unit, value=-1).mul_(inverse_rms)
+        """dx = (du - u * mean(du * u)) / rms + residual_grad, where du = rope⁻¹(dy) * weight.
+
+        Only a norm needs x.
+        """
+        x_grad = grad.to(grad.dtype if norm is None else torch.float32, copy=True)
+        if rope is not None:
+            _rotate_(x_grad, rope, -1.0)
+        if norm is not None:
+            assert x is not None
+            inverse_rms = _inverse_rms(x, norm.eps)
+            unit = x * inverse_rms
+            along_unit = (x_grad.mul_(norm.weight) * unit).mean(-1, keepdim=True)
+            x_grad.addcmul_(unit, along_unit, value=-1).mul_(inverse_rms)
         if residual_grad is not None:
             x_grad.add_(residual_grad)
-        return x_grad.to(x.dtype)
+        return x_grad.to(grad.dtype)
 
-    @staticmethod
-    def _inverse_rms(x: Tensor, eps: float) -> Tensor:
-        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        return norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-
-    def rotate_(self, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> None:
-        """RoPE of x [tokens, heads, head size], whose halves are a and b, by angles [tokens, head size / 2].
-
-            a, b = a cos - sign * b sin, b cos + sign * a sin
-
-        A rotation's transpose is its inverse, so sign -1 is the backward pass.
-        """
-        first, second = x.chunk(2, dim=-1)
-        cos = cos[:, None]
-        sin = sin[:, None]
-        rotated = torch.addcmul(first * cos, second, sin, value=-sign)
-        second.mul_(cos).addcmul_(first, sin, value=sign)
-        first.copy_(rotated)
-
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        """y = silu(gate) * up, from [tokens, 2 * MLP width] to [tokens, MLP width]."""
+    def glu(self, gate_up: Tensor, gelu: bool) -> Tensor:
+        """y = f(gate) * up, from [tokens, 2 * MLP width] to [tokens, MLP width]. f is SiLU, or GELU's tanh form."""
         gate, up = gate_up.chunk(2, 1)
-        return F.silu(gate).mul_(up)
+        return activate(gate, gelu).mul_(up)
 
-    def swiglu_backward_(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    def glu_backward_(self, grad: Tensor, gate_up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
         """Returns y, which was not kept, in the memory of `grad`; and the gradient of `gate_up`, in its own.
 
-        dgate = dy * up * s * (1 + gate * (1 - s)), where s = sigmoid(gate)
-        dup = dy * silu(gate)
+        dgate = dy * up * f'(gate)
+        dup = dy * f(gate)
         """
         gate, up = gate_up.chunk(2, 1)
-        activated = F.silu(gate)
-        compat.silu_backward_(grad * up, gate)
+        activated = activate(gate, gelu)
+        compat.activation_backward_(grad * up, gate, gelu)
         gated = activated * up
         torch.mul(grad, activated, out=up)
         return grad.copy_(gated), gate_up
 
-    def logprob_(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """y = log_softmax(logits)[target] in fp32, from [tokens, vocabulary] and [tokens].
+    def logprob_(self, logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
+        """y = log_softmax(z)[target] in fp32, from [tokens, vocabulary] and [tokens].
 
-        Leaves dy/dlogits = one_hot(target) - softmax(logits) in `logits`.
+        z = scale * logits, or softcap * t with t = tanh(scale * logits / softcap).
+        Leaves dy/dlogits = (one_hot(target) - softmax(z)) * scale * (1 - t²) in `logits`.
         """
-        logprobs = logits if logits.dtype == torch.float32 else logits.float()
-        torch.log_softmax(logprobs, -1, out=logprobs)
+        z = logits.float()
+        slope: Tensor | float = scale
+        if softcap:
+            slope = z.mul_(scale / softcap).tanh_().square().neg_().add_(1).mul_(scale)
+            z.mul_(softcap)
+        elif scale != 1:
+            z.mul_(scale)
+        logprobs = torch.log_softmax(z, -1, out=z)
         picked = logprobs.gather(1, targets[:, None])
-        logits.copy_(logprobs.exp_().neg_().scatter_(1, targets[:, None], -picked.expm1()))
+        z_grad = logprobs.exp_().neg_().scatter_(1, targets[:, None], -picked.expm1())
+        logits.copy_(z_grad.mul_(slope) if softcap or scale != 1 else z_grad)
         return picked[:, 0]
+
+
+def activate(x: Tensor, gelu: bool) -> Tensor:
+    return F.gelu(x, approximate="tanh") if gelu else F.silu(x)
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    return norm.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+
+
+def _rotate_(x: Tensor, rope: Rope, sign: float) -> None:
+    """RoPE of x [tokens, heads, width], where a and b are the halves of the rotated part:
+
+        a, b = a cos - sign * b sin, b cos + sign * a sin
+
+    A rotation's transpose is its inverse, so sign -1 is the backward pass.
+    """
+    half = rope.cos.shape[1] // 2
+    first = x[..., :half]
+    second = x[..., half : 2 * half]
+    cos = rope.cos[:, None, :half]
+    sin = rope.sin[:, None, :half]
+    rotated = torch.addcmul(first * cos, second, sin, value=-sign)
+    second.mul_(cos).addcmul_(first, sin, value=sign)
+    first.copy_(rotated)

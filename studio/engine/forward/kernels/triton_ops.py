@@ -1,6 +1,6 @@
 """The same steps as `ops`, which has their equations, each in one pass over memory.
 
-No kernel takes the number of tokens as an argument, so each compiles once for a model.
+No kernel is specialized on the number of tokens, so each compiles once for a model.
 """
 
 import math
@@ -10,117 +10,175 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from studio.engine.forward.kernels.ops import Ops
+from studio.engine.forward.kernels.launch import MOST_WARPS, by_token
+from studio.engine.forward.kernels.ops import Norm, Ops, Rope
+from studio.engine.forward.kernels.triton_recurrent import TritonRecurrentOps
 
 # Columns that one program takes at once.
-_SWIGLU_SPAN = 2048
+_GLU_SPAN = 2048
 _LOGIT_SPAN = 8192
-_COLUMNS_PER_WARP = 512
-_MOST_WARPS = 16
 
 
 @triton.jit
-def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, eps: float, width: tl.constexpr, block: tl.constexpr
-) -> None:
-    columns = tl.arange(0, block)
-    inside = columns < width
-    at = tl.program_id(0).to(tl.int64) * width + columns
-    row = tl.load(x + at, inside, other=0).to(tl.float32)
-    unit = row * tl.rsqrt(tl.sum(row * row) / width + eps)
-    tl.store(out + at, unit * tl.load(weight + columns, inside), inside)
+def _rotation(
+    cos: tl.tensor, sin: tl.tensor, token: tl.tensor, column: tl.tensor, rotated: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """y = x * c + x[partner] * s"""
+    turns = column < rotated
+    first = column < rotated // 2
+    c = tl.load(cos + token * rotated + column, turns, other=1).to(tl.float32)
+    s = tl.load(sin + token * rotated + column, turns, other=0).to(tl.float32)
+    shift = tl.where(first, rotated // 2, tl.where(turns, -(rotated // 2), 0))
+    return c, tl.where(first, -s, s), column + shift
 
 
 @triton.jit
-def _rms_norm_backward(
-    grad: tl.tensor,
+def _normalize(
     x: tl.tensor,
     weight: tl.tensor,
-    residual_grad: tl.tensor,
     eps: float,
-    add: tl.constexpr,
-    width: tl.constexpr,
-    block: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, block)
-    inside = columns < width
-    at = tl.program_id(0).to(tl.int64) * width + columns
-    row = tl.load(x + at, inside, other=0).to(tl.float32)
-    unit_grad = tl.load(grad + at, inside, other=0).to(tl.float32) * tl.load(
-        weight + columns, inside, other=0
-    )
-    inverse_rms = tl.rsqrt(tl.sum(row * row) / width + eps)
-    unit = row * inverse_rms
-    result = (unit_grad - unit * (tl.sum(unit_grad * unit) / width)) * inverse_rms
-    if add:
-        result += tl.load(residual_grad + at, inside)
-    tl.store(grad + at, result, inside)
-
-
-@triton.jit
-def _rotate(
-    x: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    sign: float,
-    stride: tl.constexpr,
+    out: tl.tensor,
+    token_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    rotated: tl.constexpr,
     heads: tl.constexpr,
-    half: tl.constexpr,
+    width: tl.constexpr,
     head_block: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     head = tl.arange(0, head_block)[:, None]
     column = tl.arange(0, block)[None, :]
-    inside = (head < heads) & (column < half)
-    at = x + token * stride + head * 2 * half + column
-    c = tl.load(cos + token * half + column, column < half).to(tl.float32)
-    s = tl.load(sin + token * half + column, column < half).to(tl.float32) * sign
-    first = tl.load(at, inside).to(tl.float32)
-    second = tl.load(at + half, inside).to(tl.float32)
-    tl.store(at, first * c - second * s, inside)
-    tl.store(at + half, second * c + first * s, inside)
+    inside = (head < heads) & (column < width)
+    rows = x + token * token_stride + head * head_stride
+    y = tl.load(rows + column, inside, other=0).to(tl.float32)
+    if weight is not None:
+        inverse_rms = tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / width + eps)
+        y *= inverse_rms * tl.load(weight + column, column < width)
+    if rotated:
+        c, s, partner = _rotation(cos, sin, token, column, rotated)
+        other = tl.load(rows + partner, inside).to(tl.float32)
+        if weight is not None:
+            other *= inverse_rms * tl.load(weight + partner, column < width)
+        y = y * c + other * s
+    tl.store(out + (token * heads + head) * width + column, y, inside)
 
 
 @triton.jit
-def _swiglu(gate_up: tl.tensor, out: tl.tensor, width: tl.constexpr, span: tl.constexpr) -> None:
+def _normalize_backward(
+    grad: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    eps: float,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    residual_grad: tl.tensor,
+    out: tl.tensor,
+    token_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    rotated: tl.constexpr,
+    heads: tl.constexpr,
+    width: tl.constexpr,
+    head_block: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.arange(0, head_block)[:, None]
+    column = tl.arange(0, block)[None, :]
+    inside = (head < heads) & (column < width)
+    rows = (token * heads + head) * width
+    result = tl.load(grad + rows + column, inside, other=0).to(tl.float32)
+    if rotated:
+        c, s, partner = _rotation(cos, sin, token, column, rotated)
+        result = result * c - tl.load(grad + rows + partner, inside, other=0).to(tl.float32) * s
+    if weight is not None:
+        values = tl.load(x + token * token_stride + head * head_stride + column, inside, other=0).to(
+            tl.float32
+        )
+        inverse_rms = tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
+        unit = values * inverse_rms
+        result *= tl.load(weight + column, column < width, other=0)
+        result = (result - unit * (tl.sum(result * unit, 1, keep_dims=True) / width)) * inverse_rms
+    if residual_grad is not None:
+        result += tl.load(residual_grad + rows + column, inside)
+    tl.store(out + rows + column, result, inside)
+
+
+@triton.jit
+def _activation(x: tl.tensor, gelu: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """f(x) and f'(x). Both functions are x * sigmoid(p): SiLU with p = x, GELU with p = sqrt(8/π)(x + 0.044715x³)."""
+    if gelu:
+        sigmoid = tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+        p_slope = 1.5957691216 * (1 + 3 * 0.044715 * x * x)
+    else:
+        sigmoid = tl.sigmoid(x)
+        p_slope = 1.0
+    return x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * p_slope)
+
+
+@triton.jit
+def _glu(
+    gate_up: tl.tensor, out: tl.tensor, gelu: tl.constexpr, width: tl.constexpr, span: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64) * width
     columns = tl.program_id(1) * span + tl.arange(0, span)
     inside = columns < width
     gate = gate_up + 2 * row + columns
-    g = tl.load(gate, inside).to(tl.float32)
-    tl.store(out + row + columns, g * tl.sigmoid(g) * tl.load(gate + width, inside), inside)
+    activated, _ = _activation(tl.load(gate, inside).to(tl.float32), gelu)
+    tl.store(out + row + columns, activated * tl.load(gate + width, inside), inside)
 
 
 @triton.jit
-def _swiglu_backward(grad: tl.tensor, gate_up: tl.tensor, width: tl.constexpr, span: tl.constexpr) -> None:
+def _glu_backward(
+    grad: tl.tensor, gate_up: tl.tensor, gelu: tl.constexpr, width: tl.constexpr, span: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64) * width
     columns = tl.program_id(1) * span + tl.arange(0, span)
     inside = columns < width
     gate = gate_up + 2 * row + columns
     dy = tl.load(grad + row + columns, inside).to(tl.float32)
-    g = tl.load(gate, inside).to(tl.float32)
-    u = tl.load(gate + width, inside).to(tl.float32)
-    sigmoid = tl.sigmoid(g)
-    tl.store(gate, dy * u * sigmoid * (1 + g * (1 - sigmoid)), inside)
-    tl.store(gate + width, dy * g * sigmoid, inside)
-    tl.store(grad + row + columns, g * sigmoid * u, inside)
+    up = tl.load(gate + width, inside).to(tl.float32)
+    activated, slope = _activation(tl.load(gate, inside).to(tl.float32), gelu)
+    tl.store(gate, dy * up * slope, inside)
+    tl.store(gate + width, dy * activated, inside)
+    tl.store(grad + row + columns, activated * up, inside)
+
+
+@triton.jit
+def _capped(logits: tl.tensor, scale: tl.constexpr, softcap: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """z and its slope."""
+    z = logits.to(tl.float32) * scale
+    slope = scale
+    if softcap is not None:
+        tanh = 2 * tl.sigmoid(z * (2 / softcap)) - 1
+        z = softcap * tanh
+        slope = scale * (1 - tanh * tanh)
+    return z, slope
 
 
 @triton.jit
 def _logprob(
-    logits: tl.tensor, targets: tl.tensor, out: tl.tensor, width: tl.constexpr, span: tl.constexpr
+    logits: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    scale: tl.constexpr,
+    softcap: tl.constexpr,
+    width: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     row = logits + token * width
     target = tl.load(targets + token)
-    picked = tl.load(row + target).to(tl.float32)
+    picked = _capped(tl.load(row + target), scale, softcap)[0]
     # Online softmax: `total` is the sum of exp(z - top) over the logits so far, and `top` is their maximum.
     top = picked
     total = 0.0
     for start in range(0, width, span):
         columns = start + tl.arange(0, span)
-        z = tl.load(row + columns, columns < width, other=-float("inf")).to(tl.float32)
+        z = _capped(tl.load(row + columns, columns < width), scale, softcap)[0]
+        z = tl.where(columns < width, z, -float("inf"))
         higher = tl.maximum(top, tl.max(z))
         total = total * tl.exp(top - higher) + tl.sum(tl.exp(z - higher))
         top = higher
@@ -129,65 +187,63 @@ def _logprob(
     tl.debug_barrier()  # Every thread has read `picked` before it is overwritten.
     for start in range(0, width, span):
         columns = start + tl.arange(0, span)
-        z = tl.load(row + columns, columns < width).to(tl.float32)
-        tl.store(
-            row + columns, tl.where(columns == target, 1.0, 0.0) - tl.exp(z - normaliser), columns < width
-        )
+        z, slope = _capped(tl.load(row + columns, columns < width), scale, softcap)
+        z_grad = tl.where(columns == target, 1.0, 0.0) - tl.exp(z - normaliser)
+        tl.store(row + columns, z_grad * slope, columns < width)
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+def _glu_grid(tokens: int, width: int) -> tuple[int, int]:
+    return tokens, math.ceil(width / _GLU_SPAN)
 
 
-def _row(width: int) -> dict[str, int]:
-    """The launch options of a kernel that takes a whole row at once."""
-    block = _power_of_two(width)
-    warps = min(max(block // _COLUMNS_PER_WARP, 1), _MOST_WARPS)
-    return {"width": width, "block": block, "num_warps": warps}
+def _norm_and_rope(norm: Norm | None, rope: Rope | None) -> tuple[object, ...]:
+    return *(norm or (None, 0.0)), *(rope or (None, None))
 
 
-def _swiglu_grid(tokens: int, width: int) -> tuple[int, int]:
-    return tokens, math.ceil(width / _SWIGLU_SPAN)
+def _layout(x: Tensor, rope: Rope | None) -> tuple[int, int, int]:
+    return x.stride(0), x.stride(1), rope.cos.shape[1] if rope else 0
 
 
-class TritonOps(Ops):
-    """Every tensor must be contiguous, except that `rotate_` takes a slice of the heads."""
+class TritonOps(TritonRecurrentOps, Ops):
+    """Every tensor must be contiguous, except that `normalize` takes a slice of the heads as x."""
 
     name = "Triton"
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        out = torch.empty_like(x)
-        _rms_norm[(x.numel() // len(weight),)](x, weight, out, eps, **_row(len(weight)))
+    def normalize(self, x: Tensor, norm: Norm | None, rope: Rope | None = None) -> Tensor:
+        out = x.new_empty(x.shape)
+        _normalize[(len(x),)](x, *_norm_and_rope(norm, rope), out, *_layout(x, rope), **by_token(x))
         return out
 
-    def rms_norm_backward_(
-        self, grad: Tensor, x: Tensor, weight: Tensor, eps: float, residual_grad: Tensor | None
+    def normalize_backward(
+        self,
+        grad: Tensor,
+        x: Tensor | None,
+        norm: Norm | None,
+        rope: Rope | None = None,
+        residual_grad: Tensor | None = None,
     ) -> Tensor:
-        add = residual_grad is not None
-        _rms_norm_backward[(x.numel() // len(weight),)](
-            grad, x, weight, residual_grad if add else x, eps, add, **_row(len(weight))
+        out = torch.empty_like(grad)
+        layout = _layout(grad if x is None else x, rope)
+        _normalize_backward[(len(grad),)](
+            grad, x, *_norm_and_rope(norm, rope), residual_grad, out, *layout, **by_token(grad)
         )
-        return grad
+        return out
 
-    def rotate_(self, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> None:
-        tokens, heads, size = x.shape
-        _rotate[(tokens,)](
-            x, cos, sin, sign, x.stride(0), heads, size // 2, _power_of_two(heads), _power_of_two(size // 2)
-        )
-
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def glu(self, gate_up: Tensor, gelu: bool) -> Tensor:
         tokens = len(gate_up)
         width = gate_up.shape[1] // 2
         out = gate_up.new_empty(tokens, width)
-        _swiglu[_swiglu_grid(tokens, width)](gate_up, out, width, _SWIGLU_SPAN)
+        _glu[_glu_grid(tokens, width)](gate_up, out, gelu, width, _GLU_SPAN)
         return out
 
-    def swiglu_backward_(self, grad: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    def glu_backward_(self, grad: Tensor, gate_up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
         tokens, width = grad.shape
-        _swiglu_backward[_swiglu_grid(tokens, width)](grad, gate_up, width, _SWIGLU_SPAN)
+        _glu_backward[_glu_grid(tokens, width)](grad, gate_up, gelu, width, _GLU_SPAN)
         return grad, gate_up
 
-    def logprob_(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def logprob_(self, logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
         out = logits.new_empty(len(targets), dtype=torch.float32)
-        _logprob[(len(targets),)](logits, targets, out, logits.shape[1], _LOGIT_SPAN, num_warps=_MOST_WARPS)
+        _logprob[(len(targets),)](
+            logits, targets, out, scale, softcap or None, logits.shape[1], _LOGIT_SPAN, num_warps=MOST_WARPS
+        )
         return out

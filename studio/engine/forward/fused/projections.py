@@ -26,22 +26,17 @@ def _base(layer: nn.Module) -> nn.Linear:
     return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer  # type: ignore[return-value]
 
 
-def _is_ordinary(layer: nn.Module) -> bool:
+def is_ordinary(layer: nn.Module, dtype: torch.dtype) -> bool:
     """Whether the layer is a frozen linear one, bare or with nothing but plain LoRA on it."""
     base = _base(layer)
     if any("forward" in vars(module) or compat.has_hooks(module) for module in (layer, base)):
         return False
-    if type(base) is not nn.Linear and type(base).__name__ not in _QUANTIZED_LAYERS:
+    dense = type(base) is nn.Linear and base.weight.dtype == dtype
+    if not dense and type(base).__name__ not in _QUANTIZED_LAYERS:
         return False
     if any(parameter.requires_grad for parameter in base.parameters()):
         return False
     return base is layer or compat.is_plain_lora(layer)
-
-
-def can_stack(layers: Sequence[nn.Module]) -> bool:
-    if not all(map(_is_ordinary, layers)):
-        return False
-    return len({(type(base), base.bias is None) for base in map(_base, layers)}) == 1
 
 
 def _matmul_to_fp32(a: Tensor, b: Tensor) -> Tensor:
@@ -67,8 +62,9 @@ class Projections:
         self._bases = [_base(layer) for layer in layers]
         first = self._bases[0]
         self.widths = [base.out_features for base in self._bases]
-        self._stacked = self._stack() if type(first) is nn.Linear else None
-        self._bias = None if first.bias is None else torch.cat([base.bias for base in self._bases]).to(dtype)
+        self._stacked = self._stack() if all(type(base) is nn.Linear for base in self._bases) else None
+        biases: list[Tensor] = [base.bias for base in self._bases if base.bias is not None]
+        self._bias = torch.cat(biases).to(dtype) if biases else None
 
         self._adapters: list[_Adapter] = []
         outputs = 0
@@ -107,7 +103,10 @@ class Projections:
 
         stacked = self._lora_a.new_empty(sum(self.widths), self._lora_a.shape[1])
         for base, view in zip(self._bases, stacked.split(self.widths), strict=True):
-            dense_weight(base, view)
+            if type(base) is nn.Linear:  # A checkpoint can leave its most sensitive layers in 16 bits.
+                view.copy_(base.weight)
+            else:
+                dense_weight(base, view)
         return stacked
 
     def low_rank(self, x: Tensor) -> Tensor | None:

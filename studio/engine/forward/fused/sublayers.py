@@ -1,0 +1,136 @@
+"""What families put between the ends of a sublayer. Each takes x [tokens, width] and returns x plus its own output."""
+
+from collections.abc import MutableMapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from studio.engine.forward import attention
+from studio.engine.forward.batches import Packing
+from studio.engine.forward.fused.parts import Builder, part
+from studio.engine.forward.kernels.normalized import normalized
+from studio.engine.forward.kernels.ops import Rope, activate
+from studio.engine.forward.mixers import Mixer
+from studio.engine.forward.sequences import Sequences
+
+
+class Inputs(NamedTuple):
+    """What a block gets besides x."""
+
+    packing: Packing
+    sequences: Sequences
+    rope: Rope | None
+    window: int | None
+    shared_keys: MutableMapping[str, tuple[Tensor, Tensor]]  # and values, by layer kind
+    per_layer_input: Tensor | None
+    wanted: bool  # False while gradient checkpointing rebuilds what the backward pass needs
+
+
+class Attention:
+    """q, k and v can each have a norm. Qwen3.5 gates the output by the second half of each query head. In Gemma 4,
+    a block can take its values from its keys' projection, or both from an earlier block."""
+
+    def __init__(self, module: Any, before: nn.Module, after: nn.Module | None, build: Builder) -> None:
+        self._module = module
+        self._ops = build.ops
+        layers = [part(module, name) for name in ("q_proj", "k_proj", "v_proj")]
+        self._entry = build.entry(before, [layer for layer in layers if layer is not None])
+        output = part(module, "o_proj", "out_proj")
+        self._exit = build.exit(output, after)
+        self._head_counts = [width // module.head_dim for width in self._entry.projections.widths]
+        self._gated = self._entry.projections.widths[0] == 2 * output.in_features
+        self._q_norm, self._k_norm, self._v_norm = (
+            build.norm(part(module, f"{name}_norm", f"{name}_layernorm"), module.head_dim) for name in "qkv"
+        )
+        self._rotates = getattr(module, "use_rope", True)
+        self._softcap = getattr(module, "attn_logit_softcapping", None)
+        self._shares_keys = getattr(module, "store_full_length_kv", False)
+
+    def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
+        module = self._module
+        x, h = self._entry(x)
+        q, *keys_and_values = h.view(len(h), -1, module.head_dim).split_with_sizes(self._head_counts, 1)
+        if self._gated:
+            q, gate = q.unflatten(1, (-1, 2)).unbind(2)
+        rope = inputs.rope if self._rotates else None
+        q = normalized(self._ops, q, self._q_norm, rope)
+        if keys_and_values:
+            k = normalized(self._ops, keys_and_values[0], self._k_norm, rope)
+            v = normalized(self._ops, keys_and_values[-1], self._v_norm)
+        else:
+            k, v = inputs.shared_keys[module.layer_type]
+        if self._shares_keys:
+            inputs.shared_keys[module.layer_type] = (k, v)
+        y = attention.attend(q, k, v, inputs.packing, module.scaling, inputs.window, self._softcap)
+        if self._gated:
+            y = y * gate.sigmoid()
+        return self._exit(x, y.flatten(1))
+
+
+class Recurrence:
+    def __init__(self, mixer: Mixer, before: nn.Module, after: nn.Module | None, build: Builder) -> None:
+        self._mixer = mixer
+        self._entry = build.entry(before, mixer.inputs)
+        self._exit = build.exit(mixer.module.out_proj, after)
+
+    def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
+        x, h = self._entry(x)
+        projected = h.split_with_sizes(self._entry.projections.widths, 1)
+        return self._exit(x, self._mixer(inputs.sequences, *projected))
+
+
+class GatedMlp:
+    def __init__(self, module: nn.Module, before: nn.Module, after: nn.Module | None, build: Builder) -> None:
+        self.entry = build.entry(before, [part(module, "gate_proj", "w1"), part(module, "up_proj", "w3")])
+        self.exit = build.exit(part(module, "down_proj", "w2"), after, gated=True)
+
+    def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
+        return self.exit(*self.entry(x), wanted=inputs.wanted or inputs.per_layer_input is not None)
+
+
+class Experts:
+    """The model's own router and experts, whose products are grouped already."""
+
+    def __init__(self, module: nn.Module, before: nn.Module, after: nn.Module | None, build: Builder) -> None:
+        self._module = module
+        self._ops = build.ops
+        self._before = build.norm(before)
+        self._after = build.norm(after)
+
+    def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
+        y = self._module(normalized(self._ops, x, self._before)[None])[0].to(x.dtype)
+        return x + normalized(self._ops, y, self._after)
+
+
+class MlpBesideExperts:
+    """Gemma 4's mixture: y = x + norm(norm(mlp(norm(x))) + norm(experts(norm(x)))), and the router reads x itself."""
+
+    def __init__(self, layer: Any, before: nn.Module, after: nn.Module | None, build: Builder) -> None:
+        self._layer = layer
+        self._ops = build.ops
+        self._mlp = GatedMlp(layer.mlp, before, layer.post_feedforward_layernorm_1, build)
+        self._before_experts = build.norm(layer.pre_feedforward_layernorm_2)
+        self._after_experts = build.norm(layer.post_feedforward_layernorm_2)
+        self._after = build.norm(after)
+
+    def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
+        x, h = self._mlp.entry(x)
+        dense = self._mlp.exit(None, h)
+        _, weights, choices = self._layer.router(x)
+        routed = self._layer.experts(normalized(self._ops, x, self._before_experts), choices, weights)
+        routed = normalized(self._ops, routed.to(x.dtype), self._after_experts)
+        return x + normalized(self._ops, dense + routed, self._after)
+
+
+class PerLayerInput:
+    """In Gemma's E models, each block gates an embedding of its own: y = x + norm(out(f(gate(x)) * embedding))."""
+
+    def __init__(self, layer: Any, build: Builder) -> None:
+        self._gelu = build.gelu
+        self._entry = build.entry(None, [layer.per_layer_input_gate])
+        self._exit = build.exit(layer.per_layer_projection, layer.post_per_layer_input_norm)
+
+    def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
+        assert inputs.per_layer_input is not None
+        x, gate = self._entry(x)
+        return self._exit(x, activate(gate, self._gelu) * inputs.per_layer_input.to(x.dtype))

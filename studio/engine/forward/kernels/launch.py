@@ -1,0 +1,20 @@
+"""The sizes of the Triton kernels' launches."""
+
+from torch import Tensor
+
+_ELEMENTS_PER_WARP = 512
+MOST_WARPS = 16
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def by_token(x: Tensor) -> dict[str, int]:
+    """The options of a kernel in which each program takes one token of [tokens, heads, width] or [tokens, width]."""
+    heads = x.shape[1] if x.ndim == 3 else 1
+    width = x.shape[-1]
+    head_block = power_of_two(heads)
+    block = power_of_two(width)
+    warps = min(max(head_block * block // _ELEMENTS_PER_WARP, 1), MOST_WARPS)
+    return {"heads": heads, "width": width, "head_block": head_block, "block": block, "num_warps": warps}
