@@ -1,5 +1,7 @@
 """Release f3de32d trained multimodal checkpoints as text-only classes. Its runs go on in the published class."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -21,7 +23,13 @@ ADAPTERS = [name for name in RUNS if not name.endswith("full")]
 
 @pytest.fixture
 def project(unpack):
-    return unpack(archive=MULTIMODAL).project
+    """The runs were made with transformers 5.27, which reads Qwen3.5's tokenizer as this class unasked."""
+    project = unpack(archive=MULTIMODAL).project
+    for path in project.glob("qwen3.5*/tokenizer_config.json"):
+        path.write_text(
+            json.dumps(read_json(path) | {"tokenizer_class": "Qwen3_5Tokenizer"}), encoding="utf-8"
+        )
+    return project
 
 
 def whole(folder, adapter=None):
