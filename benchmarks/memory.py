@@ -1,10 +1,12 @@
 """The planner's estimates against the peak of GPU memory in tensors, and 8B QLoRA under a cap.
 
 python -m benchmarks.memory --data alpaca.json --pairs pairs.jsonl --text any.txt
+python -m benchmarks.memory --data alpaca.json --shape qwen3.5-4b --set tuning.base_bits=4
 """
 
 import argparse
 import tempfile
+import tomllib
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,6 +39,12 @@ SETTINGS = [
     ("gemma3-1b", "text", {"tuning.base_bits": 4, **CHECKPOINTING}),
     ("gpt2", "text", {"tuning.kind": "full", "training.batch_size": 8}),
     ("8b", "data", {"tuning.base_bits": 4, **CHECKPOINTING}),
+    ("qwen3.5-4b", "data", {}),
+    ("qwen3.5-4b", "text", {"tuning.base_bits": 4, "training.batch_size": 4, **CHECKPOINTING}),
+    ("gemma4-e2b", "data", {"tuning.rank": 64}),
+    ("gemma4-e2b", "text", {"tuning.base_bits": 4, "training.batch_size": 4, **CHECKPOINTING}),
+    ("qwen3-30b-12-blocks", "data", {}),
+    ("qwen3-30b-12-blocks", "text", {"tuning.base_bits": 4, "training.batch_size": 4, **CHECKPOINTING}),
 ]
 
 
@@ -66,7 +74,13 @@ def first_steps(config: RunConfig, count: int) -> tuple[list[Step], list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "pairs", "text"):
-        parser.add_argument(f"--{name}", required=True)
+        parser.add_argument(f"--{name}", help="the settings that train on it are left out without it")
+    parser.add_argument(
+        "--shape", action="append", help="these shapes or models on --data, not the usual list"
+    )
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="with --shape, in TOML"
+    )
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "whetstone-benchmarks"))
     parser.add_argument("--cap", type=float, default=8, help="GiB for 8B QLoRA; 0 leaves the 8B shape out")
@@ -81,19 +95,23 @@ def main() -> None:
         }
         return RunConfig.parse(values).changed(changes)
 
-    for shape, data, changes in SETTINGS:
-        if shape == "8b" and not args.cap:
+    given = {
+        key: tomllib.loads(f"value = {text}")["value"]
+        for key, text in (one.split("=", 1) for one in args.set)
+    }
+    for shape, data, changes in [(shape, "data", given) for shape in args.shape or ()] or SETTINGS:
+        if not getattr(args, data) or (shape == "8b" and not args.cap):
             continue
         config = configured(shape, data, changes)
         plan = jobs.plan(config).chosen
         estimate = plan.memory_bytes - plan.memory[RUNTIME]
         peak = max(step.memory_bytes for step in first_steps(config, STEPS)[0])
         print(
-            f"{shape:11}{data:6}estimate {estimate / 2**30:6.2f} GiB, measured {peak / 2**30:6.2f} GiB, "
+            f"{shape:20}{data:6}estimate {estimate / 2**30:6.2f} GiB, measured {peak / 2**30:6.2f} GiB, "
             f"{peak / estimate - 1:+6.1%}, left {torch.cuda.memory_allocated() >> 20} MiB  {changes}",
             flush=True,
         )
-    if args.cap:
+    if args.cap and args.text and not args.shape:
         config = configured("8b", "text", {"tuning.base_bits": 4, "training.batch_size": 4})
         torch.cuda.set_per_process_memory_fraction(args.cap * 2**30 / torch.cuda.mem_get_info()[1])
         steps, logs = first_steps(config, 4)

@@ -10,6 +10,8 @@ from studio.models.architectures import gemma, gpt_oss, hybrids, llama, qwen
 from studio.models.architectures.record import FULL_ATTENTION, SLIDING_ATTENTION, Architecture, ConfigJson
 
 ATTENTION_KINDS = frozenset({FULL_ATTENTION, SLIDING_ATTENTION})
+# With the recurrent kinds that take a packed row, and the other names that those models give their blocks.
+PACKABLE_KINDS = ATTENTION_KINDS | {"linear_attention", "mamba", "conv", "attention", "mlp", "moe"}
 
 # The modules of a multimodal checkpoint that read pictures or sound. Tuning on text leaves them alone.
 NOT_TEXT = r".*(vision|visual|audio|multi_modal).*"

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -13,6 +12,8 @@ from studio.config import RunConfig
 from studio.devices import Device
 from studio.models.support import overflows_fp16
 from studio.planning import memory
+from studio.planning.activations import MicroBatch
+from studio.planning.kernels import FIRST_WITH_BF16, kernels_of
 from studio.planning.memory import MemorySettings
 from studio.planning.schedule import Order, micro_batch_sizes
 from studio.planning.sizes import ModelSizes
@@ -24,7 +25,6 @@ _ENOUGH_TOKENS = {"cuda": 8192, "mps": 2048, "cpu": 2048}
 _TOO_FEW_TOKENS = {"cuda": 1024, "mps": 256, "cpu": 128}
 _HALVINGS = 7  # of the micro-batch, in the search for one that fits
 _LENGTH_LIMITS = [2**power for power in range(15, 6, -1)]  # that can be offered
-_FIRST_WITH_BF16 = (8, 0)  # Ampere's compute capability
 
 # The share of a device's peak rate that training reaches, measured on an H100 and on a Xeon.
 _EFFICIENCY = {"cuda": 0.37, "mps": 0.5, "cpu": 0.75}
@@ -68,13 +68,19 @@ class Workload:
     def _longest(self) -> int:
         return int(self.lengths.max())
 
+    @functools.cached_property
+    def _usual_length(self) -> float:
+        """Of the example that an average token is in."""
+        return float(np.average(self.lengths, weights=self.lengths))
+
     def parts(self, settings: MemorySettings, devices: int = 1) -> dict[str, int]:
         """Bytes on each device by part."""
         tokens_by_step = self._tokens_by_step / devices
         limit = settings.micro_batch_tokens
         largest = max(self._longest, micro_batch_sizes(tokens_by_step, limit).max())
-        micro_batch = memory.MicroBatch(
+        micro_batch = MicroBatch(
             tokens=int(largest * (1 - self.shared)),
+            length=int(max(self._usual_length, self._longest**2 / largest)),
             shared=self.shared,
             accumulates=bool(tokens_by_step.max() > limit),
         )
@@ -84,7 +90,7 @@ class Workload:
 def auto_precision(device: Device) -> str:
     if device.kind != "cuda":
         return "fp32"
-    return "fp16" if device.capability and device.capability < _FIRST_WITH_BF16 else "bf16"
+    return "fp16" if device.capability and device.capability < FIRST_WITH_BF16 else "bf16"
 
 
 def _micro_batch_options(config: RunConfig, device: Device) -> list[tuple[int, bool]]:
@@ -114,12 +120,11 @@ def _candidates(config: RunConfig, device: Device, devices: int, preferred: str)
     may_halve = config.training.precision == "auto" and config.tuning.kind != "full" and device.kind != "cuda"
     if may_halve and preferred == "fp32":
         precisions.append("bf16")  # Slow without hardware for it, but half the size.
-    has_flash = auto_precision(device) == "bf16" and sys.platform != "win32"
     for shards in _shard_options(config, devices):
         for precision in precisions:
-            flash = has_flash and precision != "fp32"
+            kernels = kernels_of(device, precision)
             for limit, checkpointing in _micro_batch_options(config, device):
-                yield MemorySettings(device.kind, precision, limit, checkpointing, shards, flash)
+                yield MemorySettings(device.kind, precision, limit, checkpointing, shards, kernels)
 
 
 def choose(work: Workload, device: Device, devices: int = 1, precision: str | None = None) -> MemorySettings:

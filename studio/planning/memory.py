@@ -1,10 +1,10 @@
 """Peak memory of a training step, counted from the tensors that the engine keeps. Sizes are in bytes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from studio.config import RunConfig
-from studio.models.support import table_stays_on_host
-from studio.planning.activations import FP32, HALF, MASK, Activations
+from studio.planning.activations import FP32, HALF, MASK, Activations, MicroBatch
+from studio.planning.kernels import EXPERT_NUMBERS_AT_ONCE, Kernels
 from studio.planning.sizes import BlockSizes, ModelSizes
 
 RUNTIME = "Runtime"  # the part that is not tensors
@@ -48,16 +48,7 @@ class MemorySettings:
     micro_batch_tokens: int
     gradient_checkpointing: bool
     shards: int = 1
-    flash: bool = False
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """The largest micro-batch."""
-
-    tokens: int  # in the packed row
-    shared: float  # the share of its examples' tokens that shared starts have kept out of the row
-    accumulates: bool  # Gradients of an earlier one are held meanwhile.
+    kernels: Kernels = field(default_factory=Kernels)
 
 
 def is_constrained(config: RunConfig) -> bool:
@@ -72,12 +63,7 @@ def is_fused(sizes: ModelSizes, config: RunConfig) -> bool:
 
 def frozen_bytes(sizes: ModelSizes, bits: int, itemsize: int, device_kind: str) -> int:
     """On the device. `itemsize` is of the weights that are not quantized."""
-    large = {
-        name
-        for name in sizes.tables
-        if table_stays_on_host(sizes.count([name]), is_head=False, trained=False)
-    }
-    on_host = sizes.count(large | sizes.towers) if device_kind == "cuda" else 0
+    on_host = sizes.count(sizes.host_tables | sizes.towers) if device_kind == "cuda" else 0
     linear = sizes.quantizable_parameters
     stacked = sizes.packable_parameters
     whole = sizes.parameters - on_host - linear - stacked
@@ -133,23 +119,31 @@ class _Step:
         self.kept = Activations(
             sizes,
             config.tuning,
+            micro_batch,
             self.itemsize,
-            fused=self.fused,
-            flash=settings.flash,
-            on_cpu=settings.device_kind == "cpu",
-            shared=micro_batch.shared,
+            self.fused,
+            settings.kernels,
+            settings.device_kind,
         )
 
     def weights(self) -> int:
         total = FP32 * self.trained
         if not self.full:
             total += frozen_bytes(self.sizes, self.tuning.base_bits, self.itemsize, self.settings.device_kind)
-        if self.fused:  # the adapter's working copies
-            total += self.itemsize * self.trained
+        elif self.settings.device_kind != "cuda":
+            total += FP32 * self.sizes.count(self.sizes.towers)
+        if self.fused:
+            total += self.itemsize * self._working_copies()
         if self.settings.shards == 1:
             return total
         gathered = _GATHERED_BLOCKS * self._share_in_blocks() / len(self.sizes.blocks)
         return int(total * (self._share_on_device() + gathered))
+
+    def _working_copies(self) -> int:
+        """Of the adapters in fused layers. Those that read one input have their B matrices along one diagonal."""
+        adapters = sum(target.parameters for target in self.sizes.adapted(self.tuning) if not target.routed)
+        parts = (part for block in self.sizes.blocks for part in block.sublayers if not part.nested)
+        return adapters + self.tuning.rank * sum((part.readers - 1) * part.projected for part in parts)
 
     def gradients_and_moments(self) -> int:
         total = _GRADIENT_AND_MOMENTS * self.trained
@@ -167,15 +161,14 @@ class _Step:
 
     def activations(self) -> int:
         sizes = self.sizes
-        saved = [self.tokens * self.kept.saved(block) + self._weight_copies(block) for block in sizes.blocks]
-        backward = self._block_backward()
-        if self.settings.gradient_checkpointing:
-            block_input = self.tokens * sizes.width * (FP32 if self.full else self.itemsize)
-            kept = len(saved) * block_input
-            backward += max(saved)
-        else:
-            kept = sum(saved)
-        peak = kept + max(self._head(), backward)
+        kept = self.tokens * self.kept.outside_blocks()
+        backward = 0
+        for block in sizes.blocks:  # While one goes backward, those before it still keep theirs.
+            saved = self.tokens * self.kept.saved(block) + self._weight_copies(block)
+            backward = max(backward, kept + saved + self.tokens * self.kept.passing(block))
+            block_input = self.tokens * max(sizes.width, block.width) * (FP32 if self.full else self.itemsize)
+            kept += block_input if self.settings.gradient_checkpointing else saved
+        peak = max(kept + self._head(), backward + self._expanded_weights())
         if self.full and not self.micro_batch.accumulates:  # Gradients appear only as the activations go.
             gradients = self.gradients_and_moments() * FP32 // _GRADIENT_AND_MOMENTS
             peak = max(peak - gradients, FP32 * sizes.head_parameters)
@@ -184,9 +177,12 @@ class _Step:
     def _head(self) -> int:
         sizes = self.sizes
         distills = self.config.objective.kind == "distill"
-        in_place = not (self.full or distills or sizes.softcapped_logits)
+        by_hand = not (self.full or distills)  # rather than by autograd
+        in_place = by_hand and self.settings.kernels.triton
         if in_place:
             per_logit = self.itemsize
+        elif by_hand:  # with a copy in fp32, and a cap's slope
+            per_logit = self.itemsize + FP32 * (self.autocast + sizes.softcapped_logits)
         elif self.teacher:
             per_logit = _LOGIT_WITH_TEACHER
         else:
@@ -198,26 +194,26 @@ class _Step:
             total += sizes.head_parameters * (FP32 + HALF if self.autocast else FP32)
         return total
 
-    def _block_backward(self) -> int:
-        """What one block's backward pass needs besides its saved tensors."""
+    def _expanded_weights(self) -> int:
+        """The most that are held in floating point at once, for one product."""
         sizes = self.sizes
-        total = self.tokens * max(map(self.kept.gradients, sizes.blocks))
         if self.tuning.kind == "dora":
-            total += _DORA_WEIGHT * sizes.largest_linear
-        elif self.tuning.base_bits in _QUANTIZED:
-            dequantized = 2 if self.fused else 1  # Fused, gate and up are one matrix.
-            total += dequantized * sizes.largest_linear * self.itemsize
-        return total
+            return _DORA_WEIGHT * sizes.largest_linear
+        if self.tuning.base_bits not in _QUANTIZED:
+            return 0
+        linear = sizes.largest_linear * (2 if self.fused else 1)  # Fused, gate and up are one matrix.
+        stack = sizes.largest_stack
+        experts = stack if self.settings.kernels.grouped else min(stack, EXPERT_NUMBERS_AT_ONCE)
+        return self.itemsize * max(linear, experts)
 
     def _weight_copies(self, block: BlockSizes) -> int:
         """Autocast's 16-bit copies of trained weights, and a constraint's altered weights with their masks."""
-        if self.fused:
-            return 0
         if self.full:
             return HALF * block.matrix_parameters if self.autocast else 0
         total = 0
         if self.autocast:
-            total += HALF * sum(target.parameters for target in self.kept.adapted(block))
+            cast = (target for target in self.kept.adapted(block) if target.routed or not self.fused)
+            total += HALF * sum(target.parameters for target in cast)
         if is_constrained(self.config):
             total += (self.itemsize + MASK) * block.matrix_parameters
         return total

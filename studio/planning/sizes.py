@@ -8,7 +8,7 @@ from typing import Literal
 
 from studio.config import TuningConfig
 from studio.models import targets
-from studio.models.families import ConfigJson, Family, family_of, text_config
+from studio.models.families import PACKABLE_KINDS, ConfigJson, Family, family_of, text_config
 from studio.models.targets import Shapes, Target
 
 Kind = Literal["attention", "delta_net", "state_space", "convolution", "mlp", "experts"]
@@ -24,20 +24,29 @@ class Sublayer:
     projected: int  # the outputs of all its projections but the last
     inner: int  # the input of the last
     readers: int  # how many projections read its input
-    uses: float = (
-        1  # how many such a token meets: a stack's active experts, or the chance of meeting one expert
-    )
+    nested: bool = False  # It lies within another part, as a shared expert does.
+    uses: float = 1  # the chance that a token meets it, where each expert is a module of its own
+    experts: int = 1  # in a stack
+    active: int = 1  # of those, the ones that a token meets
     normed: int = 0  # what its own norms read
     heads: int = 1
     key: int = 0  # of all key heads; for a recurrent mixer, what its convolution reads
     state: int = 0  # a recurrent head's state is [state, inner / heads]
     chunk: int = 0  # the tokens that a recurrent mixer takes at once
+    window: int = 0  # of sliding attention
+    softcapped: bool = False
+    has_sinks: bool = False
     borrows_keys: bool = False  # It attends to the keys and values of an earlier block.
     unfused_activation: bool = False  # a chain of tensor operations, each of which keeps its input
 
     @property
     def head_size(self) -> int:
         return self.inner // self.heads
+
+    @property
+    def gated(self) -> bool:
+        """Whether attention projects a gate for its output, besides q, k and v."""
+        return self.projected >= 2 * self.inner + 2 * self.key
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,11 @@ class BlockSizes:
     normed: int  # what the norms between its sublayers read, for one token
     layer_norms: bool  # rather than RMS norms
     matrix_parameters: int
+
+    @property
+    def width(self) -> int:
+        """Of the residual stream. Hyper-connections make it several times the head's."""
+        return max((part.width for part in self.sublayers), default=0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,17 +74,23 @@ class ModelSizes:
     quantizable: frozenset[str]  # the linear layers' weights that a 4- or 8-bit base holds in so many bits
     packable: frozenset[str]  # and the stacks of experts
     towers: frozenset[str]  # the weights that read pictures and sound
-    tables: frozenset[str]  # the lookup tables, other than the head's
+    host_tables: frozenset[str]  # the lookup tables that stay off a GPU while they are frozen
     blocks: tuple[BlockSizes, ...]
     active_parameters: int  # the weights that one token is multiplied by
     width: int  # of the hidden states that the head reads
+    side_width: int  # of the linear layers' outputs between the embeddings and the blocks
     vocabulary: int
     context: int
-    _adapted: dict[str, list[Target]] = field(default_factory=dict, repr=False)
+    _adapted: dict[tuple[str, int, str, str], list[Target]] = field(default_factory=dict, repr=False)
 
     @property
     def family(self) -> Family:
         return family_of(text_config(self.config).get("model_type"))
+
+    @functools.cached_property
+    def packs(self) -> bool:
+        """Whether its recurrent layers take packed rows, and so run the engine's own steps."""
+        return PACKABLE_KINDS.issuperset(text_config(self.config).get("layer_types") or ())
 
     @property
     def softcapped_logits(self) -> bool:
@@ -107,13 +127,19 @@ class ModelSizes:
         sizes = (size for name, size in self.linears.items() if name.startswith(prefixes))
         return max(map(math.prod, sizes), default=0)
 
-    def adapted(self, tuning: TuningConfig) -> list[Target]:
-        """Remembered, since the search for settings that fit asks many times."""
-        key = tuning.model_dump_json()
-        if key not in self._adapted:
-            self._adapted[key] = (
-                [] if tuning.kind == "full" else targets.adapted(self.shapes, self.config, tuning)
-            )
+    @functools.cached_property
+    def largest_stack(self) -> int:
+        return max((self.count([name]) for name in self.packable), default=0)
+
+    def adapted(self, tuning: TuningConfig, prefix: str = "") -> list[Target]:
+        """Those whose names begin with `prefix`. Remembered: the search for settings that fit asks many times."""
+        key = (tuning.kind, tuning.rank, str(tuning.targets), prefix)
+        if tuning.kind == "full":
+            return []
+        if key not in self._adapted and prefix:
+            self._adapted[key] = [one for one in self.adapted(tuning) if one.name.startswith(prefix)]
+        elif key not in self._adapted:
+            self._adapted[key] = targets.adapted(self.shapes, self.config, tuning)
         return self._adapted[key]
 
     def inputs_and_outputs(self, target: Target) -> tuple[int, int]:

@@ -30,7 +30,7 @@ def kernel(request, monkeypatch):
 @pytest.mark.parametrize("tuning", ["joined factors", "grouped factors", "full"])
 def test_outputs_and_gradients_are_pefts(name, tuning, kernel, monkeypatch):
     if tuning == "grouped factors":
-        monkeypatch.setattr(routing, "_WIDEST_JOINED", 0)
+        monkeypatch.setattr(routing, "WIDEST_JOINED", 0)
     theirs = plain(name) if tuning == "full" else adapt(plain(name), rank=6)
     ours = first_experts(grouped(theirs))
     expected = results(first_experts(theirs), *routed(33))
@@ -92,7 +92,7 @@ def test_a_checkpoint_does_not_repeat_the_last_product(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(5, 32, 128), (5, 7, 10)])
 def test_packing_is_that_of_bitsandbytes_for_each_expert(shape, dtype, monkeypatch):
-    monkeypatch.setattr(packed, "_NUMBERS_AT_ONCE", 2 * shape[1] * shape[2])
+    monkeypatch.setattr(packed, "EXPERT_NUMBERS_AT_ONCE", 2 * shape[1] * shape[2])
     weights = torch.randn(shape).to(dtype)
     weights[1, 2] = 0
     four = PackedStack.of(weights, 4)
@@ -111,7 +111,7 @@ def test_packing_is_that_of_bitsandbytes_for_each_expert(shape, dtype, monkeypat
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize("bits", [4, 8])
 def test_packed_experts_compute_what_peft_does_on_their_values(name, bits, kernel, tmp_path, monkeypatch):
-    monkeypatch.setattr(packed, "_NUMBERS_AT_ONCE", 3 * 64 * 64)
+    monkeypatch.setattr(packed, "EXPERT_NUMBERS_AT_ONCE", 3 * 64 * 64)
     today.save(tmp_path, name)
     ours = load(tmp_path, bits=bits)
     whole = today.published_class(name).from_pretrained(

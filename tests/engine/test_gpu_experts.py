@@ -26,7 +26,7 @@ def close(found, expected, dtype):
 @pytest.mark.parametrize("tuning", ["joined factors", "grouped factors", "full"])
 def test_outputs_and_gradients_are_pefts(name, tuning, monkeypatch):
     if tuning == "grouped factors":
-        monkeypatch.setattr(routing, "_WIDEST_JOINED", 0)
+        monkeypatch.setattr(routing, "WIDEST_JOINED", 0)
     theirs = plain(name) if tuning == "full" else adapt(plain(name), rank=6)
     ours = first_experts(grouped(theirs)).cuda()
     for tokens in (1, 333):

@@ -9,20 +9,12 @@ import torch
 from studio.cli.main import main
 from studio.config import RunConfig
 from studio.devices import Device
-from studio.engine.forward.network import Network
 from studio.engine.model import sizing
-from studio.planning import choice, memory
-from tests.engine import plain
+from studio.planning import choice
+from tests import today
+from tests.hub import LLAMA_8B
+from tests.training import peaks
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128_256,
-}
 CONFIG = RunConfig.parse({"model": "m", "data": {"path": "d"}})
 
 
@@ -36,22 +28,66 @@ def work(changes=None, length=2048):
     )
 
 
-@pytest.mark.parametrize(("family", "kind"), [("llama", "lora"), ("qwen3", "lora"), ("llama", "full")])
-def test_activations_are_those_that_autograd_keeps(family, kind):
-    def kept(blocks):
-        model = plain.tuned(family, kind, num_hidden_layers=blocks)
-        network = Network(model, torch.float32)
-        batch = network.collate([(row,) for row in plain.sequences((101,) * 4)])
-        with plain.saved_activations(model) as storages:
-            network.hidden(batch)
-        config = CONFIG.changed({"tuning": {"kind": kind, "rank": 4}})
-        settings = memory.MemorySettings("cpu", "fp32", 400, False)
-        sizes = sizing.sizes_of_config(model.config.to_dict())
-        parts = memory.estimate(sizes, config, settings, memory.MicroBatch(400, 0, True))
-        return np.array([sum(storages.values()), parts["Activations"]])
+CHECKPOINTING = {"training.gradient_checkpointing": True}
+OWN_LAYERS = {"training.fused": False}
+WIDER = {
+    "gpt-oss": {"hidden_size": 128},
+    "granite4-h": {"hidden_size": 128, "mamba_d_head": 32},
+    "lfm2": {
+        "intermediate_size": 256,
+        "num_hidden_layers": 4,
+        "layer_types": ["conv"] * 3 + ["full_attention"],
+    },
+}
+PEAKS = [
+    ("qwen3", {}, 0),
+    ("qwen3", OWN_LAYERS, 0),
+    ("qwen3", {"tuning.kind": "full"}, 0),
+    ("qwen3.5", {}, 0),
+    ("qwen3.5", CHECKPOINTING, 64),
+    ("gemma4-e", {}, 0),
+    ("gemma4-e", CHECKPOINTING, 0),
+    ("qwen3-moe", {}, 0),
+    ("qwen3-moe", CHECKPOINTING, 0),
+    ("gpt-oss", {}, 0),
+    ("lfm2", {}, 64),
+    ("granite4-h", {}, 0),
+]
 
-    real, estimated = kept(4) - kept(3)
-    assert estimated == pytest.approx(real, rel=0.1)
+
+@pytest.mark.parametrize(("family", "changes", "shared"), PEAKS)
+def test_activations_are_the_peak_of_a_real_pass(family, changes, shared):
+    model = today.model(family, **WIDER.get(family, {"hidden_size": 128, "intermediate_size": 384}))
+    lengths = (161 - shared,) * 2
+    planned, measured = peaks.planned_and_measured(
+        model, changes, lengths, dtype=torch.bfloat16, shared=shared
+    )
+    assert planned == pytest.approx(measured, rel=0.15)
+
+
+def test_the_measure_of_a_peak_counts_only_what_lives_at_once():
+    with peaks.Allocations() as allocations:
+        for _ in range(3):
+            torch.ones(1000).add_(1)[:10].clone()
+    assert (allocations.peak, allocations.bytes) == (4040, 0)
+
+
+def test_each_card_is_planned_with_the_kernels_that_it_has(monkeypatch):
+    monkeypatch.setattr("sys.platform", "linux")
+    sizes = sizing.sizes_of_config(
+        {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32}
+    )
+    config = CONFIG.changed({"tuning.base_bits": 4, "training.micro_batch_tokens": 2048} | CHECKPOINTING)
+
+    def activations(capability):
+        mixture = choice.Workload(config, sizes, np.full(200, 2048))
+        return choice.assess(mixture, card(80, capability)).memory["Activations"]
+
+    consumer = activations((8, 9))
+    whole_stack = 32 * 5760 * 2880
+    assert activations((9, 0)) - consumer > whole_stack  # which is expanded for a grouped product
+    monkeypatch.setattr("sys.platform", "win32")  # Without flash attention, sinks need every score.
+    assert activations((8, 9)) - consumer > 64 * 2048**2 * 4
 
 
 def test_auto_gives_up_speed_only_as_memory_shrinks():

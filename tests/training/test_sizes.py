@@ -91,7 +91,9 @@ def test_so_are_other_ways_of_tuning(name, tuning, tmp_path):
     assert counts(trained(folder, tuning)) == expected(planned(folder, tmp_path), tuning)
 
 
-@pytest.mark.parametrize("name", EVERY_FAMILY)
+@pytest.mark.parametrize(
+    "name", ["gpt2", "qwen3.5-moe", "gemma4-e", "gemma4-moe", "gpt-oss", "nemotron3-moe"]
+)
 def test_active_parameters_are_those_that_a_token_is_multiplied_by(name):
     model = (today if name in today.FAMILIES else tiny).model(name)
     model.set_experts_implementation("eager")

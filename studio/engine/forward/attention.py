@@ -11,21 +11,18 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from studio.engine import compat, hardware
 from studio.engine.forward.batches import Packing
+from studio.planning.kernels import largest_flash_head
 
 # A model with this attention takes `packing=`.
 PACKED = "whetstone_packed"
 
 _HEAD_ALIGNMENT = 8
-_LARGEST_FLASH_HEAD = 192
-_LARGEST_FLASH_HEAD_BY_CAPABILITY = {(8, 0): 256, (9, 0): 256}
 
 
 def uses_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
     if not hardware.is_modern_gpu(device) or dtype == torch.float32:
         return False
-    largest = _LARGEST_FLASH_HEAD_BY_CAPABILITY.get(
-        torch.cuda.get_device_capability(device), _LARGEST_FLASH_HEAD
-    )
+    largest = largest_flash_head(torch.cuda.get_device_capability(device))
     return (
         head_size % _HEAD_ALIGNMENT == 0
         and head_size <= largest

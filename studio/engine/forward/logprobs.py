@@ -114,7 +114,7 @@ def token_logprobs(head: Head, hidden: Tensor, targets: Tensor, ops: Ops) -> Ten
     weight = head.matrix
     if weight is None or not len(targets):
         return per_token(head, _picked, hidden, targets)
-    rows = chunk_rows(head.vocabulary, hidden.device.type, in_place=True)
+    rows = chunk_rows(head.vocabulary, hidden.device.type, in_place=type(ops) is not Ops)
     hidden = hidden.to(weight.dtype)
     training = torch.is_grad_enabled() and hidden.requires_grad
     with torch.no_grad():

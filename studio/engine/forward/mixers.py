@@ -15,8 +15,6 @@ from studio.engine.forward.kernels.ops import Norm, Ops
 from studio.engine.forward.kernels.recurrent import recomputed
 from studio.engine.forward.sequences import Sequences
 
-# Names in `layer_types` for the blocks that have such a layer, and for those of the same models that mix no tokens.
-LAYER_KINDS = frozenset({"linear_attention", "mamba", "conv", "attention", "mlp", "moe"})
 _L2_EPS = 1e-6
 
 

@@ -23,7 +23,7 @@ from studio.engine.forward.sequences import Sequences
 from studio.engine.forward.trial import Trial, open_trial
 from studio.engine.model.layers import blocks, device_of, unwrapped
 from studio.engine.text.tokens import EncodedExample
-from studio.models.families import ATTENTION_KINDS, family_of
+from studio.models.families import ATTENTION_KINDS, PACKABLE_KINDS, family_of
 
 
 class Network:
@@ -139,7 +139,7 @@ class Network:
         config = self._decoder.config
         kinds = set(family_of(config.model_type).layer_kinds(getattr(config, "layer_types", None), depth=1))
         if self._mixers:  # These families take a custom attention, though most don't declare it.
-            return kinds <= ATTENTION_KINDS | mixers.LAYER_KINDS
+            return kinds <= PACKABLE_KINDS
         return (
             kinds <= ATTENTION_KINDS
             and not compat.is_recurrent(self._inner)

@@ -10,8 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from studio.engine.forward.batches import Packing, to_device
-
-CHUNK = 64  # tokens
+from studio.planning.kernels import CHUNK
 
 
 class Levels(NamedTuple):

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from studio.planning.kernels import EXPERT_NUMBERS_AT_ONCE
+
 _BLOCK = 64
 _INT8_LARGEST = 127
-_NUMBERS_AT_ONCE = 2**26
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class PackedStack:
 
 def experts_at_once(shape: torch.Size) -> int:
     """How many to hold expanded at a time."""
-    return max(1, _NUMBERS_AT_ONCE // shape[1:].numel())
+    return max(1, EXPERT_NUMBERS_AT_ONCE // shape[1:].numel())
 
 
 def placeholder(weights: Tensor) -> nn.Parameter:

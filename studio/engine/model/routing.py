@@ -16,14 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from studio.engine.model.packed import PackedStack, experts_at_once
+from studio.planning.kernels import GROUPED_GENERATIONS, WIDEST_JOINED
 
 Stack = Tensor | PackedStack  # [experts, outputs, inputs]
 
 _ALIGNMENT = 8  # grouped_mm takes strides of 16 bytes.
 _MOST_GROUPS = 1023
 _MOST_NUMBERS = 2**31 - 1  # that bitsandbytes expands in one call
-# Up to this many experts * rank, one product with every expert's factor beats a grouped one, though most is wasted.
-_WIDEST_JOINED = 1024
 _FEW_ROWS = 0.25  # for each expert. Up to this, it is less work to expand an expert for each row.
 
 
@@ -49,7 +48,7 @@ class Routing:
     def shrink(self, values: Tensor, lora_a: Tensor, reads: Per) -> Tensor:
         """values · A_eᵀ as [rows, rank], with A [experts, rank, inputs]."""
         rank = lora_a.shape[1]
-        if self.count * rank > _WIDEST_JOINED:
+        if self.count * rank > WIDEST_JOINED:
             padded = F.pad(lora_a.to(values.dtype), (0, 0, 0, -rank % _ALIGNMENT))
             return self.product(values, padded, reads, Per.ROW)[:, :rank]
         by_all = values @ lora_a.flatten(0, 1).to(values.dtype).T
@@ -59,7 +58,7 @@ class Routing:
         """low · B_eᵀ, with `low` [rows, rank] and B [experts, outputs, rank]. It is added to `onto` in place."""
         _, outputs, rank = lora_b.shape
         lora_b = lora_b.to(low.dtype)
-        if self.count * rank > _WIDEST_JOINED:
+        if self.count * rank > WIDEST_JOINED:
             padding = (0, -rank % _ALIGNMENT)
             padded = F.pad(lora_b, padding).contiguous()
             update = self.product(F.pad(low, padding), padded, Per.ROW, writes)
@@ -148,7 +147,7 @@ def has_grouped_kernel(rows: Tensor, shape: torch.Size) -> bool:
         and rows.dtype == torch.bfloat16
         and not torch.version.hip
         and sys.platform != "win32"
-        and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+        and torch.cuda.get_device_capability(rows.device)[0] in GROUPED_GENERATIONS
         and len(rows) > 0
         and count <= _MOST_GROUPS
         and shape.numel() <= _MOST_NUMBERS

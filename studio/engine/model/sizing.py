@@ -17,16 +17,16 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from studio.engine import compat
-from studio.engine.model import experts, loader
+from studio.engine.model import experts, loader, placement
 from studio.engine.model.layers import blocks, context_length, towers
 from studio.errors import StudioError
 from studio.models import targets
 from studio.models.families import ConfigJson
 from studio.models.trained import TrainedModel
+from studio.planning.kernels import CHUNK
 from studio.planning.sizes import BlockSizes, ModelSizes, Sublayer
 
 _UNFUSED_ACTIVATIONS = (NewGELUActivation, FastGELUActivation)
-_DELTA_NET_CHUNK = 64
 _MOST_BLOCKS = 1000
 
 
@@ -82,14 +82,11 @@ def measure(skeleton: PreTrainedModel) -> ModelSizes:
             for stack in experts.stack_names(module)
         ),
         towers=frozenset(name for name in shapes if name.startswith(in_towers)),
-        tables=frozenset(
-            f"{name}.weight"
-            for module, name in names.items()
-            if isinstance(module, nn.Embedding) and module.weight is not head.weight
-        ),
+        host_tables=frozenset(f"{name}.weight" for name in placement.large_tables(skeleton)),
         blocks=tuple(_block(block, names[block], active_experts) for block in blocks(skeleton)),
         active_parameters=_active(skeleton.get_decoder(), active_experts) + width * vocabulary,
         width=width,
+        side_width=_side_width(skeleton),
         vocabulary=vocabulary,
         context=context_length(skeleton.config),
     )
@@ -139,6 +136,12 @@ def _active(decoder: nn.Module, active_experts: int) -> int:
     return round(total)
 
 
+def _side_width(skeleton: PreTrainedModel) -> int:
+    inside = set(blocks(skeleton).modules())
+    layers = (one for one in skeleton.get_decoder().modules() if _is_linear(one) and one not in inside)
+    return sum(_size(layer)[1] for layer in layers)
+
+
 def _block(block: nn.Module, name: str, active_experts: int) -> BlockSizes:
     norms = [module for module in block.children() if _is_norm(module)]
     return BlockSizes(
@@ -154,24 +157,19 @@ def _norm_width(norm: nn.Module) -> int:
     return max((weight.numel() for weight in norm.parameters()), default=0)
 
 
-def _sublayers(module: nn.Module, name: str, active_experts: int) -> Iterator[Sublayer]:
-    """Each module that holds several projections is one, at whatever depth."""
+def _sublayers(module: nn.Module, name: str, active_experts: int, depth: int = 0) -> Iterator[Sublayer]:
+    """Each module that holds several projections is one, at whatever depth in the block."""
     own = module.named_parameters(name, recurse=False)
     stacks = [tuple(weight.shape) for key, weight in own if targets.is_routed(key, tuple(weight.shape))]
     projections = [_size(child) for child in module.children() if _is_linear(child)]
     if stacks:
         yield _experts(module, stacks, active_experts)
     elif len(projections) > 1:
-        yield _sublayer(module, projections)
-    is_list_of_experts = name.endswith(".experts") and not stacks
+        yield replace(_sublayer(module, projections), nested=depth != 1)
     children = dict(module.named_children())
     for child_name, child in children.items():
-        for found in _sublayers(child, f"{name}.{child_name}", active_experts):
-            yield (
-                replace(found, kind="experts", uses=active_experts / len(children))
-                if is_list_of_experts
-                else found
-            )
+        for found in _sublayers(child, f"{name}.{child_name}", active_experts, depth + 1):
+            yield replace(found, uses=active_experts / len(children)) if name.endswith(".experts") else found
 
 
 def _experts(module: nn.Module, stacks: list[tuple[int, ...]], active_experts: int) -> Sublayer:
@@ -179,7 +177,9 @@ def _experts(module: nn.Module, stacks: list[tuple[int, ...]], active_experts: i
     *ups, down = (shape[1:] for shape in stacks)
     width, inner = reversed(down) if getattr(module, "is_transposed", False) else down
     projected = sum(map(math.prod, ups)) // width
-    return Sublayer("experts", width, projected, inner, readers=len(ups), uses=active_experts)
+    return Sublayer(
+        "experts", width, projected, inner, 1, nested=True, experts=stacks[0][0], active=active_experts
+    )
 
 
 def _sublayer(module: nn.Module, projections: list[tuple[int, int]]) -> Sublayer:
@@ -201,7 +201,10 @@ def _sublayer(module: nn.Module, projections: list[tuple[int, int]]) -> Sublayer
     convolved = sum(child.in_channels for child in children if isinstance(child, nn.Conv1d))
     if convolved:
         return _recurrent(module, replace(plain, kind="convolution", key=convolved))
-    return _attention(module, plain) if "Attention" in type(module).__name__ else plain
+    if "Attention" in type(module).__name__:
+        return _attention(module, plain)
+    is_block = any(next(child.children(), None) for child in children)  # Its norms are counted already.
+    return plain if is_block else replace(plain, normed=sum(map(_norm_width, filter(_is_norm, children))))
 
 
 def _attention(module: nn.Module, plain: Sublayer) -> Sublayer:
@@ -219,6 +222,9 @@ def _attention(module: nn.Module, plain: Sublayer) -> Sublayer:
         normed=normed,
         heads=max(1, plain.inner // head_size),
         key=key,
+        window=getattr(module, "sliding_window", None) or 0,
+        softcapped=bool(getattr(module, "attn_logit_softcapping", None)),
+        has_sinks=hasattr(module, "sinks"),
         borrows_keys=plain.projected <= plain.inner,
     )
 
@@ -230,6 +236,6 @@ def _recurrent(module: nn.Module, convolution: Sublayer) -> Sublayer:
     recurrent = replace(convolution, heads=len(module.get_parameter("A_log")))
     key_size = getattr(module, "head_k_dim", 0)
     if key_size:
-        return replace(recurrent, kind="delta_net", state=key_size, chunk=_DELTA_NET_CHUNK)
+        return replace(recurrent, kind="delta_net", state=key_size, chunk=CHUNK)
     state = getattr(module, "ssm_state_size", 1)
     return replace(recurrent, kind="state_space", state=state, chunk=getattr(module, "chunk_size", 1))
