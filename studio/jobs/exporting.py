@@ -12,6 +12,7 @@ from studio.engine.export.card import model_card
 from studio.engine.export.check import SKIPPED, Reference
 from studio.engine.export.context import ExportContext, computing
 from studio.engine.export.formats import FORMATS, Format
+from studio.engine.model.layers import towers
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs.outputs import resolve_for
@@ -128,7 +129,9 @@ def _describe(context: ExportContext, result: ExportResult, folder: Path) -> Non
             for model in result.models
         ],
     }
-    files.write_text(folder / "README.md", model_card(context.name, metadata, context.run, result.models))
+    multimodal = bool(towers(context.skeleton))
+    card = model_card(context.name, metadata, context.run, result.models, multimodal=multimodal)
+    files.write_text(folder / "README.md", card)
     names = sorted([METADATA, *(entry.name for entry in folder.iterdir())])
     files.write_json(folder / METADATA, metadata | {"files": names})
 

@@ -2,13 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from pytest import approx
 
 from studio.engine import hardware
+from studio.engine.forward import batches
 from studio.engine.model import loader, placement, sizing
+from studio.engine.model.merged import running_in_fp32
+from studio.engine.text.tokens import Tokens
 from studio.events import Monitor
 from studio.models import support
 from studio.models.lookup import resolve
@@ -62,12 +66,34 @@ def test_what_stays_on_the_host(family, device, tmp_path):
         assert table(torch.tensor([[3, 4]])).device == device
 
 
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_batchs_ids_are_not_fetched_back(packed, tmp_path):
+    """Nothing can be fetched from the meta device."""
+    table = load(today.save(tmp_path / "base", "qwen3-moe"), META).get_input_embeddings()
+    examples = [(Tokens(np.arange(3, end), np.ones(end - 3, bool)),) for end in (9, 12)]
+    seen = []
+    table.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    assert table(batches.collate(examples, META, packed=packed).ids).device == META
+    assert seen[0].equal(batches.collate(examples, hardware.CPU, packed=packed).ids)
+
+
 def test_a_table_that_is_trained_moves_to_the_device(tmp_path):
     base = load(today.save(tmp_path / "base", "qwen3.5-moe"), META)
     model = get_peft_model(base, LoraConfig(target_modules=["q_proj"], trainable_token_indices=[2]))
     assert any("embed_tokens" in name for name in on_host(model))
     placement.fetch_trained(model)
     assert all(".visual." in name for name in on_host(model))
+
+
+def test_an_export_computes_in_fp32_without_copying_them(tmp_path):
+    model = load(today.save(tmp_path / "base", "gemma4-e"), hardware.CPU)
+    ids = torch.arange(3, 15)[None]
+    with torch.no_grad(), running_in_fp32(model, hardware.CPU):
+        found = model(input_ids=ids).logits
+        held = {one.dtype for name, one in model.named_parameters() if name.startswith(ON_HOST["gemma4-e"])}
+    assert held == {torch.bfloat16}
+    expected = whole.published("gemma4-e", tmp_path / "base")(input_ids=ids).logits
+    torch.testing.assert_close(found, expected, atol=0.02, rtol=0)
 
 
 def test_a_tower_is_never_quantized(tmp_path):

@@ -89,6 +89,14 @@ def test_it_trains_chats_and_exports(made, run_config, tmp_path, form, bits, pre
     assert whole.chat(run) == whole.greedy(merged)
 
 
+def test_under_a_run_of_version_1_it_is_not_rounded_again(made):
+    family, base, expanded = made("mxfp4")
+    model = replace(resolve(str(base), Monitor()), bits=4, whole_experts=True)
+    found = loader.load_dense(model, torch.bfloat16, CPU, Monitor()).state_dict()
+    expected = whole.published(family, expanded, dtype=torch.bfloat16).state_dict()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_it_can_be_fully_tuned(made, run_config):
     family, base, _ = made("mxfp4")
     run = whole.train(run_config, base, {"tuning.kind": "full"})

@@ -86,6 +86,16 @@ def test_a_fully_tuned_model_stays_whole(qwen, run_config, tmp_path):
     assert whole.loss(whole.published("qwen3.5", tmp_path / "merged")) < column(run)[1]
 
 
+def test_the_code_on_an_adapters_card_loads_the_trained_model(qwen, run_config, tmp_path, monkeypatch):
+    run = whole.train(run_config, qwen)
+    export(run, tmp_path / "adapter", "adapter", check=False)
+    card = (tmp_path / "adapter/README.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path / "adapter")
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names)
+    assert whole.loss(names["model"]) < column(run)[1]
+
+
 def test_a_merge_of_models_stays_whole(qwen, run_config, tmp_path):
     run = whole.train(run_config, qwen)
     jobs.merge(MergeConfig(sources=[str(run), str(qwen)], method="linear", out=str(tmp_path / "out")))

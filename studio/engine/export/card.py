@@ -21,6 +21,14 @@ _USAGE = {
     "Or open `{file}` in LM Studio or llama.cpp.",
     "gguf-adapter": "With a GGUF of the base model:\n\n```sh\nllama-cli -m BASE.gguf --lora {file}\n```",
 }
+# AutoPeftModelForCausalLM would load the text-only class, on which the adapter's names match nothing.
+_MULTIMODAL_ADAPTER = """```python
+from peft import PeftConfig, PeftModel
+from transformers import AutoModelForImageTextToText
+
+base = PeftConfig.from_pretrained(".").base_model_name_or_path
+model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), ".")
+```"""
 
 
 def _code(text: str) -> str:
@@ -32,7 +40,12 @@ def _figure(value: float | None, form: str) -> str:
 
 
 def model_card(
-    name: str, metadata: Mapping[str, Any], run: RunConfig | None, models: Sequence[Exported]
+    name: str,
+    metadata: Mapping[str, Any],
+    run: RunConfig | None,
+    models: Sequence[Exported],
+    *,
+    multimodal: bool,
 ) -> str:
     kind = metadata["format"]
     base = metadata["base_model"]
@@ -46,7 +59,8 @@ def model_card(
     source = _code(base) if on_hub else f"a local model named {_code(Path(base).name)}"
     origin = f"Made with Whetstone from {source}, whose licence applies."
     parts = [f"---\n{header.to_yaml()}\n---", f"# {name}", origin]
-    parts += ["## Use", _USAGE[kind].format(name=name, file=models[0].path.name)]
+    usage = _MULTIMODAL_ADAPTER if multimodal and kind == "adapter" else _USAGE[kind]
+    parts += ["## Use", usage.format(name=name, file=models[0].path.name)]
     if run:
         paths = [run.data.path] if isinstance(run.data.path, str) else run.data.path
         facts = {

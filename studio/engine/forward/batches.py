@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from studio.engine.model import placement
 from studio.engine.text.tokens import EncodedExample, Tokens
 
 # Sharing costs a copy of the keys and values, so it has to save this share of the tokens.
@@ -123,6 +124,11 @@ def _send(parts: Sequence[np.ndarray], device: torch.device) -> Tensor:
     return to_device(np.concatenate(parts, dtype=np.int64), device)
 
 
+def _send_ids(rows: np.ndarray, device: torch.device) -> Tensor:
+    rows = rows.astype(np.int64)
+    return placement.with_host_copy(to_device(rows, device), torch.from_numpy(rows))
+
+
 class _Rows(NamedTuple):
     ids: Tensor
     positions: Tensor
@@ -152,14 +158,15 @@ def _packed(inputs: list[np.ndarray], device: torch.device, coarse: bool) -> _Ro
         key_bounds=to_device(key_bounds, device),
         key_slots=_send(slots, device) if any(shared) else None,
     )
-    ids = _send([row[start:] for row, start in zip(inputs, shared, strict=True)], device)
+    row = np.concatenate([ids[start:] for ids, start in zip(inputs, shared, strict=True)])
+    ids = _send_ids(row[None], device)
     positions = _send([np.arange(start, end) for start, end in zip(shared, keys, strict=True)], device)
-    return _Rows(ids[None], positions[None], slots, packing=packing)
+    return _Rows(ids, positions[None], slots, packing=packing)
 
 
 def _padded(inputs: list[np.ndarray], device: torch.device) -> _Rows:
     longest = max(map(len, inputs))
-    ids = _send([np.pad(row, (0, longest - len(row)))[None] for row in inputs], device)
+    ids = _send_ids(np.stack([np.pad(row, (0, longest - len(row))) for row in inputs]), device)
     positions = torch.arange(longest, device=device).expand_as(ids)
     slots = [n * longest + np.arange(len(row)) for n, row in enumerate(inputs)]
     mask = _send([(np.arange(longest) < len(row))[None] for row in inputs], device)

@@ -189,7 +189,7 @@ def load_dense(model: TrainedModel, dtype: torch.dtype, device: torch.device, mo
     """The model on the CPU in plain floating point, with any adapter unmerged. In the dtype that it is stored in,
     it stays memory-mapped. A 4- or 8-bit base is rounded on `device`, and has the values that training saw."""
     dense = load_base(replace(model, bits=16), CPU, dtype, monitor, mapping_on=device)
-    if model.bits < 16:
+    if _as_held(model).bits < 16:
         from studio.engine.model import low_bit
 
         trained = DTYPES[model.precision or "fp32"]
@@ -236,7 +236,7 @@ def load_base(
     config = load_config(model)
     skeleton = load_skeleton(model.bare())
     with explained(model):
-        base = pretrained.read(model, config, skeleton, device, dtype, monitor, mapping_on)
+        base = pretrained.read(_as_held(model), config, skeleton, device, dtype, monitor, mapping_on)
     experts.install(base)
     base.name_or_path = base.config.name_or_path = model.source.name  # PEFT records it in adapters.
     monitor.check()
@@ -258,6 +258,15 @@ def stored_dtype(model: TrainedModel) -> torch.dtype:
     except (SafetensorError, ValueError):
         raise Damaged(path, "Copy or download it again.") from None
     return {"BF16": torch.bfloat16, "F16": torch.float16}.get(largest.get_dtype(), torch.float32)
+
+
+def _as_held(model: TrainedModel) -> TrainedModel:
+    """Version 1 never rounded a quantized checkpoint again, whatever its run's `base_bits` said."""
+    config = model.source.config()
+    is_version_1 = model.whole_experts
+    if is_version_1 and support.quant_method(config) and not support.is_bitsandbytes(config, model.bits):
+        return replace(model, bits=16)
+    return model
 
 
 def _is_trusted(model: TrainedModel) -> bool:

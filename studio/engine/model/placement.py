@@ -14,6 +14,8 @@ from studio.engine import compat
 from studio.engine.model.layers import CausalLM, device_of, towers, unwrapped
 from studio.models import support
 
+_HOST_COPY = "host_copy"
+
 
 def large_tables(model: PreTrainedModel) -> dict[str, nn.Module]:
     """By name, those that stay on the host unless they are trained."""
@@ -66,9 +68,18 @@ def fetch_trained(model: CausalLM) -> None:
             module.to(device)
 
 
+def with_host_copy(ids: Tensor, on_host: Tensor) -> Tensor:
+    """Spares a table on the host from fetching `ids` back, for which it would wait until the GPU is idle."""
+    vars(ids)[_HOST_COPY] = on_host
+    return ids
+
+
 def ids_to_table(table: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """Ids that come from a GPU make the host wait for it. Those that are given on the host do not."""
-    return args[0].to(next(table.parameters()).device), *args[1:]
+    ids, *others = args
+    device = next(table.parameters()).device
+    if device.type == "cpu":
+        ids = vars(ids).get(_HOST_COPY, ids)
+    return ids.to(device), *others
 
 
 def _on_host(model: PreTrainedModel, device: torch.device) -> dict[str, nn.Module]:
