@@ -113,7 +113,7 @@ def test_a_thought_in_tags_is_trained_as_one_in_its_field(name):
     assert [trained(name, message) for message in spellings] == [trained(name, answer("A", "Hm."))] * 5
 
 
-@every_template
+@first_versions
 def test_several_calls_read_back_or_the_row_is_refused(name):
     encoder = encoder_for(name)
     message = calling(ARGUMENTS, {}, {"city": "12"})

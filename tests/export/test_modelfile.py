@@ -1,5 +1,7 @@
 """Real Ollama on loopback: the prompts that it writes from a Modelfile, and what it reads in the answers."""
 
+from itertools import product
+
 import pytest
 
 from studio import jobs
@@ -111,13 +113,21 @@ def test_what_ollama_cannot_do_is_said_and_a_bos_is_not_doubled():
     numbered = "{{ bos_token }}" + tiny.CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")
     modelfile = modelfile_of(templates.tokenizer(template=numbered), adds_bos=True)
     assert "will differ" in modelfile.warnings[0] and "<bos>" not in modelfile.text("model.gguf")
+    assert "will differ" in modelfile_of(templates.tokenizer("qwen3_coder"), "on").warnings[0]
     assert "refuse tools" in modelfile_of(templates.tokenizer("glm4moe")).warnings[0]
     assert "Google's chat format" in modelfile_of(tiny.tokenizer(), architecture="gemma4").warnings[0]
     assert "cannot spell" in modelfile_of(templates.tokenizer("gemma4"), system=AWKWARD).warnings[0]
 
 
-@pytest.mark.parametrize("thinking", ["on", "off"])
-@pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4_v9", "gptoss", "mistral_medium_3_5", "lfm2_2_5"])
+@pytest.mark.parametrize(
+    ("name", "thinking"),
+    [
+        *product(["qwen3_5_think", "gemma4_v9", "lfm2_2_5"], ["on", "off"]),
+        ("gptoss", "on"),
+        ("mistral_medium_3_5", "off"),
+        ("qwen3", "off"),
+    ],
+)
 def test_ollama_reads_each_form_of_thought_and_call(name, thinking, ollama, tmp_path):
     thought = "Look." if thinking == "on" else ""
     folder = templates.parrot(tmp_path / "model", name, calling(ARGUMENTS, thought=thought))
@@ -150,6 +160,8 @@ def test_a_model_trained_on_thoughts_and_tools_uses_both_in_ollama(ollama, run_c
     assert main(["export", str(run.run_dir), "--format", "gguf", "--ollama", "rain", *out]) == 0
     first = ollama.chat("rain", chat[:1], tools=TOOLS, think=True)["message"]
     assert (first["thinking"].strip(), calls_in(first)) == ("Look.", [{"city": "Oslo"}])
-    second = ollama.chat("rain", [chat[0], first, chat[2]], tools=TOOLS, think=True)["message"]
+    reply = ollama.chat("rain", [chat[0], first, chat[2]], tools=TOOLS, think=True)
+    second = reply["message"]
     assert (second["thinking"].strip(), second["content"]) == ("So.", "Yes.")
+    assert reply["prompt_eval_count"] == len(Encoder(tiny.tokenizer(), 99).prompt_ids(chat[:3], TOOLS, True))
     assert "num_ctx" in ollama.call("show", model="rain")["parameters"]

@@ -120,7 +120,7 @@ def test_the_types_are_those_of_llama_quantize(exported, tmp_path):
 
 
 def test_ollama_predicts_as_torch_does(exported, ollama, monkeypatch):
-    _, model, half, _ = exported
+    name, model, half, _ = exported
     config = model.config.get_text_config()
     if getattr(config, "sliding_window", None):  # Ollama's windows hold one token more, with any file.
         monkeypatch.setattr(config, "sliding_window", config.sliding_window + 1)
@@ -133,7 +133,8 @@ def test_ollama_predicts_as_torch_does(exported, ollama, monkeypatch):
     subprocess.run([support.program("ollama"), "create", "today"], cwd=half.path.parent, check=True)
     options = {"temperature": 0, "num_thread": 1, "num_predict": 1, "num_ctx": 512}
     asked = {"raw": True, "stream": False, "keep_alive": 0, "logprobs": True, "top_logprobs": 20}
-    answer = ollama.call("generate", model="today", prompt=LONG[:-cut], options=options, **asked)
+    bos = tokenizer.bos_token if name.startswith("gemma4") else ""  # as Ollama's prompts for it have
+    answer = ollama.call("generate", model="today", prompt=bos + LONG[:-cut], options=options, **asked)
     assert answer["prompt_eval_count"] == len(ids)
     found = torch.tensor([one["logprob"] for one in answer["logprobs"][0]["top_logprobs"]])
     assert (found - wanted.topk(20).values).abs().max() < 0.02 * wanted.std()  # Its cache is in fp16.

@@ -147,8 +147,9 @@ def describe(encoder: Encoder, size: int, name: str, *, chat: bool, usual: str |
         "add_bos_token": adds_bos(tokenizer) and (not chat or prompt[0] == tokenizer.bos_token_id),
         "add_eos_token": False,
     }
-    if values["model"] == _SPACED_BPE:  # llama.cpp adds one whatever the file says, so no template may.
-        values["add_bos_token"] = True
+    if values["model"] == _SPACED_BPE:
+        # llama.cpp adds one whatever the file says. Ollama's prompt has one, and it would add a second.
+        values["add_bos_token"] = False
     values.update(zip(("eot_token_id", "eom_token_id"), other_stops, strict=False))
     name = _STRIPPING_NAME.sub("phi 3", name)
     if any(token.rstrip for token in added.values()) and {"</s>", *_NEVER_STRIPPED} <= set(tokens):
@@ -224,7 +225,7 @@ def rebuild(metadata: Metadata) -> PreTrainedTokenizerFast | None:
         ]
     )
     bos = special.get("bos_token")
-    if bos and values.get("add_bos_token", bos_by_default):
+    if bos and (values.get("add_bos_token", bos_by_default) or values["model"] == _SPACED_BPE):
         backend.post_processor = processors.TemplateProcessing(
             single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, vocabulary[bos])]
         )

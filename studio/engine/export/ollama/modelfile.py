@@ -67,13 +67,17 @@ class Modelfile:
         if built_in and self.has_tools:
             self._parser = built_in.thinking_parser if self.can_think else built_in.parser
 
+        # A renderer leaves out earlier thoughts that were trained as text.
+        faithful = (
+            (template.thoughts.is_own or not self.can_think) if self._renderer else self._prompt.faithful
+        )
         self.warnings = []
         if architecture == "gemma4" and built_in is not _GEMMA4:
             self.warnings.append(
                 "Ollama gives every Gemma 4 Google's chat format, and this model has another, so its answers there "
                 "will differ. llama.cpp and LM Studio follow the file."
             )
-        elif not self._renderer and not self._prompt.faithful:
+        elif not faithful:
             self.warnings.append(
                 "In Ollama, the prompt of a long chat will differ a little from this model's own."
             )

@@ -24,6 +24,10 @@ _REMARK = "Zq7remark"  # the text before a call
 _THOUGHT = "Zq7thought"
 _RESULT = 'Zq7"result'  # The quote shows whether it is written as JSON.
 _CONTENT = "{{ .Content }}"
+# Ollama's general parser leaves the newline before the closing tag in a thought, and clients send it back.
+_WITHOUT_NEWLINE = r"""{{- define "thought" }}{{ $text := . }}
+{{- range $at := len . }}{{ if eq (slice $ $at) "\n" }}{{ $text = slice $ 0 $at }}{{ end }}{{ end }}{{ $text }}
+{{- end }}"""
 
 # A letter for each message: a question, an answer, a call, and its result.
 _CHATS = ("qaqaq",)
@@ -73,7 +77,7 @@ class GoPrompt:
         listing = tools.listing(template) if form else None
         self._form = form if listing else None
         ends = {_TEXT: _CONTENT, _RESULT: _CONTENT, json.dumps(_RESULT): go.SPACED.action("json .Content")}
-        others = {_SYSTEM: "{{ $system }}", _REMARK: _CONTENT, _THOUGHT: "{{ .Thinking }}"}
+        others = {_SYSTEM: "{{ $system }}", _REMARK: _CONTENT, _THOUGHT: '{{ template "thought" .Thinking }}'}
         if form and listing:
             call = tools.calls(template, form)
             ends[call.text] = call.action
@@ -96,6 +100,8 @@ class GoPrompt:
         message = go.choice(self._messages, _CONDITIONS, "  ") if self._messages else _CONTENT
         ask = go.choice(self._asks, _CONDITIONS) if self._asks else ""
         used = [style.definition for style in go.JSON_STYLES if f'template "{style.name}"' in message + ask]
+        if self._can_think:
+            used.append(_WITHOUT_NEWLINE)
         return _TEMPLATE % {
             "declarations": "\n".join([*self._tags(), *used]),
             "system": go.quoted(system),
@@ -127,8 +133,8 @@ class GoPrompt:
         for kinds, (thought, remark) in product(starts, variants):
             if kinds[-1] in "qr":
                 self.faithful &= self._try(kinds, request, thought, remark)
-        # These fill in what is rare: an answer to go on from, and a question in place of a result or after one.
-        rare = ["qa", *(["qcra", "qcq", "qcrq"] if has_calls else [])]
+        # These fill in what is rare: an answer to go on from, and results that are missing or were not asked for.
+        rare = ["qa", *(["qcra", "qcq", "qcrq", "qar"] if has_calls else [])]
         for kinds, (thought, remark) in product(rare, variants):
             self._try(kinds, request, thought, remark)
 
