@@ -4,6 +4,7 @@ Tried with torch 2.11 and 2.13, transformers 5.17 and 5.27, peft 0.22 and bitsan
 in tests/engine/test_compat.py, which fails when the library changes; pyproject.toml holds the upper bounds.
 """
 
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -234,6 +235,13 @@ def device_map_as_given(places: Mapping[str, torch.device | str]) -> dict[str, t
 def ignored_tensors(model: "PreTrainedModel") -> list[str]:
     """Patterns for the tensors that the family's checkpoints hold, and that transformers has no layers for."""
     return sorted(model._keys_to_ignore_on_load_unexpected or ())
+
+
+def conversion_failures(error: BaseException) -> list[str]:
+    """What went wrong as `from_pretrained` stacked or quantized weights. It logs those exceptions, running out of
+    memory among them, and raises `error`, which names none."""
+    reports = (frame.f_locals.get("loading_info") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return [text for report in reports for text in getattr(report, "conversion_errors", {}).values()]
 
 
 def forget_quantizer(model: "PreTrainedModel") -> None:

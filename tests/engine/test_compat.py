@@ -407,6 +407,15 @@ def test_ignored_tensors():
     assert compat.ignored_tensors(tiny.model()) == []
 
 
+def test_conversion_failures(tmp_path, monkeypatch):
+    today.save(tmp_path, "qwen3-moe")
+    monkeypatch.setattr(torch, "stack", lambda *_, **__: 1 / 0)
+    with pytest.raises(RuntimeError) as raised:
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert "division by zero" not in str(raised.value)
+    assert "division by zero" in compat.conversion_failures(raised.value)[0]
+
+
 def test_forget_quantizer(gguf_path, tmp_path):
     model = from_gguf(gguf_path)
     compat.forget_quantizer(model)

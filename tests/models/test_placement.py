@@ -13,6 +13,7 @@ from studio.engine.forward import batches
 from studio.engine.model import loader, placement, sizing
 from studio.engine.model.merged import running_in_fp32
 from studio.engine.text.tokens import Tokens
+from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models import support
 from studio.models.lookup import resolve
@@ -101,6 +102,15 @@ def test_a_tower_is_never_quantized(tmp_path):
     assert {weight.dtype for weight in model.model.visual.parameters()} == {torch.bfloat16}
     assert model.get_decoder().layers[0].mlp.up_proj.weight.dtype == torch.uint8
     assert model.lm_head.weight.dtype == torch.bfloat16
+
+
+def test_running_out_of_memory_while_quantizing_is_called_that(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("bitsandbytes.functional.quantize_4bit", full)
+    with pytest.raises(StudioError, match="don't fit"):
+        load(today.save(tmp_path / "base", "qwen3"), hardware.CPU, bits=4)
 
 
 @pytest.mark.gpu

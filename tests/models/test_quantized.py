@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from studio.engine.hardware import CPU
 from studio.engine.model import loader
 from studio.engine.model.layers import is_quantized
-from studio.errors import StudioError
+from studio.errors import Cancelled, StudioError
 from studio.events import Monitor
 from studio.models.lookup import resolve
 from tests import tiny
@@ -95,6 +95,13 @@ def test_under_a_run_of_version_1_it_is_not_rounded_again(made):
     found = loader.load_dense(model, torch.bfloat16, CPU, Monitor()).state_dict()
     expected = whole.published(family, expanded, dtype=torch.bfloat16).state_dict()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_expanding_it_can_be_cancelled(made):
+    model = resolve(str(made("fp8")[1]), Monitor())
+    monitor = Monitor(lambda _: monitor.cancel())
+    with pytest.raises(Cancelled):
+        loader.load_base(model, CPU, torch.bfloat16, monitor)
 
 
 def test_it_can_be_fully_tuned(made, run_config):

@@ -46,7 +46,9 @@ def explained(model: TrainedModel) -> Iterator[None]:
     except (StudioError, Cancelled):
         raise
     except Exception as error:  # A bad file surfaces as whatever the code that reads it happens to raise.
-        if hardware.is_out_of_memory(error):
+        if any(
+            map(hardware.is_out_of_memory, [error, *map(RuntimeError, compat.conversion_failures(error))])
+        ):
             cause = f"The weights of {model.name} don't fit in the device's memory."
             remedy = "Use 4 bits for the base model, or a smaller model."
         elif "trust_remote_code" in str(error):
