@@ -96,12 +96,14 @@ def architecture_of(config: ConfigJson) -> Architecture | None:
 
 def gguf_obstacle(config: ConfigJson) -> str | None:
     """Why the model with this config.json cannot be written as GGUF, or None if it can."""
+    text = text_config(config)
     architecture = architecture_of(config)
     if not architecture:
-        *others, last = (family.label for family in FAMILIES if family.gguf)
-        model_type = config.get("model_type", "such")
-        if family_of(model_type).gguf:
-            model_type = text_config(config)["model_type"]
-        return f"GGUF is unavailable for {model_type} models: Whetstone writes it for {', '.join(others)} and {last}."
-    feature = architecture.unsupported_feature(text_config(config))
-    return feature and f"GGUF is unavailable for this model: llama.cpp would not follow its {feature}."
+        holder = config.get("model_type", "such")
+        model_type = text["model_type"] if family_of(holder).gguf else holder
+        return f"GGUF is unavailable for {model_type} models."
+    feature = architecture.unsupported_feature(text)
+    label = family_of(text["model_type"]).label
+    return (
+        feature and f"GGUF is unavailable for this {label} model: llama.cpp would not follow its {feature}."
+    )

@@ -50,13 +50,26 @@ MODELS = {
     "granite4-h-moe": ("granite4-h", GRANITE_EXPERTS, "dbrx"),
     "granite4": ("granite4-h", NO_MAMBA, "dbrx"),
 }
+SIXTH_FULL = {"num_hidden_layers": 6, "layer_types": None}
+# By model type: changes to the model in `tiny`, and the tokenizer.
+EARLIER = {
+    "llama": ({}, "llama-bpe"),
+    "mistral": ({"sliding_window": None}, "tekken"),
+    "qwen2": ({}, "qwen2"),
+    "qwen3": ({}, "qwen2"),
+    "gemma2": ({}, "gemma"),
+    "gemma3_text": (SIXTH_FULL, "gemma"),
+    "phi3": ({}, "gpt-4o"),
+    "gpt2": ({"seed": 1}, "gpt-2"),
+    "granite": ({"residual_multiplier": 0.5, "attention_multiplier": 0.1}, "dbrx"),
+}
 LONG = TEXT * 3  # past every window, YaRN's original context, and a chunk of linear attention
 TOLERANCE = 0.005
 
 
 @functools.cache
 def tokenizer_named(name):
-    return sentencepiece_tokenizer("gemma4") if name == "gemma4" else byte_level(name)
+    return sentencepiece_tokenizer(name) if name.startswith("gemma") else byte_level(name)
 
 
 def save(folder, name, **more):
@@ -119,10 +132,10 @@ def test_the_types_are_those_of_llama_quantize(exported, tmp_path):
     assert ours == theirs
 
 
-def test_ollama_predicts_as_torch_does(exported, ollama, monkeypatch):
-    name, model, half, _ = exported
+def assert_ollama_agrees(ollama, model, half, monkeypatch):
     config = model.config.get_text_config()
-    if getattr(config, "sliding_window", None):  # Ollama's windows hold one token more, with any file.
+    if config.model_type.startswith(("gemma3", "gemma4", "gpt_oss")):
+        # Ollama runs these on its own engine, whose windows hold one token more, with any file.
         monkeypatch.setattr(config, "sliding_window", config.sliding_window + 1)
     tokenizer = reader.read_tokenizer(half.path)
     for cut in range(1, 100):  # Ollama reports nothing on a token that is only part of a character.
@@ -133,11 +146,26 @@ def test_ollama_predicts_as_torch_does(exported, ollama, monkeypatch):
     subprocess.run([support.program("ollama"), "create", "today"], cwd=half.path.parent, check=True)
     options = {"temperature": 0, "num_thread": 1, "num_predict": 1, "num_ctx": 512}
     asked = {"raw": True, "stream": False, "keep_alive": 0, "logprobs": True, "top_logprobs": 20}
-    bos = tokenizer.bos_token if name.startswith("gemma4") else ""  # as Ollama's prompts for it have
+    bos = tokenizer.bos_token if config.model_type.startswith("gemma4") else ""  # as Ollama's prompts have
     answer = ollama.call("generate", model="today", prompt=bos + LONG[:-cut], options=options, **asked)
     assert answer["prompt_eval_count"] == len(ids)
     found = torch.tensor([one["logprob"] for one in answer["logprobs"][0]["top_logprobs"]])
     assert (found - wanted.topk(20).values).abs().max() < 0.02 * wanted.std()  # Its cache is in fp16.
+
+
+def test_ollama_predicts_as_torch_does(exported, ollama, monkeypatch):
+    _, model, half, _ = exported
+    assert_ollama_agrees(ollama, model, half, monkeypatch)
+
+
+@pytest.mark.parametrize("family", EARLIER)
+def test_ollama_predicts_as_torch_does_for_earlier_families(family, ollama, tmp_path, monkeypatch):
+    overrides, tokenizer = EARLIER[family]
+    model = support.save_model(
+        tmp_path / "model", family, tokenizer_named(tokenizer), vocab_size=448, **overrides
+    )
+    (half,) = export(tmp_path / "model", tmp_path / "out", quants="F16", check=False).models
+    assert_ollama_agrees(ollama, model, half, monkeypatch)
 
 
 def changed_place(architecture, name, **changes):
@@ -270,6 +298,21 @@ def test_fitting_brings_the_experts_outputs_closer_on_other_examples(name, tmp_p
     assert squared_error(True) < 0.75 * squared_error(False)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-e", "gpt-oss", "lfm2", "granite4-h-moe"])
+def test_a_gpu_fits_and_checks_as_a_cpu_does(name, tmp_path):
+    save_adapter(tmp_path / "adapter", save(tmp_path / "model", name))
+    data = str(tiny.write_jsonl(tmp_path / "data.jsonl", tiny.questions()))
+    on_cpu, on_gpu = (
+        export(
+            tmp_path / "adapter", tmp_path / str(number), quants="F16,Q5_K_M", data=data, device=device
+        ).models
+        for number, device in enumerate(("cpu", "cuda:0"))
+    )
+    assert on_gpu[0].check.verdict == "passed"
+    assert on_gpu[1].check.kl_divergence < 2 * on_cpu[1].check.kl_divergence
+
+
 def test_gemma_4s_marks_of_thoughts_are_printed_and_split_as_in_torch(tmp_path):
     save(tmp_path / "model", "gemma4-dense")
     tokenizer = sentencepiece_tokenizer("gemma4")
@@ -284,13 +327,18 @@ def test_gemma_4s_marks_of_thoughts_are_printed_and_split_as_in_torch(tmp_path):
     assert llama_ids(written.path, text) == wanted == reader.read_tokenizer(written.path).encode(text)
 
 
-@pytest.mark.parametrize(("splitter", "warned"), [("gpt-4o", False), ("qwen2", True)])
-def test_a_tokenizer_that_ollama_would_not_follow_is_reported(splitter, warned, tmp_path):
-    save(tmp_path / "model", "gpt-oss")
-    tokenizer_named(splitter).save_pretrained(tmp_path / "model")
+@pytest.mark.parametrize(
+    ("tokenizer", "changes", "said"),
+    [("gemma", SIXTH_FULL, []), ("qwen2", SIXTH_FULL, ["Ollama splits"]), ("gemma", {}, ["Ollama assumes"])],
+)
+def test_the_export_says_what_ollama_would_not_follow(tokenizer, changes, said, tmp_path):
+    support.save_model(
+        tmp_path / "model", "gemma3_text", tokenizer_named(tokenizer), vocab_size=448, **changes
+    )
     events = []
     export(tmp_path / "model", tmp_path / "out", monitor=Monitor(events.append), quants="F16", check=False)
-    assert any(isinstance(event, Log) and "Ollama splits" in event.text for event in events) == warned
+    warnings = [event.text for event in events if isinstance(event, Log) and "Ollama" in event.text]
+    assert [" ".join(text.split()[:2]) for text in warnings] == said
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "lfm2"])

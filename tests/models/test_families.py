@@ -55,9 +55,7 @@ def test_a_family_without_a_record_trains(name):
     config = model.config.to_dict()
     assert family_of(name) is UNKNOWN
     assert Network(model, torch.float32).packed
-    assert families.gguf_obstacle(config).startswith(
-        f"GGUF is unavailable for {name} models: Whetstone writes"
-    )
+    assert families.gguf_obstacle(config) == f"GGUF is unavailable for {name} models."
 
 
 @pytest.mark.parametrize(("name", "is_a_llama"), [("seed_oss", True), ("granite", False)])

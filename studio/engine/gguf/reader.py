@@ -128,6 +128,9 @@ def read_weights(
         for piece in stored.pieces(path):
             values.view(-1)[start : start + piece.numel()] = piece.flatten()
             start += piece.numel()
+        if entry.is_unchanged:  # A copy of the largest tables would take gigabytes.
+            state[entry.path] = values
+            continue
         if entry.path not in state:
             state[entry.path] = torch.empty(wanted[entry.path].shape, dtype=values.dtype)
         entry.restore(state[entry.path], values)

@@ -50,6 +50,10 @@ class MappedTensor:
     def parameter(self) -> str:
         return self.path.rpartition(".")[2]
 
+    @property
+    def is_unchanged(self) -> bool:
+        return self.place == Place(self.place.name) and self.scale == 1
+
     def converted(self, tensor: Tensor) -> Tensor:
         """The model's tensor as llama.cpp wants it. Where it can be, it is a view."""
         tensor = self._selected(tensor)

@@ -47,6 +47,7 @@ GEMMA3 = Architecture(
     window_period=6,
     query_scale="attn_q_norm",
     largest_depth=62,
+    ollama_tokenizers=("default",),
 )
 
 

@@ -23,7 +23,7 @@ _EXPERT_COUNTS = {
 }
 
 QWEN2 = Architecture("qwen2")
-QWEN3 = Architecture("qwen3")
+QWEN3 = Architecture("qwen3", ollama_tokenizers=("qwen2",))
 QWEN3_MOE = Architecture(
     "qwen3moe",
     assumes={"norm_topk_prob": True, "decoder_sparse_step": 1},

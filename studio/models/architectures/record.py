@@ -128,7 +128,7 @@ class Architecture:
 
     # llama.cpp's name for the family's own tokenizer, where several names would split text alike.
     tokenizer: str | None = None
-    # Ollama runs some architectures on its own engine, which knows only these tokenizers, whatever the file says.
+    # Where Ollama has an engine of its own, it knows only these tokenizers and `window_period`, whatever the file says.
     ollama_tokenizers: tuple[str, ...] = ()
 
     @property

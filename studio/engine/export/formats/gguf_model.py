@@ -29,6 +29,7 @@ from studio.engine.model import sidecars
 from studio.engine.model.layers import context_length
 from studio.engine.model.merged import is_tied, merged
 from studio.errors import StudioError
+from studio.models.architectures.record import period_of
 from studio.results.export import modelfile_name
 
 _UNROUNDED = ("F16", "BF16")
@@ -117,6 +118,12 @@ class GgufModel(MergingFormat):
             self.monitor.warn(
                 "Ollama splits text by the rules of this family's usual tokenizer, and this model has another, "
                 "so its answers there can differ or be nonsense. llama.cpp and LM Studio follow the file."
+            )
+        period = architecture.window_period
+        if known and period and period_of(tensor_map.config.layer_types, period) != period:
+            self.monitor.warn(
+                "Ollama assumes this family's usual order of sliding-window blocks, and this model has another, "
+                "so its answers there will differ. llama.cpp and LM Studio follow the file."
             )
 
     def _write_files(
