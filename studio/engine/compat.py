@@ -49,6 +49,11 @@ def step_unless(adam: torch.optim.AdamW, skip: Tensor) -> None:
     adam.step()
 
 
+def scaled(tensors: list[Tensor], factors: list[float]) -> list[Tensor]:
+    """Each tensor times its own factor, in one kernel launch."""
+    return list(torch._foreach_mul(tensors, factors))
+
+
 def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     """Copies each source into its target, casting it, in one kernel launch."""
     torch._foreach_copy_(targets, sources)

@@ -35,9 +35,9 @@ def tuned(family="llama", kind="lora", targets="all-linear", **overrides):
     return model.train()
 
 
-def adapted(name, kind="lora"):
+def adapted(name, kind="lora", **overrides):
     """One of today's families, with the adapters that a run gives it."""
-    model = today.model(name)
+    model = today.model(name, **overrides)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if key.endswith("A_log"):  # A state that faded at once would hide one that is passed on wrongly.

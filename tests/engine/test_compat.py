@@ -135,6 +135,11 @@ def test_step_unless(device):
     torch.testing.assert_close(adam.state[weight], untouched.state[expected], rtol=0, atol=0)
 
 
+def test_scaled():
+    tensors = [torch.ones(2), torch.ones(3)]
+    assert [one.tolist() for one in compat.scaled(tensors, [2.0, 0.5])] == [[2, 2], [0.5, 0.5, 0.5]]
+
+
 def test_copy_():
     stack = torch.zeros(3, 2, dtype=torch.bfloat16)
     compat.copy_(list(stack.split([1, 2])), [torch.ones(1, 2), torch.full((2, 2), 2.0)])

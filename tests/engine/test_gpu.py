@@ -20,13 +20,22 @@ from studio.engine.train.micro_batches import GradientAccumulator
 from studio.engine.train.optimizer import Optimizer
 from studio.errors import StudioError
 from studio.events import Log, Monitor
-from tests import tiny
+from tests import tiny, today
 from tests.engine import plain
 from tests.engine.kernels import STEPS, Steps
 from tests.training.runs import column, poison, stopping_at, train, weights
 
 pytestmark = pytest.mark.gpu
 ON_GPU = {"device": "cuda:0", "training.precision": "auto", "training.learning_rate": 2e-3}
+
+
+def like_a_real_one(name, kind="lora"):
+    """With states as wide as Triton's scan takes. Every expert is active, so that rounding reroutes no token."""
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    sizes |= {"mamba_d_state": 128, "mamba_d_head": 64, "mamba_n_heads": 2}
+    sizes |= {"ssm_state_size": 128, "mamba_head_dim": 64, "num_experts_per_tok": 8, "top_k_experts": 8}
+    own = today.FAMILIES[name].text
+    return plain.adapted(name, kind, **{key: size for key, size in sizes.items() if own.get(key)}).cuda()
 
 
 def test_the_gpu_is_listed_as_torch_sees_it():
@@ -60,7 +69,7 @@ def test_a_scan_that_is_compiled_wrongly_gives_way_to_torch(monkeypatch):
 
     monkeypatch.setattr(triton_scan, "_follow", forgetful)
     triton_scan._check.cache_clear()
-    network = Network(plain.frozen_in(plain.adapted("qwen3.5").cuda(), torch.bfloat16), torch.bfloat16)
+    network = Network(plain.frozen_in(like_a_real_one("qwen3.5"), torch.bfloat16), torch.bfloat16)
     [refusal] = network.refusals
     assert refusal.startswith(
         "Triton's kernels are not used: trying them raised ArithmeticError (the scan's y"
@@ -107,7 +116,7 @@ def test_attention_over_a_whole_row_equals_the_cpus(shared, dtype, size, options
 @pytest.mark.parametrize("kind", ["lora", "full"])
 @pytest.mark.parametrize("name", plain.TODAY)
 def test_todays_families_in_bf16(name, kind):
-    reference, model = plain.adapted(name, kind).cuda(), plain.adapted(name, kind).cuda()
+    reference, model = like_a_real_one(name, kind), like_a_real_one(name, kind)
     network = Network(plain.frozen_in(model, torch.bfloat16), torch.bfloat16)
     assert network.refusals == []
     assert network.packed

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 from studio.engine import compat
 from studio.engine.forward import alterations, attention, trial
 from studio.engine.forward.fused import sublayers
-from studio.engine.forward.fused.projections import Projections
+from studio.engine.forward.fused.projections import Projections, WorkingCopies
 from studio.engine.forward.kernels import ops
 from studio.engine.forward.network import Network
 from studio.engine.forward.sequences import Sequences
@@ -163,14 +163,14 @@ def test_a_wrong_backward_pass_in_full_tuning(dtype, monkeypatch):
 
 @DTYPES
 def test_a_wrong_adapter_scale_that_a_zero_b_hides(dtype, monkeypatch):
-    sound = Projections.low_rank
+    sound = WorkingCopies.refresh
 
-    def unscaled(projections, x):
-        low_rank = sound(projections, x)
-        projections._scaled_b /= 2
-        return low_rank
+    def halved(copies):
+        sound(copies)
+        for lora_b in copies._bs:
+            lora_b /= 2
 
-    monkeypatch.setattr(Projections, "low_rank", unscaled)
+    monkeypatch.setattr(WorkingCopies, "refresh", halved)
     assert_refused(Network(starting(dtype), dtype), FUSED + "their")
     monkeypatch.setattr(alterations, "perturbed_adapters", lambda *_: contextlib.nullcontext())
     assert Network(starting(dtype), dtype).fused

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from studio.engine import compat, hardware
 from studio.engine.forward import attention, batches, forwards, mixers
 from studio.engine.forward.batches import Batch
-from studio.engine.forward.fused.block import Block, Row, can_fuse, fused_blocks
+from studio.engine.forward.fused.block import FusedBlocks, Row, can_fuse
 from studio.engine.forward.kernels import Ops, ops_for
 from studio.engine.forward.logprobs import Head, token_logprobs
 from studio.engine.forward.sequences import Sequences
@@ -47,7 +47,7 @@ class Network:
         self.checkpointing = False
         self.refusals: list[str] = []
         self._own_logits = False
-        self._fused: list[Block] = []
+        self._fused: FusedBlocks | None = None
         training = model.training
         model.eval()
         try:
@@ -58,11 +58,11 @@ class Network:
 
     @property
     def fused(self) -> bool:
-        return bool(self._fused)
+        return self._fused is not None
 
     def unfuse(self) -> None:
         """Goes back to the model's own layers. Call it after altering them."""
-        self._fused = []
+        self._fused = None
 
     def describe(self) -> str:
         layers = f"fused layers in {self.ops.name}" if self.fused else "the model's own layers"
@@ -100,12 +100,11 @@ class Network:
 
     def _hidden_of_row(self, batch: Batch, row: Row) -> Tensor:
         # The last block can leave out the unlabelled tokens, but that makes products of a new size.
-        picks_early = self.fused and self._fused[-1].can_pick and not self._coarse and len(batch.picks) > 0
-        block_forwards: list[forwards.Forward] = [block.forward for block in self._blocks]
-        if self.fused:
-            block_forwards = [partial(block.forward, row, None) for block in self._fused]
-        if picks_early:
-            block_forwards[-1] = partial(self._fused[-1].forward, row, batch.picks)
+        picks_early = self._fused and self._fused.can_pick and not self._coarse and len(batch.picks) > 0
+        if self._fused:
+            block_forwards = self._fused.forwards(row, batch.picks if picks_early else None)
+        else:
+            block_forwards = [block.forward for block in self._blocks]
         with (
             self.autocast(),
             self._on(row),
@@ -147,7 +146,7 @@ class Network:
         )
 
     def _fuse(self) -> None:
-        self._fused = fused_blocks(self._decoder, self.ops, self.dtype, self.device)
+        self._fused = FusedBlocks(self._decoder, self.ops, self.dtype, self.device)
 
     def _choose_path(self, fused: bool) -> None:
         self.packed = self._can_pack()

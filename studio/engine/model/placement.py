@@ -4,8 +4,6 @@ Text never reaches a tower. A table looks its rows up where it lies, and sends o
 rule, from `families.NOT_TEXT` and `support.table_stays_on_host`.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -50,8 +48,9 @@ def connect(model: PreTrainedModel, device: torch.device) -> None:
     """Makes a model that was loaded by `device_map` take its inputs on `device`, and compute there."""
     for name, module in _on_host(model, device).items():
         if isinstance(module, nn.Embedding):
-            module.register_forward_pre_hook(ids_to_table)
-            module.register_forward_hook(partial(_rows_to_device, device))
+            lookup = _Lookup(device)
+            module.register_forward_pre_hook(lookup.distinct_ids)
+            module.register_forward_hook(lookup.rows_on_device)
         # A model's `device`, to which `generate` sends its inputs, is that of its first parameter.
         owner, _, last = name.rpartition(".")
         delattr(model.get_submodule(owner), last)
@@ -87,7 +86,24 @@ def _on_host(model: PreTrainedModel, device: torch.device) -> dict[str, nn.Modul
     return {} if shares_memory else towers(model) | large_tables(model)
 
 
-def _rows_to_device(device: torch.device, _table: nn.Module, _args: object, rows: Tensor) -> Tensor:
-    if rows.is_cpu and device.type == "cuda":
-        rows = rows.pin_memory()  # From pageable memory, the copy would wait for the GPU.
-    return rows.to(device, non_blocking=True)
+class _Lookup:
+    """Hooks that look each distinct id up once. For a batch of text that is a quarter of the rows to copy."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._places: Tensor | None = None
+
+    def distinct_ids(self, table: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        ids, *others = ids_to_table(table, args)
+        self._places = None
+        if ids.is_cpu:  # A trained table is on the device.
+            ids, self._places = ids.unique(return_inverse=True)
+        return ids, *others
+
+    def rows_on_device(self, _table: nn.Module, _args: object, rows: Tensor) -> Tensor:
+        return rows if self._places is None else self._sent(rows)[self._sent(self._places)]
+
+    def _sent(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and self._device.type == "cuda":
+            tensor = tensor.pin_memory()  # From pageable memory, the copy would wait for the GPU.
+        return tensor.to(self._device, non_blocking=True)

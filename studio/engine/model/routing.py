@@ -23,6 +23,7 @@ Stack = Tensor | PackedStack  # [experts, outputs, inputs]
 _ALIGNMENT = 8  # grouped_mm takes strides of 16 bytes.
 _MOST_GROUPS = 1023
 _MOST_NUMBERS = 2**31 - 1  # that bitsandbytes expands in one call
+_WIDER_FOR_TOKENS = 4  # There is less to waste than on the rows' side, and no rows to gather.
 _FEW_ROWS = 0.25  # for each expert. Up to this, it is less work to expand an expert for each row.
 
 
@@ -48,7 +49,7 @@ class Routing:
     def shrink(self, values: Tensor, lora_a: Tensor, reads: Per) -> Tensor:
         """values · A_eᵀ as [rows, rank], with A [experts, rank, inputs]."""
         rank = lora_a.shape[1]
-        if self.count * rank > WIDEST_JOINED:
+        if not self._joins(rank, reads):
             padded = F.pad(lora_a.to(values.dtype), (0, 0, 0, -rank % _ALIGNMENT))
             return self.product(values, padded, reads, Per.ROW)[:, :rank]
         by_all = values @ lora_a.flatten(0, 1).to(values.dtype).T
@@ -58,7 +59,7 @@ class Routing:
         """low · B_eᵀ, with `low` [rows, rank] and B [experts, outputs, rank]. It is added to `onto` in place."""
         _, outputs, rank = lora_b.shape
         lora_b = lora_b.to(low.dtype)
-        if self.count * rank > WIDEST_JOINED:
+        if not self._joins(rank, writes):
             padding = (0, -rank % _ALIGNMENT)
             padded = F.pad(lora_b, padding).contiguous()
             update = self.product(F.pad(low, padding), padded, Per.ROW, writes)
@@ -109,6 +110,9 @@ class Routing:
             if len(first):
                 torch.mm(first.T, second, out=target)
         return result
+
+    def _joins(self, rank: int, per: Per) -> bool:
+        return self.count * rank <= WIDEST_JOINED * (_WIDER_FOR_TOKENS if per is Per.TOKEN else 1)
 
     def _slots(self, per: Per) -> Tensor:
         """Each row's place in [tokens, experts] or [rows, experts], flattened."""

@@ -4,7 +4,8 @@ It reads the transformers model's own weights. The model's decoder still embeds 
 """
 
 from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from studio.engine.forward.batches import Packing
+from studio.engine.forward.forwards import Forward
 from studio.engine.forward.fused import sublayers
 from studio.engine.forward.fused.parts import Builder, part
-from studio.engine.forward.fused.projections import is_ordinary
+from studio.engine.forward.fused.projections import WorkingCopies, is_ordinary
 from studio.engine.forward.kernels.ops import Ops, Rope
 from studio.engine.forward.mixers import mixers_in
 from studio.engine.forward.sequences import Sequences
@@ -31,6 +33,13 @@ class Row:
     packing: Packing
     sequences: Sequences
     recomputing: bool = False
+    _ropes: dict[Tensor, Rope] = field(default_factory=dict)
+
+    def rope(self, cos: Tensor, sin: Tensor) -> Rope:
+        """From transformers' [1, tokens, rotated width]. Most blocks get the same ones."""
+        if cos not in self._ropes:
+            self._ropes[cos] = Rope(cos[0].contiguous(), sin[0].contiguous())
+        return self._ropes[cos]
 
 
 def _activation(config: PreTrainedConfig) -> str:
@@ -50,15 +59,23 @@ def can_fuse(decoder: PreTrainedModel, dtype: torch.dtype) -> bool:
     return all(is_ordinary(layer, dtype) for layer in layers if isinstance(plain(layer), nn.Linear))
 
 
-def fused_blocks(
-    decoder: PreTrainedModel, ops: Ops, dtype: torch.dtype, device: torch.device
-) -> list["Block"]:
-    config = decoder.config
-    build = Builder(ops, dtype, device, config.hidden_size, _activation(config) == _GELU)
-    kinds = family_of(config.model_type).layer_kinds(
-        getattr(config, "layer_types", None), len(decoder.layers)
-    )
-    return [Block(layer, kind, config, build) for layer, kind in zip(decoder.layers, kinds, strict=True)]
+class FusedBlocks:
+    def __init__(self, decoder: PreTrainedModel, ops: Ops, dtype: torch.dtype, device: torch.device) -> None:
+        config = decoder.config
+        self._copies = WorkingCopies()
+        build = Builder(ops, dtype, device, config.hidden_size, _activation(config) == _GELU, self._copies)
+        listed = getattr(config, "layer_types", None)
+        kinds = family_of(config.model_type).layer_kinds(listed, len(decoder.layers))
+        self._blocks = [
+            Block(layer, kind, config, build) for layer, kind in zip(decoder.layers, kinds, strict=True)
+        ]
+        self.can_pick = self._blocks[-1].can_pick
+
+    def forwards(self, row: Row, picks: Tensor | None) -> list[Forward]:
+        """Begins a pass. With `picks`, the last block gives only those tokens."""
+        self._copies.refresh()
+        *others, last = self._blocks
+        return [*(partial(block.forward, row, None) for block in others), partial(last.forward, row, picks)]
 
 
 class Block:
@@ -111,7 +128,7 @@ class Block:
         inputs = sublayers.Inputs(
             packing=row.packing,
             sequences=row.sequences,
-            rope=position_embeddings and Rope(*(table[0].contiguous() for table in position_embeddings)),
+            rope=position_embeddings and row.rope(*position_embeddings),
             # Read for each pass, as the model's own layers do, so that the trial can shrink it for both.
             window=self._config.sliding_window if self._sliding else None,
             shared_keys={} if shared_kv_states is None else shared_kv_states,

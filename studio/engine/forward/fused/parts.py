@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from studio.engine.forward.fused.ends import Entry, Exit
-from studio.engine.forward.fused.projections import Projections
+from studio.engine.forward.fused.projections import Projections, WorkingCopies
 from studio.engine.forward.kernels.ops import Norm, Ops
 
 _FAR_ABOVE_EPS = 1024.0
@@ -26,6 +26,7 @@ class Builder:
     device: torch.device
     width: int  # of the residual stream
     gelu: bool
+    copies: WorkingCopies
 
     @torch.no_grad()
     def norm(self, module: nn.Module | None, width: int | None = None) -> Norm | None:
@@ -36,7 +37,9 @@ class Builder:
         return Norm(weight.float(), part(module, "variance_epsilon", "eps"))
 
     def entry(self, norm: nn.Module | None, layers: list[nn.Module]) -> Entry:
-        return Entry(self.ops, self.norm(norm), Projections(layers, self.dtype))
+        return Entry(self.ops, self.norm(norm), Projections(layers, self.dtype, self.copies))
 
     def exit(self, layer: nn.Module, norm: nn.Module | None, *, gated: bool = False) -> Exit:
-        return Exit(self.ops, Projections([layer], self.dtype), self.norm(norm), gated, self.gelu)
+        return Exit(
+            self.ops, Projections([layer], self.dtype, self.copies), self.norm(norm), gated, self.gelu
+        )

@@ -2,17 +2,17 @@
 
 With x [tokens, inputs], W [outputs, inputs], A [rank, inputs], B [outputs, rank] and LoRA's scaling s:
 
-    forward     h = x Aᵀ             y = x Wᵀ + h (sB)ᵀ + bias
-    backward    dh = dy (sB)         dx = dy W + dh A
-                dA = dhᵀ x           dB = s dyᵀ h
+    forward     h = x (sA)ᵀ          y = x Wᵀ + h Bᵀ + bias
+    backward    dh = dy B            dx = dy W + dh (sA)
+                dA = s dhᵀ x         dB = dyᵀ h
 
 h [tokens, rank] is called `low_rank`, dy `grad` and dh `low_rank_grad`.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
@@ -45,11 +45,28 @@ def _matmul_to_fp32(a: Tensor, b: Tensor) -> Tensor:
     return (a @ b).float()
 
 
-class _Adapter(NamedTuple):
-    lora_a: Tensor
-    lora_b: Tensor
-    scaling: float
-    place: tuple[slice, slice]  # of B, in the block-diagonal matrix
+class WorkingCopies:
+    """sA and B of many adapters in the compute dtype, brought up to date by a few launches for them all."""
+
+    def __init__(self) -> None:
+        self._a_parameters: list[Tensor] = []
+        self._b_parameters: list[Tensor] = []
+        self._scalings: list[float] = []
+        self._scaled_as: list[Tensor] = []
+        self._bs: list[Tensor] = []
+
+    def add(self, lora_a: Tensor, lora_b: Tensor, scaling: float, scaled_a: Tensor, b: Tensor) -> None:
+        self._a_parameters.append(lora_a)
+        self._b_parameters.append(lora_b)
+        self._scalings.append(scaling)
+        self._scaled_as.append(scaled_a)
+        self._bs.append(b)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        if self._scalings:
+            compat.copy_(self._scaled_as, compat.scaled(self._a_parameters, self._scalings))
+            compat.copy_(self._bs, self._b_parameters)
 
 
 class Projections:
@@ -58,7 +75,7 @@ class Projections:
     A product costs the processor about as long to launch as a small one takes the GPU, so fewer is faster.
     """
 
-    def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype) -> None:
+    def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype, copies: WorkingCopies) -> None:
         self._bases = [_base(layer) for layer in layers]
         first = self._bases[0]
         self.widths = [base.out_features for base in self._bases]
@@ -66,25 +83,27 @@ class Projections:
         biases: list[Tensor] = [base.bias for base in self._bases if base.bias is not None]
         self._bias = torch.cat(biases).to(dtype) if biases else None
 
-        self._adapters: list[_Adapter] = []
-        outputs = 0
-        rank = 0
-        for layer, width in zip(layers, self.widths, strict=True):
-            if isinstance(layer, LoraLayer):
-                [(lora_a, lora_b, scaling)] = compat.lora_parts(layer)
-                place = (slice(outputs, outputs + width), slice(rank, rank + len(lora_a)))
-                self._adapters.append(_Adapter(lora_a, lora_b, scaling, place))
-                rank += len(lora_a)
-            outputs += width
-        self._a_parameters = [adapter.lora_a for adapter in self._adapters]
-        self._ranks = [len(lora_a) for lora_a in self._a_parameters]
-        self.parameters = [*self._a_parameters, *(adapter.lora_b for adapter in self._adapters)]
-
-        # Working copies of the fp32 parameters, and each layer's view of them.
-        self._lora_a = torch.zeros(rank, first.in_features, dtype=dtype, device=first.weight.device)
-        self._scaled_b = self._lora_a.new_zeros(outputs, rank)
-        self._a_views = list(self._lora_a.split(self._ranks)) if rank else []
-        self._b_views = [self._scaled_b[adapter.place] for adapter in self._adapters]
+        adapters = {
+            number: compat.lora_parts(layer)[0]
+            for number, layer in enumerate(layers)
+            if isinstance(layer, LoraLayer)
+        }
+        self.parameters = [adapter[0] for adapter in adapters.values()]
+        self._ranks = [len(lora_a) for lora_a in self.parameters]
+        self.parameters += [adapter[1] for adapter in adapters.values()]
+        rank = sum(self._ranks)
+        self._scaled_a = torch.zeros(rank, first.in_features, dtype=dtype, device=first.weight.device)
+        self._b = self._scaled_a.new_zeros(sum(self.widths), rank)
+        self._scalings = self._scaled_a.new_empty(rank, 1, dtype=torch.float32)
+        self._b_places = []  # as `as_strided` takes them
+        start = 0
+        for number, (lora_a, lora_b, scaling) in adapters.items():
+            rows = slice(start, start + len(lora_a))
+            place = (lora_b.shape, (rank, 1), sum(self.widths[:number]) * rank + start)
+            copies.add(lora_a, lora_b, scaling, self._scaled_a[rows], self._b.as_strided(*place))
+            self._scalings[rows] = scaling
+            self._b_places.append(place)
+            start = rows.stop
 
     def _stack(self) -> Tensor:
         """The layers keep working, on views of the stack, so no weight is held twice."""
@@ -101,7 +120,7 @@ class Projections:
             return self._stacked
         from studio.engine.model.low_bit import dense_weight
 
-        stacked = self._lora_a.new_empty(sum(self.widths), self._lora_a.shape[1])
+        stacked = self._scaled_a.new_empty(sum(self.widths), self._scaled_a.shape[1])
         for base, view in zip(self._bases, stacked.split(self.widths), strict=True):
             if type(base) is nn.Linear:  # A checkpoint can leave its most sensitive layers in 16 bits.
                 view.copy_(base.weight)
@@ -110,30 +129,25 @@ class Projections:
         return stacked
 
     def low_rank(self, x: Tensor) -> Tensor | None:
-        """h, or None without adapters. It begins a pass, so it brings the working copies up to date."""
-        if not self._adapters:
-            return None
-        compat.copy_(self._a_views, self._a_parameters)
-        for adapter, view in zip(self._adapters, self._b_views, strict=True):
-            torch.mul(adapter.lora_b, adapter.scaling, out=view)
-        return x @ self._lora_a.T
+        """h, or None without adapters."""
+        return F.linear(x, self._scaled_a) if self._ranks else None
 
     def forward(self, x: Tensor, low_rank: Tensor | None) -> Tensor:
         """y. The frozen product is added to the adapter's as it is computed, which saves a pass over it."""
         weight = self._weight().T
-        y = x @ weight if low_rank is None else (low_rank @ self._scaled_b.T).addmm_(x, weight)
+        y = x @ weight if low_rank is None else F.linear(low_rank, self._b).addmm_(x, weight)
         return y if self._bias is None else y.add_(self._bias)
 
     def low_rank_grad(self, grad: Tensor) -> Tensor | None:
         """dh"""
-        return grad @ self._scaled_b if self._adapters else None
+        return grad @ self._b if self._ranks else None
 
     def input_grad(self, grad: Tensor, low_rank_grad: Tensor | None) -> Tensor:
         """dx"""
         weight = self._weight()
         if low_rank_grad is None:
             return grad @ weight
-        return (low_rank_grad @ self._lora_a).addmm_(grad, weight)
+        return (low_rank_grad @ self._scaled_a).addmm_(grad, weight)
 
     def parameter_grads(
         self, x: Tensor, low_rank: Tensor | None, grad: Tensor, low_rank_grad: Tensor | None
@@ -141,9 +155,11 @@ class Projections:
         """Each dA and then each dB, in fp32: the order of `parameters`."""
         if low_rank is None or low_rank_grad is None:
             return []
-        a_grads = _matmul_to_fp32(low_rank_grad.T, x)
+        a_grads = _matmul_to_fp32(low_rank_grad.T, x).mul_(self._scalings)
         b_grads = _matmul_to_fp32(grad.T, low_rank)
+        if len(self.widths) == 1:
+            return [a_grads, b_grads]
         return [
             *a_grads.split_with_sizes(self._ranks),
-            *(b_grads[adapter.place] * adapter.scaling for adapter in self._adapters),
+            *(b_grads.as_strided(*place) for place in self._b_places),
         ]

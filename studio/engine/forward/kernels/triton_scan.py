@@ -14,11 +14,13 @@ from studio.engine.forward.kernels import triton_chunks
 from studio.engine.forward.kernels.recurrent import RecurrentOps
 from studio.engine.forward.sequences import CHUNK, Sequences
 
-_WIDTHS = (16, 32, 64, 128)
+# Those of the published models. For Hopper cards, Triton 3.6 compiles narrower products to wrong code.
+_KEY_WIDTH = 128
+_WIDTHS = (64, 128)
 _SPAN = 64  # columns of a state that one program holds
 # With one stage, the kernels fit the 99 KiB of shared memory that consumer cards have.
-_ALONG_A_SEQUENCE = {"num_warps": 4, "num_stages": 1}
-_WITHIN_A_CHUNK = {"num_warps": 4, "num_stages": 1}
+_OPTIONS = {"num_warps": 4, "num_stages": 1}
+_CHUNK_BACKWARD_OPTIONS = {"num_warps": 8, "num_stages": 1}
 
 _CHECKED_LENGTHS = [3 * CHUNK + 5, 7, 2 * CHUNK]
 _TOLERANCE = 0.03
@@ -26,7 +28,7 @@ _TOLERANCE = 0.03
 
 def takes(k: Tensor, v: Tensor) -> bool:
     """fp16 has too little range for the states."""
-    return v.dtype == torch.bfloat16 and k.shape[2] in _WIDTHS and v.shape[2] in _WIDTHS
+    return v.dtype == torch.bfloat16 and k.shape[2] == _KEY_WIDTH and v.shape[2] in _WIDTHS
 
 
 def scan(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, sequences: Sequences) -> Tensor:
@@ -48,7 +50,7 @@ class _Scan(torch.autograd.Function):
         if beta is not None:
             inverses = v.new_empty(chunks, heads, CHUNK, CHUNK)
             triton_chunks.invert[(chunks, heads)](
-                k, g, beta, inverses, sequences.chunk_bounds, heads, *k.shape[1:], **_WITHIN_A_CHUNK
+                k, g, beta, inverses, sequences.chunk_bounds, heads, *k.shape[1:], **_OPTIONS
             )
         ctx.save_for_backward(q, k, v, g, beta, inverses)
         ctx.sequences = sequences
@@ -86,7 +88,7 @@ class _Scan(torch.autograd.Function):
             *(grad, r_grad, state_grads),
             *(*qk_grads, g_grad, beta_grad),
             *(sequences.chunk_bounds, v.stride(0), heads, key_heads, key_width, width),
-            **_WITHIN_A_CHUNK,
+            **_CHUNK_BACKWARD_OPTIONS,
         )
         v_grad = r_grad if beta is None else r_grad.mul_(beta[..., None])
         return *qk_grads.sum(3), v_grad, g_grad, beta_grad, None
@@ -101,10 +103,9 @@ def _follow(
     *strides: int,
 ) -> None:
     _, heads, width = v.shape
-    span = min(width, _SPAN)
     tables = (sequences.chunk_bounds, sequences.first_chunks)
-    grid = (len(sequences.first_chunks) - 1, heads, width // span)
-    kernel[grid](*tensors, *tables, *strides, heads, *k.shape[1:], width, span, **_ALONG_A_SEQUENCE)
+    grid = (len(sequences.first_chunks) - 1, heads, width // _SPAN)
+    kernel[grid](*tensors, *tables, *strides, heads, *k.shape[1:], width, _SPAN, **_OPTIONS)
 
 
 @functools.cache
