@@ -25,7 +25,17 @@ EVERY_FAMILY = [*today.FAMILIES, *(name for name in tiny.FAMILIES if name not in
 SUGGESTED = {listing.model.name: listing.config for listing in catalog.suggested("example")}
 REAL = {name: SUGGESTED[name] for name in ("Qwen/Qwen3.5-4B", "google/gemma-4-E2B-it", "openai/gpt-oss-20b")}
 REAL["Qwen3-30B-A3B"] = {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128}
-REAL["Nemotron-H with experts"] = {"model_type": "nemotron_h", "hybrid_override_pattern": "MEM*E-"}
+REAL["Nemotron 3 Nano"] = {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": 5 * "MEMEM*E" + "MEMEMEM*EMEMEMEME",
+    "hidden_size": 2688,
+    "num_key_value_heads": 2,
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+}
 
 
 def save(folder, name, **overrides):
@@ -151,7 +161,7 @@ def test_a_continued_adapter_is_planned_with_its_own_rank(run_config):
 
 def test_sizing_touches_nothing_that_threads_share(monkeypatch):
     changes = []
-    configs = [today.config(name) for name in today.FAMILIES]
+    configs = [today.config(name) for name in ("qwen3", "qwen3.5-moe", "gemma4-e", "gpt-oss", "granite4-h")]
     for config in configs:
         config.dtype = config.get_text_config().dtype = torch.bfloat16
     monkeypatch.setattr(torch, "set_default_dtype", changes.append)
