@@ -81,7 +81,7 @@ def test_it_trains_chats_and_exports(made, run_config, tmp_path, form, bits, pre
     trained = loaded(run, merge=False)
     assert is_quantized(trained) == (bits < 16)
 
-    assert export(run, tmp_path / "merged", "safetensors").verdict == "passed"
+    assert export(run, tmp_path / "merged", "safetensors", precision="fp32").verdict == "passed"
     assert "quantization_config" not in whole.config(tmp_path / "merged")
     merged = whole.published(family, tmp_path / "merged")
     assert whole.loss(merged) < second
