@@ -1,7 +1,8 @@
-"""The planner's estimates against the peak of GPU memory in tensors, and 8B QLoRA under a cap.
+"""The planner's estimates against the peak of GPU memory in tensors, and QLoRA under a cap.
 
 python -m benchmarks.memory --data alpaca.json --pairs pairs.jsonl --text any.txt
 python -m benchmarks.memory --data alpaca.json --shape qwen3.5-4b --set tuning.base_bits=4
+python -m benchmarks.memory --text any.txt --capped gemma4-e4b
 """
 
 import argparse
@@ -21,6 +22,7 @@ from studio.planning.memory import RUNTIME
 
 STEPS = 6
 CHECKPOINTING = {"training.gradient_checkpointing": True}
+CAPS = {"8b": 8, "gemma4-e4b": 8, "qwen3.5-9b": 12, "gpt-oss-20b": 16, "qwen3-30b": 24}  # GiB
 SETTINGS = [
     ("1b", "data", {}),
     ("1b", "data", {"training.micro_batch_tokens": 2048}),
@@ -71,6 +73,14 @@ def first_steps(config: RunConfig, count: int) -> tuple[list[Step], list[str]]:
     return steps, logs
 
 
+def under_a_cap(config: RunConfig, shape: str) -> None:
+    torch.cuda.set_per_process_memory_fraction(CAPS[shape] * 2**30 / torch.cuda.mem_get_info()[1])
+    steps, logs = first_steps(config, 4)
+    speed = (steps[-1].tokens - steps[0].tokens) / (steps[-1].elapsed_s - steps[0].elapsed_s)
+    peak = max(step.memory_bytes for step in steps) / 2**30
+    print(*logs, f"{shape} under {CAPS[shape]} GiB: peak {peak:.2f} GiB, {speed:,.0f} tokens/s", sep="\n")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("data", "pairs", "text"):
@@ -83,7 +93,7 @@ def main() -> None:
     )
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "whetstone-benchmarks"))
-    parser.add_argument("--cap", type=float, default=8, help="GiB for 8B QLoRA; 0 leaves the 8B shape out")
+    parser.add_argument("--capped", choices=CAPS, help="only QLoRA of this shape on --text, under its cap")
     args = parser.parse_args()
 
     def configured(shape: str, data: str, changes: dict) -> RunConfig:
@@ -95,12 +105,17 @@ def main() -> None:
         }
         return RunConfig.parse(values).changed(changes)
 
+    if args.capped:
+        under_a_cap(
+            configured(args.capped, "text", {"tuning.base_bits": 4, "training.batch_size": 4}), args.capped
+        )
+        return
     given = {
         key: tomllib.loads(f"value = {text}")["value"]
         for key, text in (one.split("=", 1) for one in args.set)
     }
     for shape, data, changes in [(shape, "data", given) for shape in args.shape or ()] or SETTINGS:
-        if not getattr(args, data) or (shape == "8b" and not args.cap):
+        if not getattr(args, data):
             continue
         config = configured(shape, data, changes)
         plan = jobs.plan(config).chosen
@@ -111,13 +126,6 @@ def main() -> None:
             f"{peak / estimate - 1:+6.1%}, left {torch.cuda.memory_allocated() >> 20} MiB  {changes}",
             flush=True,
         )
-    if args.cap and args.text and not args.shape:
-        config = configured("8b", "text", {"tuning.base_bits": 4, "training.batch_size": 4})
-        torch.cuda.set_per_process_memory_fraction(args.cap * 2**30 / torch.cuda.mem_get_info()[1])
-        steps, logs = first_steps(config, 4)
-        speed = (steps[-1].tokens - steps[0].tokens) / (steps[-1].elapsed_s - steps[0].elapsed_s)
-        peak = max(step.memory_bytes for step in steps) / 2**30
-        print(*logs, f"8B QLoRA under {args.cap} GiB: peak {peak:.2f} GiB, {speed:,.0f} tokens/s", sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """Random-weight models in the shapes of real ones. Speed and memory don't depend on what weights hold."""
 
+import json
+from collections import ChainMap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _LLAMA = {"model_type": "llama", "vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -62,6 +65,10 @@ SHAPES = {
 }
 
 
+# Too large to make whole, so the first blocks' weights serve for all.
+_REPEATED_BLOCKS = {"gpt-oss-20b": 2, "qwen3-30b": 1}
+
+
 def model_folder(name: str, tokenizer: str, scratch: Path) -> str:
     """A name that is not a shape is a real model, and is used as it is."""
     if name not in SHAPES:
@@ -73,13 +80,37 @@ def model_folder(name: str, tokenizer: str, scratch: Path) -> str:
 
         tokens = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
         context = {} if name == "gpt2" else {"max_position_embeddings": 8192}
-        config = AutoConfig.for_model(**SHAPES[name], **context, eos_token_id=tokens.eos_token_id)
+        values = SHAPES[name] | context | {"eos_token_id": tokens.eos_token_id}
+        period = _REPEATED_BLOCKS.get(name)
+        config = AutoConfig.for_model(**values | ({"num_hidden_layers": period} if period else {}))
         torch.manual_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        model.save_pretrained(folder, max_shard_size="5GB")
+        model.save_pretrained(folder, max_shard_size="10GB")
         del model
+        if period:
+            _repeat_blocks(folder, period, values["num_hidden_layers"])
+            whole = AutoConfig.for_model(**values, architectures=config.architectures, dtype="bfloat16")
+            whole.save_pretrained(folder)
         tokens.save_pretrained(folder)
         if torch.cuda.is_available():
             torch.cuda.empty_cache()
     return str(folder)
+
+
+def _repeat_blocks(folder: Path, period: int, depth: int) -> None:
+    from safetensors.torch import load_file, save_file
+
+    first = (folder / "model.safetensors").rename(folder / "first.safetensors")
+    tensors = load_file(first)
+
+    def write(block: int) -> dict[str, str]:
+        source = f".layers.{block % period}."
+        own = {key.replace(source, f".layers.{block}."): one for key, one in tensors.items() if source in key}
+        save_file(own, folder / f"block-{block}.safetensors", {"format": "pt"})
+        return dict.fromkeys(own, f"block-{block}.safetensors")
+
+    with ThreadPoolExecutor(4) as pool:
+        files = ChainMap(dict.fromkeys(tensors, first.name), *pool.map(write, range(period, depth)))
+    index = {"metadata": {}, "weight_map": dict(files)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -45,7 +45,7 @@ class Steps:
         for norm in (None, Norm(self.normal(80).float(), 1e-6)):
             for rotated in (80, 20):
                 angles = self.normal(9, rotated // 2).repeat(1, 2)
-                rope = Rope(angles.cos(), angles.sin())
+                rope = Rope(angles.cos(), angles.sin(), 2 if rotated == 20 else None)
                 found += self.differentiated(
                     lambda x, norm=norm, rope=rope: normalized(self.ops, x[:, 1:7:2], norm, rope),
                     self.normal(9, 8, 80),

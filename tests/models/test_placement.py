@@ -120,7 +120,7 @@ def test_running_out_of_memory_while_quantizing_is_called_that(tmp_path, monkeyp
         ("gemma4-e", None, {}),
         ("gemma4-e", None, {"tuning.base_bits": 4}),
         ("qwen3.5-moe", None, {"tuning.base_bits": 4}),
-        ("qwen4", None, {"tuning.kind": "full"}),
+        ("qwen3.5-moe", None, {"tuning.kind": "full"}),
         ("qwen3.5", quantized.bitsandbytes, {"tuning.base_bits": 4}),
         ("qwen3-moe", quantized.fp8, {"tuning.base_bits": 8}),
         ("gpt-oss", quantized.mxfp4, {"tuning.base_bits": 4}),

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from studio.engine.model.recomputing import in_checkpointed_block
+
 Forward: TypeAlias = Callable[..., object]
 
 
@@ -41,7 +43,8 @@ def checkpointed(
         later = _with_copied_mappings(kwargs)
 
         def once(*args: object) -> object:
-            return forward(*args, **(first.pop() if first else _with_copied_mappings(later)))
+            with in_checkpointed_block():
+                return forward(*args, **(first.pop() if first else _with_copied_mappings(later)))
 
         return checkpoint(once, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), again()))
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from studio.engine.forward.kernels.normalized import normalized
 from studio.engine.forward.kernels.ops import Norm, Ops
-from studio.engine.forward.kernels.recurrent import recomputed
 from studio.engine.forward.sequences import Sequences
+from studio.engine.model.recomputing import recomputed
 
 _L2_EPS = 1e-6
 

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from studio.engine import compat
 from studio.engine.model.packed import stack_of
+from studio.engine.model.recomputing import recomputed
 from studio.engine.model.routing import Per, Routing
 
 _NAME = "whetstone"
@@ -90,10 +90,7 @@ def _forward(
             routing.expand(scaling * routing.shrink(tokens, lora_a, Per.TOKEN), lora_b, Per.ROW, inner)
         if experts.has_bias:
             routing.expand(torch.ones_like(weights), _bias(experts, up), Per.ROW, inner)
-        if torch.is_grad_enabled():
-            hidden, rest = checkpoint(activate, inner, weights, use_reentrant=False, preserve_rng_state=False)
-        else:
-            hidden, rest = activate(inner, weights)
+        hidden, rest = recomputed(activate, inner, weights)
         output = routing.product(hidden, stack_of(experts, down), Per.ROW, Per.TOKEN)
         return (output if rest is None else output + rest).to(hidden_states.dtype)
 

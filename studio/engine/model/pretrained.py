@@ -50,7 +50,7 @@ def read(
     source = model.source
     # Weights that pass through another precision first would round to other levels than in training.
     read_as = DTYPES[model.precision] if model.bits < 16 and model.precision else dtype
-    options = _options(model, config, device)
+    options = _options(model, config)
     stored = StoredWeights(source, skeleton) if support.quant_method(source.config()) else None
     # bitsandbytes' own checkpoint, in the bits that it has, stays just as its maker left it.
     as_stored = stored if support.is_bitsandbytes(source.config(), model.bits) else None
@@ -97,12 +97,11 @@ def read(
     return base
 
 
-def _options(model: TrainedModel, config: PreTrainedConfig, device: torch.device) -> dict[str, Any]:
+def _options(model: TrainedModel, config: PreTrainedConfig) -> dict[str, Any]:
     options: dict[str, Any] = {"trust_remote_code": model.trust.allows(model.source.folder)}
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA leaves the cap out.
-    if device.type != "cuda":
-        options["use_kernels"] = False  # transformers 5.27 would go through the model for its GPU kernels.
+    options["use_kernels"] = False  # transformers 5.27 would fetch code from the Hub and run it, unasked.
     return options
 
 

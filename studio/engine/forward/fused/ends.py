@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx, once_differentiable
+from torch.autograd.function import FunctionCtx
 
 from studio.engine.forward.fused.projections import Projections
 from studio.engine.forward.kernels.ops import Norm, Ops
@@ -60,7 +60,6 @@ class _Entry(torch.autograd.Function):
         return x, entry.projections.forward(normed, low_rank)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: _Context, residual_grad: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         entry = ctx.entry
         projections = entry.projections
@@ -111,7 +110,6 @@ class _Exit(torch.autograd.Function):
         return y if x is None else y.add_(x)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         exit = ctx.exit
         projection = exit.projection

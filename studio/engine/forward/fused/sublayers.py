@@ -43,28 +43,39 @@ class Attention:
             build.norm(part(module, f"{name}_norm", f"{name}_layernorm"), module.head_dim) for name in "qkv"
         )
         self._rotates = getattr(module, "use_rope", True)
+        self._only_rotates = self._q_norm is None and not self._gated
         self._softcap = getattr(module, "attn_logit_softcapping", None)
         self._shares_keys = getattr(module, "store_full_length_kv", False)
 
     def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
         module = self._module
         x, h = self._entry(x)
-        q, *keys_and_values = h.view(len(h), -1, module.head_dim).split_with_sizes(self._head_counts, 1)
-        if self._gated:
-            q, gate = q.unflatten(1, (-1, 2)).unbind(2)
+        heads = h.view(len(h), -1, module.head_dim)
         rope = inputs.rope if self._rotates else None
-        q = normalized(self._ops, q, self._q_norm, rope)
-        if keys_and_values:
-            k = normalized(self._ops, keys_and_values[0], self._k_norm, rope)
-            v = normalized(self._ops, keys_and_values[-1], self._v_norm)
+        if rope and self._only_rotates:  # In one launch: a small model's speed is bound by their number.
+            heads = normalized(self._ops, heads, None, Rope(rope.cos, rope.sin, sum(self._head_counts[:2])))
+            q, k, v = heads.split_with_sizes(self._head_counts, 1)
         else:
-            k, v = inputs.shared_keys[module.layer_type]
-        if self._shares_keys:
-            inputs.shared_keys[module.layer_type] = (k, v)
+            q, *keys_and_values = heads.split_with_sizes(self._head_counts, 1)
+            if self._gated:
+                q, gate = q.unflatten(1, (-1, 2)).unbind(2)
+            q = normalized(self._ops, q, self._q_norm, rope)
+            k, v = self._keys_and_values(keys_and_values, rope, inputs)
         y = attention.attend(q, k, v, inputs.packing, module.scaling, inputs.window, self._softcap)
         if self._gated:
             y = y * gate.sigmoid()
         return self._exit(x, y.flatten(1))
+
+    def _keys_and_values(
+        self, projected: list[Tensor], rope: Rope | None, inputs: Inputs
+    ) -> tuple[Tensor, Tensor]:
+        if not projected:
+            return inputs.shared_keys[self._module.layer_type]
+        k = normalized(self._ops, projected[0], self._k_norm, rope)
+        v = normalized(self._ops, projected[-1], self._v_norm)
+        if self._shares_keys:
+            inputs.shared_keys[self._module.layer_type] = (k, v)
+        return k, v
 
 
 class Recurrence:

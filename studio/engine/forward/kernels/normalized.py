@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from studio.engine.forward.kernels.ops import Norm, Ops, Rope
 
@@ -22,7 +21,6 @@ class _Normalize(torch.autograd.Function):
         return ops.normalize(x, norm, rope)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ops, norm, rope = ctx.step
         return None, ops.normalize_backward(grad.contiguous(), *ctx.saved_tensors, norm, rope), None, None

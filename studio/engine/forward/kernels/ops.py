@@ -23,6 +23,7 @@ class Rope(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+    heads: int | None = None  # Only so many are rotated.
 
 
 class Ops(RecurrentOps):
@@ -121,8 +122,8 @@ def _rotate_(x: Tensor, rope: Rope, sign: float) -> None:
     A rotation's transpose is its inverse, so sign -1 is the backward pass.
     """
     half = rope.cos.shape[1] // 2
-    first = x[..., :half]
-    second = x[..., half : 2 * half]
+    first = x[:, : rope.heads, :half]
+    second = x[:, : rope.heads, half : 2 * half]
     cos = rope.cos[:, None, :half]
     sin = rope.sin[:, None, :half]
     rotated = torch.addcmul(first * cos, second, sin, value=-sign)

@@ -3,20 +3,12 @@
 Each keeps only its inputs, and runs again in the backward pass: its fp32 intermediates are many times their size.
 """
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from studio.engine.forward.sequences import CHUNK, Levels, Sequences
-
-
-def recomputed(step: Callable[..., Tensor], *inputs: object) -> Tensor:
-    if not torch.is_grad_enabled():
-        return step(*inputs)
-    return checkpoint(step, *inputs, use_reentrant=False, preserve_rng_state=False)
+from studio.engine.model.recomputing import recomputed
 
 
 class RecurrentOps:

@@ -43,6 +43,7 @@ def _normalize(
     token_stride: tl.constexpr,
     head_stride: tl.constexpr,
     rotated: tl.constexpr,
+    rotated_heads: tl.constexpr,
     heads: tl.constexpr,
     width: tl.constexpr,
     head_block: tl.constexpr,
@@ -62,7 +63,7 @@ def _normalize(
         other = tl.load(rows + partner, inside).to(tl.float32)
         if weight is not None:
             other *= inverse_rms * tl.load(weight + partner, column < width)
-        y = y * c + other * s
+        y = tl.where(head < rotated_heads, y * c + other * s, y)
     tl.store(out + (token * heads + head) * width + column, y, inside)
 
 
@@ -79,6 +80,7 @@ def _normalize_backward(
     token_stride: tl.constexpr,
     head_stride: tl.constexpr,
     rotated: tl.constexpr,
+    rotated_heads: tl.constexpr,
     heads: tl.constexpr,
     width: tl.constexpr,
     head_block: tl.constexpr,
@@ -92,7 +94,8 @@ def _normalize_backward(
     result = tl.load(grad + rows + column, inside, other=0).to(tl.float32)
     if rotated:
         c, s, partner = _rotation(cos, sin, token, column, rotated)
-        result = result * c - tl.load(grad + rows + partner, inside, other=0).to(tl.float32) * s
+        other = tl.load(grad + rows + partner, inside, other=0).to(tl.float32)
+        result = tl.where(head < rotated_heads, result * c - other * s, result)
     if weight is not None:
         values = tl.load(x + token * token_stride + head * head_stride + column, inside, other=0).to(
             tl.float32
@@ -197,11 +200,12 @@ def _glu_grid(tokens: int, width: int) -> tuple[int, int]:
 
 
 def _norm_and_rope(norm: Norm | None, rope: Rope | None) -> tuple[object, ...]:
-    return *(norm or (None, 0.0)), *(rope or (None, None))
+    return *(norm or (None, 0.0)), *(rope[:2] if rope else (None, None))
 
 
-def _layout(x: Tensor, rope: Rope | None) -> tuple[int, int, int]:
-    return x.stride(0), x.stride(1), rope.cos.shape[1] if rope else 0
+def _layout(x: Tensor, rope: Rope | None) -> tuple[int, int, int, int]:
+    rotated = (rope.cos.shape[1], rope.heads or x.shape[1]) if rope else (0, 0)
+    return x.stride(0), x.stride(1), *rotated
 
 
 class TritonOps(TritonRecurrentOps, Ops):
@@ -211,7 +215,7 @@ class TritonOps(TritonRecurrentOps, Ops):
 
     def normalize(self, x: Tensor, norm: Norm | None, rope: Rope | None = None) -> Tensor:
         out = x.new_empty(x.shape)
-        _normalize[(len(x),)](x, *_norm_and_rope(norm, rope), out, *_layout(x, rope), **by_token(x))
+        _normalize[(len(x),)](x, *_norm_and_rope(norm, rope), out, *_layout(x, rope), **by_token(x.shape[1:]))
         return out
 
     def normalize_backward(
@@ -225,7 +229,7 @@ class TritonOps(TritonRecurrentOps, Ops):
         out = torch.empty_like(grad)
         layout = _layout(grad if x is None else x, rope)
         _normalize_backward[(len(grad),)](
-            grad, x, *_norm_and_rope(norm, rope), residual_grad, out, *layout, **by_token(grad)
+            grad, x, *_norm_and_rope(norm, rope), residual_grad, out, *layout, **by_token(grad.shape[1:])
         )
         return out
 

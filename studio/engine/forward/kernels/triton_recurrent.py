@@ -7,7 +7,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from studio.engine.forward.kernels import triton_scan
 from studio.engine.forward.kernels.launch import by_token
@@ -84,7 +83,6 @@ class _Convolve(torch.autograd.Function):
         return _convolution(x, weight, bias, positions, silu=silu)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, positions = ctx.saved_tensors
         grad = grad.contiguous()
@@ -137,17 +135,26 @@ class _GatedNorm(torch.autograd.Function):
         ctx.save_for_backward(x, gate, weight)
         ctx.eps = eps
         out = torch.empty_like(x)
-        _gated_norm[(len(x),)](x, gate, weight, eps, None, out, None, *gate.stride()[:2], **by_token(x))
+        _gated_norm[(len(x),)](
+            x, gate, weight, eps, None, out, None, *gate.stride()[:2], **by_token(x.shape[1:])
+        )
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, weight = ctx.saved_tensors
         x_grad = torch.empty_like(x)
         gate_grad = torch.empty_like(x)
         _gated_norm[(len(x),)](
-            x, gate, weight, ctx.eps, grad.contiguous(), x_grad, gate_grad, *gate.stride()[:2], **by_token(x)
+            x,
+            gate,
+            weight,
+            ctx.eps,
+            grad.contiguous(),
+            x_grad,
+            gate_grad,
+            *gate.stride()[:2],
+            **by_token(x.shape[1:]),
         )
         return x_grad, gate_grad, None, None
 

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 import triton
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from studio.engine.forward.batches import Packing
 from studio.engine.forward.kernels import triton_chunks
@@ -59,7 +58,6 @@ class _Scan(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, g, beta, inverses = ctx.saved_tensors
         sequences = ctx.sequences
