@@ -100,10 +100,11 @@ def cells(view):
     return {table.horizontalHeaderItem(x).text(): table.item(0, x).text() for x in range(table.columnCount())}
 
 
-def test_it_shows_the_training_kept_and_that_the_run_is_unfinished(view, settle, run_config):
+def test_it_shows_the_training_kept_and_that_the_run_is_unfinished(window, settle, run_config):
     folder = RunFolder(jobs.train(run_config({"evaluation.samples": 0})).run_dir)
     folder.drop_result()
     folder.update(state="stopped", total_steps=9)
+    view = window.go(window.screens.export)
     view.open_source(str(folder.path))
     settle()
     view.choose("safetensors")

@@ -106,4 +106,6 @@ def test_the_engine_and_the_planner_name_no_family():
     }
     # These are GGUF's names for kinds of tokenizer, which any family can have.
     found["engine/gguf/vocabulary.py"] -= {"llama", "gpt2", "qwen2", "dbrx", "gemma4", "lfm2"}
+    # These are Ollama's names for its parsers, which are chosen by what a template writes.
+    found["engine/export/ollama/modelfile.py"] -= {"gemma4", "lfm2", "ministral", "qwen3"}
     assert {path: names for path, names in found.items() if names} == {}

@@ -22,8 +22,10 @@ class Calibration:
         # Masks and rotary tables can differ from block to block, so each block's arguments are recorded.
         self._calls: list[list[tuple[tuple[Any, ...], dict[str, Any]]]] = [[] for _ in self._blocks]
 
+        device = next(self._blocks[0].parameters()).device  # A tower or a table may lie elsewhere.
+
         def run(ids: Tensor) -> None:
-            model.base_model(input_ids=ids[None].to(model.device), use_cache=False)
+            model.base_model(input_ids=ids[None].to(device), use_cache=False)
 
         outputs: list[Any] = []
         with self._blocks[0].register_forward_hook(lambda _block, _args, output: outputs.append(output)):
