@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from studio.engine.forward import batches, logprobs
+from studio.engine import compat
+from studio.engine.forward import attention, batches, logprobs
 from studio.engine.forward.network import Network
 from studio.models.families import family_of
 from tests import tiny
@@ -154,6 +155,23 @@ def test_an_unknown_change_to_the_logits_is_kept():
     assert -network.logprobs(network.collate([(row,) for row in rows])).mean().item() == pytest.approx(
         expected.item()
     )
+
+
+@pytest.mark.parametrize(
+    ("hip", "shared", "window", "flash"),
+    [(None, 9, 4, True), ("7.1", 0, 4, True), ("7.1", 9, None, True), ("7.1", 9, 4, False)],
+)
+def test_rocm_gets_no_flash_attention_for_a_window_over_a_shared_start(
+    hip, shared, window, flash, monkeypatch
+):
+    batch = batches.collate(
+        [(row,) for row in plain.sequences(shared=shared)], torch.device("cpu"), packed=True
+    )
+    q, k, v = torch.randn(3, batch.ids.numel(), 2, 8)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(attention, "uses_flash", lambda *_: True)
+    monkeypatch.setattr(compat, "flash_attention", lambda q, *_: (q, None))
+    assert (attention.attend(q, k, v, batch.packing, None, window) is q) == flash
 
 
 def test_a_shared_prompt_is_computed_once():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.shapes import SHAPES
 from studio.cli.main import main
 from studio.config import RunConfig
 from studio.devices import Device
@@ -114,6 +115,16 @@ def test_offers_make_a_run_fit():
     [both] = choice.offers(work({"data.max_length": 32_768}, 32_768), card(10))
     assert both.changes["tuning.base_bits"] == 4 and both.changes["data.max_length"] < 32_768
     assert choice.offers(work(), card(2)) == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "gib"), [("gemma4-e4b", 8), ("qwen3.5-9b", 12), ("gpt-oss-20b", 16), ("qwen3-30b", 24)]
+)
+def test_qlora_on_2048_tokens_is_planned_within_a_consumer_card(shape, gib):
+    sizes = sizing.sizes_of_config(SHAPES[shape])
+    qlora = choice.Workload(CONFIG.changed({"tuning.base_bits": 4}), sizes, np.full(200, 2048))
+    assert choice.assess(qlora, card(gib)).fits
+    assert not choice.assess(qlora, card(gib // 2)).fits
 
 
 def test_a_model_is_sharded_only_when_one_card_cannot_hold_it():

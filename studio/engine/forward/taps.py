@@ -12,6 +12,8 @@ from contextlib import ExitStack, contextmanager
 
 from torch import Tensor, nn
 
+from studio.engine.model.layers import routers_in
+
 
 class Taps:
     """For one forward pass. `numbers` is shaped like the batch's ids, and `offsets` is [numbers, width].
@@ -40,7 +42,7 @@ class Taps:
             hooks.enter_context(embeddings.register_forward_hook(self._after_embeddings))
             for block in blocks:
                 hooks.enter_context(block.register_forward_pre_hook(self._before_block))
-                for router in _routers(block):
+                for router in routers_in(block):
                     hooks.enter_context(router.register_forward_pre_hook(self._before_router))
             yield
 
@@ -84,10 +86,3 @@ class Taps:
         if jittered:
             pinned = self._jittered(pinned)
         return ((x - x.detach() + pinned).view(inputs[0].shape), *inputs[1:])
-
-
-def _routers(block: nn.Module) -> Iterator[nn.Module]:
-    for module in block.modules():
-        children = dict(module.named_children())
-        if "experts" in children:
-            yield from (children[name] for name in ("router", "gate") if name in children)

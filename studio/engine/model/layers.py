@@ -65,6 +65,13 @@ def linears(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
             yield from linears(child, f"{prefix}{name}.")
 
 
+def routers_in(module: nn.Module) -> Iterator[nn.Module]:
+    for owner in module.modules():
+        children = dict(owner.named_children())
+        if "experts" in children:
+            yield from (children[name] for name in ("router", "gate") if name in children)
+
+
 def plain(layer: nn.Module) -> nn.Linear | Conv1D:
     return layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from studio.engine.forward.batches import Batch
 from studio.engine.forward.network import Network
-from studio.engine.model.layers import blocks
+from studio.engine.model.layers import blocks, routers_in
 from studio.engine.train.session import Session
 from studio.models.targets import active_experts
 
@@ -32,7 +32,7 @@ class RouterBalance:
     def of(cls, session: Session) -> "RouterBalance | None":
         """None unless the routers are trained, and their family balances them by a loss."""
         model = session.network.model
-        routers = list(_routers(blocks(model)))
+        routers = list(routers_in(blocks(model)))
         is_trained = any(weight.requires_grad for router in routers for weight in router.parameters())
         own = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
         wanted = session.config.training.router_balance
@@ -88,13 +88,6 @@ class RouterBalance:
         times = tally[0]
         decisions = times.sum() / self._active
         return len(times) * times / decisions**2
-
-
-def _routers(layers: nn.Module) -> Iterator[nn.Module]:
-    for module in layers.modules():
-        children = dict(module.named_children())
-        if "experts" in children:
-            yield from (children[name] for name in ("router", "gate") if name in children)
 
 
 def _probabilities(logits: list[Tensor], weights: Tensor) -> Tensor:
