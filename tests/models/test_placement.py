@@ -75,7 +75,7 @@ def test_a_batchs_ids_are_not_fetched_back(packed, tmp_path):
     seen = []
     table.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     assert table(batches.collate(examples, META, packed=packed).ids).device == META
-    assert seen[0].equal(batches.collate(examples, hardware.CPU, packed=packed).ids)
+    assert seen[0].equal(batches.collate(examples, hardware.CPU, packed=packed).ids.unique())
 
 
 def test_a_table_that_is_trained_moves_to_the_device(tmp_path):
