@@ -43,6 +43,7 @@ def attach(model: CausalLM, adapter: Adapter, name: str = "default", *, trainabl
     config.inference_mode = not trainable
     vars(config).update(_renamed_settings(base, adapter))
     if isinstance(model, PeftModel):
+        experts.restore_wrappers(model)
         model.add_adapter(name, config)
     else:
         model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)

@@ -50,6 +50,13 @@ def install(model: nn.Module) -> None:
             layer.__class__ = StackAdapter
 
 
+def restore_wrappers(model: nn.Module) -> None:
+    """Before a second adapter is added: PEFT knows its wrappers by the name of their class."""
+    wrappers: list[ParamWrapper] = [layer for layer in model.modules() if isinstance(layer, StackAdapter)]
+    for layer in wrappers:
+        layer.__class__ = ParamWrapper
+
+
 class StackAdapter(ParamWrapper):
     """Hands its factors down to the experts, through the wrapper of their other stack if there is one."""
 

@@ -9,7 +9,8 @@ from studio.engine import hardware
 from studio.engine.model import adapters, experts, loader
 from studio.engine.model.layers import CausalLM
 from studio.events import Monitor
-from studio.models.source import tensor_shapes
+from studio.models import targets
+from studio.models.source import Adapter, tensor_shapes
 from studio.models.trained import TrainedModel
 
 
@@ -26,12 +27,26 @@ def _leaves_base_alone(model: TrainedModel) -> bool:
     )
 
 
+def _on_parameters(adapter: Adapter) -> frozenset[str]:
+    """What it adapts of the experts and routers, as its config and its tensors name them. PEFT takes other trainers'
+    layers of single experts for stacks, so the config alone doesn't tell."""
+    layers = {name.partition(".lora_")[0] for name in tensor_shapes(adapter.weights_file)}
+    routed = {layer for layer in layers if "experts" in layer.split(".") or targets.is_router(layer)}
+    return frozenset({*routed, *(adapter.config.get("target_parameters") or ())})
+
+
+def _fit_together(models: Sequence[TrainedModel]) -> bool:
+    """PEFT holds several adapters on parameters only if they are on the same ones."""
+    return len({_on_parameters(model.adapter) for model in models if model.adapter} - {frozenset()}) < 2
+
+
 def _can_share(models: Sequence[TrainedModel], dtypes: Sequence[torch.dtype]) -> bool:
     first = models[0]
     same_base = all(one.source.same_files(first.source) and one.bits == first.bits for one in models)
     if same_base and any(one.whole_experts != first.whole_experts for one in models):
         same_base = not experts.find(loader.load_skeleton(first))
-    return len(models) > 1 and same_base and len(set(dtypes)) == 1 and all(map(_leaves_base_alone, models))
+    are_alike = len(models) > 1 and same_base and len(set(dtypes)) == 1
+    return are_alike and all(map(_leaves_base_alone, models)) and _fit_together(models)
 
 
 class ModelPool:
