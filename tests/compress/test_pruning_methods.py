@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from studio.engine.compress import masks, pruning
+from studio.engine.compress import depth, masks, pruning
 from studio.engine.compress.calibration import Calibration
 from studio.engine.model.layers import blocks, linears, matrix
 from studio.errors import StudioError
@@ -118,7 +118,7 @@ def test_depth_drops_the_idle_block_and_generates_with_a_cache(family, tmp_path)
         layer.weight.zero_()
     prompt, options = TEXT[0][None, :8], {"max_new_tokens": 6, "do_sample": False}
     logits, expected = model(prompt).logits, model.generate(prompt, use_cache=False, **options)
-    changes, dropped = pruning.prune_depth(model, 0.25, TEXT, Monitor())
+    changes, dropped = depth.prune_depth(model, depth.blocks_to_keep(model, 0.25), TEXT, Monitor())
     assert dropped == [1] and changes[1] == pytest.approx(0, abs=1e-6)
     model.save_pretrained(tmp_path)
     for pruned in (model, AutoModelForCausalLM.from_pretrained(tmp_path)):
@@ -127,9 +127,9 @@ def test_depth_drops_the_idle_block_and_generates_with_a_cache(family, tmp_path)
 
 
 def test_depth_keeps_the_order_of_sliding_and_full_blocks():
-    assert pruning.choose_blocks([9, 1, 8, 3, 7, 6], "sfsfsf", 4) == [0, 3, 4, 5]
+    assert depth.choose_blocks([9, 1, 8, 3, 7, 6], "sfsfsf", 4) == [0, 3, 4, 5]
     model = tiny.model("gemma2", num_hidden_layers=4).eval()
-    pruning.prune_depth(model, 0.5, TEXT, Monitor())
+    depth.prune_depth(model, depth.blocks_to_keep(model, 0.5), TEXT, Monitor())
     assert model.config.layer_types == ["sliding_attention", "full_attention"]
     assert [block.self_attn.sliding_window for block in blocks(model)] == [8, None]
 
@@ -137,4 +137,4 @@ def test_depth_keeps_the_order_of_sliding_and_full_blocks():
 @pytest.mark.parametrize(("share", "word"), [(0.1, "none"), (0.9, "all")])
 def test_depth_refuses_to_drop_nothing_or_everything(share, word):
     with pytest.raises(StudioError, match=f"is {word} of them"):
-        pruning.prune_depth(tiny.model(), share, TEXT, Monitor())
+        depth.blocks_to_keep(tiny.model(), share)

@@ -14,7 +14,7 @@ from studio.config import DataConfig
 from studio.config.compress import PruneConfig, parse_pattern
 from studio.data.examples import Document
 from studio.engine import hardware
-from studio.engine.compress import pruning
+from studio.engine.compress import depth, pruning
 from studio.engine.forward.network import Network
 from studio.engine.model import loader, published, sidecars
 from studio.engine.model.layers import require_finite
@@ -33,6 +33,8 @@ _FEW_TOKENS = 2048
 
 def prune(config: PruneConfig, source: TrainedModel, folder: Path, monitor: Monitor) -> PruneResult:
     """Writes the pruned model into `folder`."""
+    by_depth = config.method == "depth"
+    keep = depth.blocks_to_keep(loader.load_skeleton(source.bare()), config.target) if by_depth else None
     encoder = loader.load_encoder(source, config.max_length)
     data, calibration, held_out = _text(config, source, encoder, monitor)
     model, saved_dtype = _load(config, source, monitor)
@@ -46,8 +48,8 @@ def prune(config: PruneConfig, source: TrainedModel, folder: Path, monitor: Moni
     text = [torch.from_numpy(item[0].ids.astype(np.int64)) for item in calibration]
     changes: list[float] = []
     dropped: list[int] = []
-    if config.method == "depth":
-        changes, dropped = pruning.prune_depth(model, config.target, text, monitor)
+    if keep:
+        changes, dropped = depth.prune_depth(model, keep, text, monitor)
     else:
         pruning.prune_weights(
             model, config.method, config.target, parse_pattern(config.pattern), text, monitor

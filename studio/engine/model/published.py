@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from safetensors.torch import save_file
@@ -69,12 +70,16 @@ def complete(folder: Path, origin: TrainedModel) -> None:
     loaded = loader.load_config(origin)
     written = files.read_json(folder / "config.json")
     meant = _understood(loaded, written)
+    if meant is None:
+        return
+    own = _with_aliases(origin.source.config(), loaded, meant)
     dtype = written.get("dtype")
-    values = _changed(origin.source.config(), _as_json(loaded), meant, dtype)
+    values = _changed(own, _as_json(_understood(loaded, own) or loaded), _as_json(meant), dtype)
     if not values.keys() & _DTYPE_KEYS:
         values["dtype"] = dtype
     values["architectures"] = written.get("architectures") or values.get("architectures")
-    if _same(_understood(loaded, values), meant):  # An old key, left as it was, could overrule a changed one.
+    result = _understood(loaded, values)  # An old key, left as it was, could overrule a changed one.
+    if result is not None and _same(_as_json(result), _as_json(meant)):
         files.write_json(folder / "config.json", values)
 
 
@@ -89,12 +94,24 @@ def _as_json(config: PreTrainedConfig) -> dict[str, Any]:
     return json.loads(config.to_json_string(use_diff=False))
 
 
-def _understood(like: PreTrainedConfig, values: ConfigJson) -> dict[str, Any]:
-    """What transformers makes of a config.json, with every default filled in."""
-    try:
-        return _as_json(type(like).from_dict(json.loads(json.dumps(values))))
-    except Exception:  # Each config class has checks, and exceptions, of its own.
-        return {}
+def _understood(like: PreTrainedConfig, values: ConfigJson) -> PreTrainedConfig | None:
+    """What transformers makes of a config.json. Only from a file does it read its own spelling of infinity."""
+    with TemporaryDirectory() as scratch:
+        path = Path(scratch, "config.json")
+        path.write_text(json.dumps(values), encoding="utf-8")
+        try:
+            return type(like).from_json_file(path)
+        except Exception:  # Each config class has checks, and exceptions, of its own.
+            return None
+
+
+def _with_aliases(published: ConfigJson, before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str, Any]:
+    """Brings up to date the keys that transformers reads and never writes, such as Nemotron's pattern of blocks."""
+    values = dict(published)
+    for key in values.keys() - _as_json(after).keys() - {*_BOOKKEEPING, *_OF_THE_FILES}:
+        if isinstance(values[key], (int, str)) and getattr(before, key, None) == values[key]:
+            values[key] = getattr(after, key, values[key])
+    return values
 
 
 def _changed(published: ConfigJson, before: ConfigJson, after: ConfigJson, dtype: object) -> dict[str, Any]:
