@@ -80,17 +80,21 @@ class _Handler(BaseHTTPRequestHandler):
         body = repo.files[file]
         return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}, body
 
+    def log_request(self, *_):
+        self.server.requests.append(self.requestline)
+
     def log_message(self, *_):
         pass
 
 
 @contextmanager
 def serving(repos, monkeypatch, folder):
-    """`searches` and `fetched` record the requests. Set `status` to refuse them, or clear `awake` to stall them."""
+    """`requests`, `searches` and `fetched` record what is asked. Set `status` to refuse, or clear `awake` to stall."""
     from huggingface_hub import constants
 
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.repos = repos
+        hub.requests = []
         hub.searches = []
         hub.fetched = []
         hub.status = 200

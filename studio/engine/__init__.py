@@ -1,8 +1,5 @@
 """The only part of Whetstone that imports torch, transformers and peft."""
 
-import logging
+from studio.engine import compat
 
-# On import, bitsandbytes looks for an optional kernel, and may then urge the user to trust remote code for it.
-logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(
-    lambda record: not record.getMessage().startswith("Failed to load CPU gemm_4bit_forward")
-)
+compat.refuse_hub_kernels()  # Here, since it has to come before any import of bitsandbytes.

@@ -6,8 +6,10 @@ in tests/engine/test_compat.py, which fails when the library changes; pyproject.
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
+import kernels
 import torch
 from torch import Tensor, nn
 
@@ -146,6 +148,21 @@ def abandon_sharded_pass(model: nn.Module) -> None:
             state = module._get_fsdp_state()
             state._root_post_backward_final_callback()
             state._state_ctx.iter_forward_root = None
+
+
+# kernels
+
+
+def refuse_hub_kernels() -> None:
+    """`get_kernel` downloads code from the Hub and runs it. bitsandbytes calls it unasked, as it is imported on some
+    CPUs and in its first pass on a Mac, and so do some of transformers' families. All have code of their own too."""
+    vars(kernels)["get_kernel"] = _no_kernel
+
+
+def _no_kernel(repo_id: str, *_: object, **__: object) -> SimpleNamespace:
+    if repo_id == "kernels-community/quantization-bitsandbytes":
+        return SimpleNamespace(gemm_4bit_forward=None)  # An error would have it urge the user to install one.
+    raise FileNotFoundError(f"Whetstone fetches no kernels from the Hub, so not {repo_id}.")
 
 
 # transformers

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
+import kernels
 import psutil
 import pytest
 import torch
@@ -23,7 +25,9 @@ from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, B
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.utils import logging
 
+from studio import jobs
 from studio.engine import compat
+from tests import hub as stand_in
 from tests import tiny, today
 from tests.engine import mixtures, plain
 
@@ -259,6 +263,36 @@ def test_abandon_sharded_pass(fails_in, tmp_path):
     finally:
         dist.destroy_process_group()
     torch.testing.assert_close(found, plain.gradients(reference, reference(x).sum()))
+
+
+# kernels
+
+
+def test_refuse_hub_kernels(monkeypatch):
+    from bitsandbytes.backends.cpu import ops
+
+    monkeypatch.setattr(kernels, "get_kernel", None)
+    compat.refuse_hub_kernels()
+    [(repo, function)] = re.findall(r'get_kernel\(\s*"(.+?)".*?\)\.(\w+)', inspect.getsource(ops), re.DOTALL)
+    assert getattr(kernels.get_kernel(repo, version=1), function) is None
+    with pytest.raises(FileNotFoundError, match="fetches no kernels"):
+        kernels.get_kernel("acme/kernel", version=1)
+
+
+def test_training_a_local_model_asks_the_hub_nothing(run_config, monkeypatch, tmp_path):
+    """bitsandbytes asks as it is imported, so that part needs a new process."""
+    with stand_in.serving({}, monkeypatch, tmp_path) as hub:
+        address = f"http://127.0.0.1:{hub.server_port}"
+        environ = os.environ | {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        environ |= {
+            "https_proxy": address,
+            "no_proxy": "127.0.0.1",
+        }  # It hears what is meant for others, too.
+        command = [sys.executable, "-c", "import studio.engine, bitsandbytes"]
+        done = subprocess.run(command, env=environ, capture_output=True, text=True, check=True)
+        jobs.train(run_config({"training.max_steps": 1, "tuning.base_bits": 4}))
+    assert hub.requests == []
+    assert "kernels-community" not in done.stderr
 
 
 # transformers
