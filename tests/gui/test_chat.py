@@ -154,8 +154,10 @@ def test_a_thought_is_folded_and_a_call_takes_its_result(qtbot, view, ask, click
     assert card.thought.box.isVisible() and card.thought.box.text() == MARKUP
     assert [box.text() for box in card.calls.boxes] == ['weather(city="Tromsø, north", days=3)']
     qtbot.keyClicks(card.calls.fields[0], "Wet")
-    click(card.calls.send)
+    card.calls.fields[0].setFocus()
+    qtbot.keyClick(card.calls.fields[0], Qt.Key.Key_Return)
     settle()
+    assert view.window().focusWidget() is view.composer
     _, called, returned = view.turns[1].prompt
     assert (called["reasoning_content"], called["tool_calls"][0]["function"]["arguments"]) == (
         MARKUP,

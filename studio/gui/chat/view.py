@@ -157,6 +157,10 @@ class ChatView(Page):
         if question and self._ask([{"role": "user", "content": question}]):
             self.composer.clear()
 
+    def _send_results(self, results: list[Message]) -> None:
+        if self._ask(results):
+            self.composer.setFocus()  # The field that had it is hidden now.
+
     def _ask(self, asked: list[Message]) -> bool:
         """Whether it was sent."""
         if self._task:
@@ -182,7 +186,7 @@ class ChatView(Page):
 
         turn = Turn(history, asked, tools, [short_name(source) for source in config.sources])
         turn.saved.connect(self._saved)
-        turn.answered.connect(self._ask)
+        turn.answered.connect(self._send_results)
         turn.failed.connect(self.banner.show_error)
         self._transcript.insertWidget(len(self.turns), turn)
         self.turns.append(turn)
