@@ -130,3 +130,12 @@ def test_rows_are_shown_even_when_the_model_cannot_be_loaded(inspector, show, tm
     show(tiny.questions(), tmp_path / "no-model")
     assert inspector.banner.text().startswith("Tokens cannot be shown.")
     assert inspector.reports[-1].usable == 24
+
+
+def test_a_long_remedy_does_not_widen_the_findings(inspector, show, qtbot):
+    show([row | {"Complex______________CoT": "Hm."} for row in tiny.questions(4)])
+    [button] = [button for button in inspector.findings.buttons if "as reasoning" in button.text()]
+    qtbot.waitUntil(button.isVisible)
+    inspector.grab()  # lays it out, and paints it
+    content = inspector.findings.parentWidget()
+    assert button.sizeHint().width() > content.parentWidget().width() == content.width()

@@ -1,10 +1,11 @@
 """The findings, each with a button for every remedy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from PySide6.QtCore import Qt, Signal
-from PySide6.QtWidgets import QFrame, QWidget
+from PySide6.QtCore import QSize, Qt, Signal
+from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtWidgets import QFrame, QSizePolicy, QStyle, QStyleOptionButton, QWidget
 
 from studio.gui.widgets import Button, Icon, Label, column, row
 from studio.results.data import Finding
@@ -15,6 +16,27 @@ _ICONS = {
     "info": ("info", "accent"),
     "success": ("check-circle", "success"),
 }
+
+
+class _Remedy(Button):
+    """Its label can quote a column's name, and is shortened where it would widen the list."""
+
+    def __init__(self, text: str, on_click: Callable[[], None]) -> None:
+        super().__init__(text, on_click, tip=text)
+        self.setSizePolicy(QSizePolicy.Policy.Preferred, QSizePolicy.Policy.Fixed)
+
+    def minimumSizeHint(self) -> QSize:
+        return QSize(40, super().minimumSizeHint().height())
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        option = QStyleOptionButton()
+        self.initStyleOption(option)
+        lacking = self.sizeHint().width() - self.width()
+        if lacking > 0:
+            room = self.fontMetrics().horizontalAdvance(self.text()) - lacking
+            option.text = self.fontMetrics().elidedText(self.text(), Qt.TextElideMode.ElideMiddle, room)
+        with QPainter(self) as painter:
+            self.style().drawControl(QStyle.ControlElement.CE_PushButton, option, painter, self)
 
 
 class FindingsList(QWidget):
@@ -36,18 +58,19 @@ class FindingsList(QWidget):
         if checked and all(finding.level == "info" for finding in findings):
             self._add("success", "No problems found.", [])
         for finding in findings:
-            buttons = [Button(r.label, partial(self.remedy_chosen.emit, r.changes)) for r in finding.remedies]
+            buttons: list[Button] = [
+                _Remedy(r.label, partial(self.remedy_chosen.emit, r.changes)) for r in finding.remedies
+            ]
             self._add(finding.level, finding.text, buttons)
 
     def _add(self, tone: str, text: str, buttons: list[Button]) -> None:
         card = QFrame(self)
         card.setProperty("role", "banner")
         card.setProperty("tone", tone)
-        body = column(
-            Label(text, wrap=True, selectable=True), *(row(button, None) for button in buttons), gap=6
-        )
         icon = Icon(*_ICONS[tone], 18)
-        row(icon, (body, 1), margin=10, on=card).setAlignment(icon, Qt.AlignmentFlag.AlignTop)
+        message = row(icon, (Label(text, wrap=True, selectable=True), 1))
+        message.setAlignment(icon, Qt.AlignmentFlag.AlignTop)
+        column(message, *(row(None, button) for button in buttons), gap=6, margin=10, on=card)
         self._column.addWidget(card)
         self._cards.append(card)
         self.buttons += buttons
