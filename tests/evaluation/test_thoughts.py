@@ -99,10 +99,13 @@ def test_the_terminal_folds_a_thought_shows_a_call_and_takes_its_result(asked, t
     assert main([*command, "--prompt", "Rain?", "--show-thoughts"]) == 0
     assert "(Thinking: Look it up.)" in capsys.readouterr().err
 
-    monkeypatch.setattr("sys.stdin", io.StringIO("Rain?\n/thought\n/result Wet\n/fix Yes.\n/result Late\n"))
-    assert main(command) == 2
+    monkeypatch.setattr(
+        "sys.stdin", io.StringIO("Rain?\n/thought\n/result Wet\n/fix Yes.\n/result Late\n/help\n")
+    )
+    assert main(command) == 0
     err = capsys.readouterr().err
-    assert "Look it up." in err and "No call is waiting" in err
+    assert "Look it up." in err and "No call is waiting" in err and "--tools" not in err
+    assert err.count("(/thought shows") == 1 and "/pick 1 or 2" in err
     assert (
         "type weather = " in asked[-1]
         and 'functions.weather to=assistant<|channel|>commentary<|message|>"Wet"' in asked[-1]

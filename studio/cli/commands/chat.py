@@ -2,7 +2,7 @@
 
 Without --prompt, each line typed is a message. /new starts over, /fix TEXT saves a better last answer,
 /pick 1 or /pick 2 saves the better of two, /thought shows the last reasoning, /result TEXT answers a
-call to a tool, and /quit leaves. Ctrl-C stops an answer.
+call to a tool, /help lists these, and /quit leaves. Ctrl-C stops an answer.
 """
 
 import argparse
@@ -26,7 +26,13 @@ from studio.results.evaluation import Answer, Call
 if TYPE_CHECKING:
     from studio.jobs.chatting import Chat
 
-_COMMANDS = "/new, /fix TEXT, /pick 1, /pick 2, /thought, /result TEXT and /quit"
+_HELP = """\
+/new          Start over.
+/fix TEXT     Save TEXT as a better last answer.
+/pick 1 or 2  Save the better of two answers.
+/thought      Show the reasoning behind the last answer.
+/result TEXT  Give what a called tool returned.
+/quit         Leave. Ctrl-C only stops an answer."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,6 +79,7 @@ def run(args: argparse.Namespace, monitor: Monitor) -> None:
             conversation.hold()
         else:
             conversation.ask([_question(args.prompt)], monitor)
+            conversation.mention_thought("--show-thoughts")
             monitor.check()
 
 
@@ -104,6 +111,7 @@ class _Conversation:
         self._sampling = sampling
         self._tools = tools
         self._shows_thoughts = shows_thoughts
+        self._knows_of_thoughts = shows_thoughts
         self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self._start_over()
 
@@ -122,7 +130,7 @@ class _Conversation:
     def hold(self) -> None:
         typing = sys.stdin.isatty()
         if typing:
-            _note(f"Type a message. The commands are {_COMMANDS}.")
+            _note("Type a message, /help for the commands, or /quit.")
         while True:
             try:
                 with _on_interrupt(signal.default_int_handler):
@@ -142,7 +150,9 @@ class _Conversation:
         command, _, rest = line.partition(" ")
         command = command.lower()
         rest = rest.strip()
-        if command == "/new":
+        if command == "/help":
+            _note(_HELP)
+        elif command == "/new":
             self._start_over()
         elif command == "/fix":
             self._correct(rest)
@@ -176,8 +186,10 @@ class _Conversation:
         _note(f"Saved in {collection.path}")
 
     def _add_result(self, text: str) -> None:
-        if not self._calls:
-            raise StudioError("No call is waiting for a result.", "Offer tools with --tools FILE.")
+        if not self._calls:  # No error, since a script cannot know whether the model will call.
+            remedy = "Type a message instead." if self._tools else "Offer tools with --tools FILE."
+            _note(f"No call is waiting for a result. {remedy}")
+            return
         results = [*self._results, self._calls[len(self._results)].result(text)]
         if len(results) == len(self._calls):
             self._ask_until_interrupted(results)
@@ -189,8 +201,15 @@ class _Conversation:
         monitor = Monitor()
         with _on_interrupt(lambda *_: monitor.cancel()):
             self.ask(new, monitor)
+        self.mention_thought("/thought")
         if self._calls:
             _note("(Run it yourself, and type /result and what it returned.)")
+
+    def mention_thought(self, how: str) -> None:
+        """After the first thought that was folded."""
+        if not self._knows_of_thoughts and any(answer.thought for answer in self._answers):
+            _note(f"({how} shows what it thought.)")
+            self._knows_of_thoughts = True
 
     def ask(self, new: list[Message], monitor: Monitor) -> None:
         prompt = [*self._history, *new]
