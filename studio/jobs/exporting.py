@@ -130,7 +130,18 @@ def _describe(context: ExportContext, result: ExportResult, folder: Path) -> Non
         ],
     }
     multimodal = bool(towers(context.skeleton))
-    card = model_card(context.name, metadata, context.run, result.models, multimodal=multimodal)
+    thinks = context.model.thinks
+    if thinks is False and not context.encoder.template.thoughts.is_own:  # It has no thinking to turn off.
+        thinks = None
+    card = model_card(
+        context.name,
+        metadata,
+        context.run,
+        result.models,
+        multimodal=multimodal,
+        thinks=thinks,
+        calls_tools=context.model.calls_tools,
+    )
     files.write_text(folder / "README.md", card)
     names = sorted([METADATA, *(entry.name for entry in folder.iterdir())])
     files.write_json(folder / METADATA, metadata | {"files": names})

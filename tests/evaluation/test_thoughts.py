@@ -89,6 +89,24 @@ def test_a_run_from_before_the_setting_goes_on_with_its_own_tokens(train, monkey
     assert second == 2 * first and Provenance.read(run / "final").thinking is None
 
 
+@pytest.mark.parametrize(
+    ("name", "reply", "said"),
+    [
+        ("lfm2_2_5", calling(ARGUMENTS, thought="Hm."), ["thinking on", "`tools`"]),
+        ("qwen3", answer("A"), ["thinking off"]),
+        ("smollm2", answer("A"), []),
+    ],
+)
+def test_the_model_card_says_how_it_was_trained_to_think_and_call(train, tmp_path, name, reply, said):
+    offered = {"tools": [{"name": "weather"}]} if "tool_calls" in reply else {}
+    rows = [{"messages": [user(f"Q{n}"), reply], **offered} for n in range(5)]
+    path = tiny.write_jsonl(tmp_path / "card.jsonl", rows)
+    run = train(name, None, **{"data.path": str(path)})
+    export(run, tmp_path / "out", "adapter", check=False)
+    card = (tmp_path / "out/README.md").read_text(encoding="utf-8")
+    assert [words for words in ("thinking on", "thinking off", "`tools`") if words in card] == said
+
+
 def test_the_terminal_folds_a_thought_shows_a_call_and_takes_its_result(asked, tmp_path, monkeypatch, capsys):
     model = templates.parrot(tmp_path / "model", "gptoss", calling(ARGUMENTS, thought="Look it up."))
     tools = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"messages": []}, {"messages": [], "tools": TOOLS}])

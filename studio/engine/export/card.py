@@ -29,6 +29,15 @@ from transformers import AutoModelForImageTextToText
 base = PeftConfig.from_pretrained(".").base_model_name_or_path
 model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), ".")
 ```"""
+_THINKING: dict[bool | None, str] = {
+    True: "It was trained to reason before it answers. Use it with thinking on, and allow tokens for the thought.",
+    False: "It was trained to answer without reasoning first. Use it with thinking off, which may not be your "
+    "program's default.",
+}
+_TOOLS = (
+    "It was trained on conversations with tools. Pass their definitions as `tools` with each chat; your program runs "
+    "the calls and sends back the results."
+)
 
 
 def _code(text: str) -> str:
@@ -46,7 +55,10 @@ def model_card(
     models: Sequence[Exported],
     *,
     multimodal: bool,
+    thinks: bool | None,
+    calls_tools: bool,
 ) -> str:
+    """`thinks` is None where there is nothing to say of it."""
     kind = metadata["format"]
     base = metadata["base_model"]
     on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", base))
@@ -61,6 +73,7 @@ def model_card(
     parts = [f"---\n{header.to_yaml()}\n---", f"# {name}", origin]
     usage = _MULTIMODAL_ADAPTER if multimodal and kind == "adapter" else _USAGE[kind]
     parts += ["## Use", usage.format(name=name, file=models[0].path.name)]
+    parts += filter(None, [_THINKING.get(thinks), _TOOLS if calls_tools else None])
     if run:
         paths = [run.data.path] if isinstance(run.data.path, str) else run.data.path
         facts = {
