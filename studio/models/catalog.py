@@ -25,6 +25,8 @@ _MOST_LISTED = 100  # of which many are for other tasks
 _TASKS = ("text-generation", "image-text-to-text", "any-to-any", None)
 _PATIENCE_S = 12  # huggingface_hub would go on trying for longer.
 _LARGEST_CONFIG = 4 * 2**20
+_PICKLED = "Its weights are .bin or .pt files, which can run code. Choose a copy in safetensors."
+_NO_WEIGHTS = "It has no safetensors weights beside its config.json."
 _LOCKED = "Judged by its size, until you accept its licence on the Hub and sign in under Settings."
 
 
@@ -142,8 +144,11 @@ def _listing(info: "ModelInfo") -> Listing:
     details = HfApi().model_info(info.id, files_metadata=True, timeout=_PATIENCE_S)
     sizes = {file.rfilename: file.size or 0 for file in details.siblings or []}
     weight_bytes = sum(sizes[name] for name in hub.weight_names(sizes))
-    if not weight_bytes or not 0 < sizes.get("config.json", 0) <= _LARGEST_CONFIG:
-        return Listing(replace(model, obstacle="It lacks a config.json, or safetensors weights beside it."))
+    if not 0 < sizes.get("config.json", 0) <= _LARGEST_CONFIG:
+        return Listing(replace(model, obstacle="It has no usable config.json."))
+    if not weight_bytes:
+        is_pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in sizes)
+        return Listing(replace(model, obstacle=_PICKLED if is_pickled else _NO_WEIGHTS))
     model = replace(model, weight_bytes=weight_bytes)
     try:
         # Not among the models: there, a config.json means that the tokenizer has come too.

@@ -26,7 +26,7 @@ def obstacle(config: ConfigJson) -> Obstacle | None:
     if method and method not in get_args(QuantMethod):
         return Obstacle(
             f"This copy of the model is quantized with {_LABELS.get(method, method)}, which Whetstone cannot read.",
-            "Choose the original that its model card names, with 4 base bits if memory is short, "
+            "Choose the original that its model card names, which Whetstone can load in 4 bits if memory is short, "
             "or a copy whose name ends in -bnb-4bit.",
         )
     if config.get("model_type") == "gemma3n":

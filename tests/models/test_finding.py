@@ -81,6 +81,7 @@ def test_a_search_judges_each_model_from_its_config_alone(hub):
     assert (medium.parameters, medium.weight_bytes) == (8_030_261_248, 16_060_000_000)
     assert models["acme/gated-8B"].memory_bytes == pytest.approx(medium.memory_bytes, rel=0.15)
     assert "-bnb-4bit" in models["acme/medium-8B-AWQ"].obstacle
+    assert "can run code" in models["acme/pickled"].obstacle
     assert "code of its own" in models["acme/own-code"].note
 
 

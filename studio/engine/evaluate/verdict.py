@@ -100,9 +100,10 @@ def _compare(
 def _answers(base: Scores, tuned: Scores) -> list[str]:
     sentences = []
     if base.exact_match is not None and tuned.exact_match is not None:
+        right = round(tuned.exact_match * tuned.answered)
+        before = round(base.exact_match * base.answered)
         sentences.append(
-            f"{tuned.exact_match:.0%} of {tuned.answered} answers are exactly right, against "
-            f"{base.exact_match:.0%} before."
+            f"Exactly right answers: {right:,} of {tuned.answered:,}, against {before:,} before."
         )
     if base.stop_rate is not None and tuned.stop_rate is not None:
         shares = (
