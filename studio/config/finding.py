@@ -17,3 +17,6 @@ class FindConfig(Section):
         None, "Run", "The run that must fit, whatever its model. By default, LoRA."
     )
     longest: int | None = setting(None, "Longest example", "In tokens. By default, the run's limit.", ge=1)
+    folder: str | None = setting(
+        None, "Folder", "A model or a run on this computer, to judge and list first."
+    )

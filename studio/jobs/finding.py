@@ -16,8 +16,7 @@ from studio.models.catalog import Listing
 from studio.models.families import ConfigJson, gguf_obstacle
 from studio.planning.choice import Workload, assess
 from studio.planning.sizes import ModelSizes
-from studio.results.models import FoundModel, FoundModels
-from studio.results.plan import DevicePlan
+from studio.results.models import Fit, FoundModel, FoundModels
 
 _USUAL_RUN = {"model": "any", "data": {"path": "any"}}
 _MOST_DOWNLOADED = 6  # beside the suggestions; a search finds the rest
@@ -30,6 +29,8 @@ def find_models(config: FindConfig, monitor: Monitor | None = None) -> FoundMode
     monitor = monitor or Monitor()
     judge = _Judge(config, monitor)
     listings, notice = _listings(config, judge.teacher, monitor)
+    if config.folder:
+        listings = [catalog.on_disk(config.folder, monitor), *listings]
     models = []
     for done, listing in enumerate(listings):
         monitor.progress("Working out what fits", done, len(listings), "models")
@@ -80,7 +81,7 @@ class _Judge:
         self._longest = min(config.longest or self._run.data.max_length, self._run.data.max_length)
         self.device, self._devices = planning.tightest(self._run.device, planning.devices_for_next_run())
         self.teacher = self._teacher(config.goal, monitor)
-        self._quick: set[str] = set()
+        self._monitor = monitor
 
     def judged(self, listing: Listing) -> FoundModel:
         model = listing.model
@@ -98,7 +99,10 @@ class _Judge:
                 return model
             return self._with_fit(replace(model, rough=True), _sizes(_plain_transformer(model.parameters)))
         try:
-            sizes = _sizes(config)
+            if model.origin == "folder" and not config:  # A GGUF file has its sizes in its header.
+                sizes = planning.sizes_of(model.name, RunConfig.parse(_USUAL_RUN), self._monitor)
+            else:
+                sizes = _sizes(config)
         except StudioError as error:
             if error.field == "trust_remote_code":
                 return replace(listing.model, note=str(error))
@@ -112,14 +116,10 @@ class _Judge:
         run = self._run
         if model.origin == "new":  # An adapter on random weights learns next to nothing.
             run = run.changed({"tuning.kind": "full", "tuning.base_bits": 16})
-        plan = self._plan(model, run, sizes)
-        if plan.fits:
-            return replace(model, fit="fits", memory_bytes=plan.memory_bytes)
-        if run.tuning.kind != "full":
-            plan = self._plan(model, run.changed({"tuning.base_bits": 4}), sizes)
-        return replace(
-            model, fit="fits_in_4_bits" if plan.fits else "too_large", memory_bytes=plan.memory_bytes
-        )
+        model = self._planned(model, run, sizes, "fits")
+        if model.fit == "too_large" and run.tuning.kind != "full":
+            return self._planned(model, run.changed({"tuning.base_bits": 4}), sizes, "fits_in_4_bits")
+        return model
 
     def recommended(self, models: list[FoundModel]) -> str | None:
         """The heaviest suggestion that fits as the run is set, at a fair speed, with nothing in the way of its
@@ -128,18 +128,19 @@ class _Judge:
         good = [
             model
             for model in fitting
-            if model.name in self._quick and model.reaches_ollama and not model.gated
+            if (model.tokens_per_second or 0) >= _TOO_SLOW and model.reaches_ollama and not model.gated
         ]
         return next((model.name for model in (*reversed(good), *fitting)), None)
 
-    def _plan(self, model: FoundModel, run: RunConfig, sizes: ModelSizes) -> DevicePlan:
+    def _planned(self, model: FoundModel, run: RunConfig, sizes: ModelSizes, fit: Fit) -> FoundModel:
         """The longest example is what decides the least memory that a run can have."""
         tokens = min(self._longest, sizes.context) * (2 if run.objective.uses_pairs else 1)
         work = Workload(run, sizes, np.full(run.training.batch_size, tokens), self.teacher)
         plan = assess(work, self.device, self._devices)
-        if work.tokens >= _TOO_SLOW * plan.seconds:
-            self._quick.add(model.name)
-        return plan
+        if not plan.fits:
+            return replace(model, fit="too_large", memory_bytes=plan.memory_bytes)
+        speed = float(work.tokens / plan.seconds)
+        return replace(model, fit=fit, memory_bytes=plan.memory_bytes, tokens_per_second=speed)
 
     def _teacher(self, goal: str, monitor: Monitor) -> ModelSizes | None:
         """A teacher that cannot be found is reported where it is named, and leaves the students unjudged for it."""

@@ -14,6 +14,8 @@ from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models import hub
 from studio.models.families import ConfigJson
+from studio.models.lookup import resolve
+from studio.models.source import Source
 from studio.results.models import FoundModel
 
 if TYPE_CHECKING:
@@ -76,6 +78,21 @@ def known(goal: str) -> list[Listing]:
             model = FoundModel(name, "downloaded", weight_bytes=size, downloaded=True)
             listings.append(Listing(model, files.read_json(folder / "config.json")))
     return listings
+
+
+def on_disk(path: str, monitor: Monitor) -> Listing:
+    """A model's folder or file. A run or an adapter is listed with the figures of its base."""
+    model = FoundModel(path, "folder", "From this computer.", downloaded=True)
+    if not paths.expand(path).exists():
+        return Listing(replace(model, obstacle=f"There is no model at {path}."))
+    try:
+        source = resolve(path, monitor, weights=False).source
+        size = sum(file.stat().st_size for file in source.weight_files() if file.is_file())
+        if not source.revision:  # A base on the Hub may be still to download.
+            Source.at(Path(source.name))
+        return Listing(replace(model, weight_bytes=size), source.config())
+    except StudioError as error:
+        return Listing(replace(model, obstacle=str(error)))
 
 
 def matching(listings: Iterable[Listing], words: str) -> list[Listing]:

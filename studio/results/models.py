@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Origin = Literal["suggested", "new", "downloaded", "hub"]
+Origin = Literal["suggested", "new", "downloaded", "hub", "folder"]
 Fit = Literal["fits", "fits_in_4_bits", "too_large", "other_tokens"]
 
+_VERY_SLOW = 50  # tokens a second: a million tokens would take over five hours
 _FIT_LABELS: dict[Fit, str] = {
     "fits": "Fits",
     "fits_in_4_bits": "Fits in 4 bits",
@@ -28,9 +29,14 @@ class FoundModel:
     fit: Fit | None = None
     rough: bool = False  # The fit is that of a plain transformer of its size.
     memory_bytes: int | None = None  # the least that training needs; in 4 bits, unless it fits without
+    tokens_per_second: float | None = None  # in training, by the plan's estimate, where it fits
     reaches_ollama: bool | None = None
     gguf_obstacle: str | None = None
     obstacle: str | None = None  # why it cannot be used, and what to choose instead
+
+    @property
+    def is_very_slow(self) -> bool:
+        return self.tokens_per_second is not None and self.tokens_per_second < _VERY_SLOW
 
     @property
     def verdict(self) -> str:
@@ -38,6 +44,7 @@ class FoundModel:
         if self.obstacle:
             return "Cannot be used"
         label = _FIT_LABELS[self.fit] if self.fit else ""
+        label += ", very slow" if self.is_very_slow else ""
         return label.replace("Fits", "Should fit") if self.rough else label
 
 

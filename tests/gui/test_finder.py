@@ -60,3 +60,12 @@ def test_a_search_that_fails_can_be_tried_again(step, hub, qtbot, click, settle)
     click(step.finder.notice.buttons[0])
     settle()
     assert list(step.cards) == ["acme/small"] and not step.finder.notice.isVisible()
+
+
+def test_a_typed_folder_gets_a_card(step, bf16_model, settle):
+    step.choose(f"{bf16_model}/")
+    settle()
+    card = next(iter(step.cards.values()))
+    assert card.chosen and card.title.text() == bf16_model.name
+    assert card.model.weight_bytes == (bf16_model / "model.safetensors").stat().st_size
+    assert "on disk, Fits, Runs in Ollama" in card.accessibleDescription()

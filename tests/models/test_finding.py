@@ -143,3 +143,16 @@ def test_the_command(capsys, run_config, tmp_path):
     fits = {model["name"]: model["fit"] for model in found["models"]}
     assert (fits["HuggingFaceTB/SmolLM2-135M"], fits["Qwen/Qwen3.5-4B-Base"]) == ("fits", "too_large")
     assert whetstone(capsys, "models", "--run", tmp_path / "absent.toml")[0] == 2
+
+
+def test_a_large_model_on_a_cpu_is_called_very_slow(monkeypatch):
+    cpu = Device("cpu", "CPU", "cpu", 64 << 30, 64 << 30, peak_flops=3e11)
+    monkeypatch.setattr("studio.jobs.planning.list_devices", lambda: [cpu])
+    assert find("Qwen3.5-4B")[1]["Qwen/Qwen3.5-4B"].verdict == "Fits, very slow"
+    assert find("SmolLM2-135M")[0].models[0].verdict == "Fits"
+
+
+def test_a_folder_without_its_weights_cannot_be_used(tiny_model, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny_model / "config.json").read_bytes())
+    [model] = find("nothing", folder=str(tmp_path))[0].models
+    assert "lacks model.safetensors" in model.obstacle

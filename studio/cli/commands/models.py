@@ -25,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="RUN.toml",
         help="the run that must fit (default: LoRA, 2,048 tokens)",
     )
+    parser.add_argument("--folder", metavar="PATH", help="judge this model of yours too, and list it first")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -32,6 +33,7 @@ def run(args: Namespace, monitor: Monitor) -> None:
     values = {
         "words": " ".join(args.words),
         "goal": args.goal,
+        "folder": args.folder,
         "run": args.run_file and RunConfig.load(args.run_file),
     }
     found: FoundModels = Job("find_models", FindConfig.parse(values))(monitor)

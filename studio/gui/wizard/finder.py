@@ -1,11 +1,14 @@
 """The Model step's cards: suggestions for this computer, or what a search of the Hub finds."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from PySide6.QtCore import QTimer, Signal
 from PySide6.QtWidgets import QLineEdit, QWidget
 
+from studio import paths
 from studio.config import FindConfig
 from studio.config.run import NEW_MODEL
 from studio.errors import StudioError
@@ -28,7 +31,7 @@ _GROUPS = {"new": "A new model, from random weights", "downloaded": "Also on thi
 
 class ModelCard(Choice):
     def __init__(self, model: FoundModel) -> None:
-        owner, _, name = model.name.rpartition("/")
+        owner, _, name = Path(model.name).as_posix().rpartition("/")
         super().__init__(name.removeprefix(NEW_MODEL).capitalize() if model.origin == "new" else name)
         self._owner = owner if model.origin in ("hub", "downloaded") else ""
         self.model = model
@@ -56,16 +59,17 @@ class ModelCard(Choice):
         )
         for label in (self.facts, self.text):
             label.setVisible(bool(label.text()))
-        self.badge.set(model.verdict, _TONES.get(model.fit or "", "error"))
+        self.badge.set(
+            model.verdict, "warning" if model.is_very_slow else _TONES.get(model.fit or "", "error")
+        )
         self.ollama.set(*_OLLAMA[model.reaches_ollama])
         self.gated.set("Gated" if model.gated else "", "warning")
         self.recommended.set("Recommended" if recommended else "", "info")
         set_tip(self, model.name)
         set_tip(self.ollama, model.gguf_obstacle or "The result can be exported as GGUF.")
-        set_tip(
-            self.badge,
-            f"Training needs about {format_bytes(model.memory_bytes)}." if model.memory_bytes else "",
-        )
+        needs = f"Training needs about {format_bytes(model.memory_bytes)}." if model.memory_bytes else ""
+        slow = " A million tokens would take over five hours." if model.is_very_slow else ""
+        set_tip(self.badge, needs + slow)
         said = (self.facts, self.badge, self.ollama, self.gated, self.recommended, self.text)
         self.setAccessibleDescription(", ".join(label.text() for label in said if label.text()))
 
@@ -116,7 +120,13 @@ class Finder(QWidget):
         except StudioError:  # The step that has the bad setting says so.
             run = None
         config = FindConfig.parse(
-            {"words": words, "goal": goal, "run": run, "longest": self._draft.longest or None}
+            {
+                "words": words,
+                "goal": goal,
+                "run": run,
+                "longest": self._draft.longest or None,
+                "folder": None if words else self._folder(),
+            }
         )
         self._task = self._worker.submit(
             Job("find_models", config), on_done=self._found, on_error=self._failed
@@ -126,6 +136,19 @@ class Finder(QWidget):
         self._typing.stop()
         if self._task:
             self._task.abandon()
+
+    def show_chosen(self) -> None:
+        """A folder gets a card of its own, among the suggestions."""
+        folder = self._folder()
+        if folder and folder not in self.cards:
+            self.search.clear()
+            self.refresh()
+        self.mark()
+
+    def _folder(self) -> str | None:
+        name = self._draft["model"]
+        exists = name and os.path.exists(paths.expand(name))  # noqa: PTH110 (Path raises for a name too long)
+        return name if exists else None
 
     def mark(self) -> None:
         chosen = self._draft["model"]

@@ -88,7 +88,7 @@ class ModelStep(WizardStep):
     def choose(self, name: str) -> None:
         self.draft.set_model(name)
         self.model.show_model(name)
-        self.finder.mark()
+        self.finder.show_chosen()
 
     def check(self) -> None:
         wanted = {"model": self.model} | (
