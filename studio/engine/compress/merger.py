@@ -52,14 +52,17 @@ def merge_models(
         dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         if config.precision != "auto":
             dtype = hardware.DTYPES[config.precision]
-        keys = {name: key for key, name in sorted(first.names.items())}
-        sizes = {name: math.prod(first.shapes[key]) * dtype.itemsize for name, key in keys.items()}
+        holders = {key: one for one in reversed(everyone) for key in one.names}  # the first that has each
+        keys = {holders[key].names[key]: key for key in sorted(holders)}
+        sizes = {name: math.prod(holders[key].shapes[key]) * dtype.itemsize for name, key in keys.items()}
         files.require_space(folder, sum(sizes.values()), "The merged model")
         order = {name: number for number, name in enumerate(keys)}
 
         def merged(name: str) -> Tensor:
             monitor.progress("Merging", order[name], len(keys), "tensors")
             key = keys[name]
+            if not all(key in one.names for one in everyone):  # It is unread, so no run has changed it.
+                return holders[key].tensor(key).to(dtype)
             origin = everyone[-1].tensor(key) if base else None
             return merging.merge(key, [model.tensor(key) for model in models], origin, config).to(dtype)
 
@@ -95,6 +98,8 @@ def _require_same_shapes(first: Weights, other: Weights) -> None:
     for key in sorted(first.shapes.keys() | other.shapes.keys()):
         has, lacks = (first, other) if key in first.shapes else (other, first)
         if key not in lacks.shapes:
+            if has.is_unread(key):
+                continue
             cause = f"{has.model.name} has {has.names[key]} of shape {has.shapes[key]}, and {lacks.model.name} lacks it."
         elif first.shapes[key] != other.shapes[key]:
             cause = (

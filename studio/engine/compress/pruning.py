@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from studio.engine.compress import masks
 from studio.engine.compress.calibration import Calibration
-from studio.engine.model.layers import blocks, linears, matrix
+from studio.engine.model.layers import blocks, compressible, matrix
 from studio.events import Monitor
 
 
@@ -22,12 +22,12 @@ def prune_weights(
     monitor: Monitor,
 ) -> None:
     stack = blocks(model)
-    for name, layer in linears(stack, "Block "):
+    for name, layer in compressible(stack, "Block "):
         masks.require_fit(name, matrix(layer).shape[1], pattern, "pattern")
     calibration = None if method == "magnitude" else Calibration(model, text, monitor)
     for index, block in enumerate(stack):
         monitor.progress("Pruning", index, len(stack), "blocks")
-        layers = [layer for _, layer in linears(block)]
+        layers = [layer for _, layer in compressible(block)]
         sums = calibration.statistics(index, layers, full=method == "sparsegpt") if calibration else {}
         factors: dict[int, Tensor] = {}
         for layer in layers:
@@ -53,7 +53,7 @@ def sparsity_map(model: PreTrainedModel) -> tuple[tuple[str, ...], tuple[tuple[f
     shares = [
         {
             name: 1 - int(matrix(layer).count_nonzero()) / matrix(layer).numel()
-            for name, layer in linears(block)
+            for name, layer in compressible(block)
         }
         for block in blocks(model)
     ]

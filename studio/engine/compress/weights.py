@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from studio import files
 from studio.engine import compat, hardware
-from studio.engine.model import loader
+from studio.engine.model import loader, published
 from studio.engine.model.layers import require_finite
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -70,6 +71,7 @@ class Weights:
             whole = loader.load_merged(replace(model, bits=16), hardware.CPU, monitor)
             files.require_space(scratch, 4 * whole.num_parameters(), f"A copy of {model.name}")
             whole.save_pretrained(scratch)
+            published.add_unread(scratch, whole, model, monitor)
             self.config = whole.config
             self._parts = {}
             self._use(scratch.glob("model*.safetensors"))
@@ -109,6 +111,14 @@ class Weights:
             self._modules[key] = match[1]
         whole = all({"lora_A", "lora_B"} <= parts.keys() for parts in self._parts.values())
         return whole and adapter.config.get("init_lora_weights", True) in _PLAIN_STARTS
+
+    def is_unread(self, key: str) -> bool:
+        """Whether transformers has no layer for it. It leaves such tensors out of the models that it saves."""
+        return any(re.search(pattern, self.names[key]) for pattern in self._ignored)
+
+    @cached_property
+    def _ignored(self) -> list[str]:
+        return compat.ignored_tensors(loader.load_skeleton(self.model))
 
     def tensor(self, key: str) -> Tensor:
         """In fp32."""

@@ -24,7 +24,7 @@ from studio.engine import compat
 from studio.engine.distributed import whole
 from studio.engine.model import sidecars
 from studio.engine.model.fake_quantizer import FakeQuantizer, straight_through
-from studio.engine.model.layers import CausalLM, blocks, is_quantized, linears, matrix, plain
+from studio.engine.model.layers import CausalLM, blocks, compressible, is_quantized, matrix, plain
 from studio.errors import StudioError
 from studio.models.trained import Constraints, TrainedModel
 
@@ -127,13 +127,13 @@ class ConstrainedLayer:
 
 
 class ConstrainedLayers:
-    """Those of all the linear layers in a model's blocks."""
+    """Those of all the linear layers in a model's blocks, but for routers."""
 
     def __init__(self, model: CausalLM, quantization: QuantizationConfig) -> None:
         self.quantization = quantization
         self.own_masks = False  # whether the masks say more than the base's zeros do
         self._model = model
-        found = dict(linears(blocks(model)))
+        found = dict(compressible(blocks(model)))
         adapted = next((weakref.ref(one) for one in found.values() if isinstance(one, LoraLayer)), None)
         self.has_adapter = adapted is not None
 

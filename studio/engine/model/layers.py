@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from studio.errors import StudioError
 from studio.models.families import NOT_TEXT
+from studio.models.targets import is_router
 
 CausalLM: TypeAlias = PreTrainedModel | PeftModel
 
@@ -70,6 +71,14 @@ def routers_in(module: nn.Module) -> Iterator[nn.Module]:
         children = dict(owner.named_children())
         if "experts" in children:
             yield from (children[name] for name in ("router", "gate") if name in children)
+
+
+def compressible(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The `linears` that are pruned and rounded. Routers stay whole: a small error there picks other experts."""
+    is_mixture = any(name.endswith(".experts") for name, _ in module.named_modules(prefix="block"))
+    return (
+        (name, one) for name, one in linears(module, prefix) if not (is_mixture and is_router(f".{name}"))
+    )
 
 
 def plain(layer: nn.Module) -> nn.Linear | Conv1D:

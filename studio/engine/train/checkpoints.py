@@ -15,7 +15,7 @@ from studio.engine.train.optimizer import Optimizer
 from studio.engine.train.session import Hook, Session
 from studio.events import CheckpointSaved, Monitor
 from studio.models.trust import Trust
-from studio.runs import checkpoint, metrics, ownership
+from studio.runs import metrics, ownership
 from studio.runs.checkpoint import OPTIMIZER, TrainerState, checkpoint_step
 
 _COPIES = 3  # of the trained weights in a checkpoint: themselves, and Adam's two moments
@@ -44,7 +44,7 @@ class Checkpoints:
         files.sync(self._folder.path / metrics.METRICS)  # A resumed run counts on finding every step so far.
         path = self._folder.checkpoint(state.step)
         with files.new_folder(path) as staged:
-            self._write_model(tensors, staged, state, final=False)
+            self._write_model(tensors, staged, state)
             save_file(moments, staged / OPTIMIZER)
             state.write(staged)
             checksums.seal(staged)
@@ -59,11 +59,11 @@ class Checkpoints:
             return
         files.require_space(self._folder.path, self._weight_bytes, "The trained model")
         with files.new_folder(self._folder.final) as staged:
-            self._write_model(tensors, staged, state, final=True)
+            self._write_model(tensors, staged, state)
             checksums.seal(staged)
 
     def load(self, path: Path) -> None:
-        weights.read(weights.changing_tensors(self._model), checkpoint.weight_files(path))
+        weights.read_model(self._model, path, self._session.parent)
         weights.read(self._optimizer.state(), [path / OPTIMIZER])
         for hook in self._hooks:
             hook.load(path)
@@ -74,14 +74,11 @@ class Checkpoints:
             if checkpoint_step(old) not in spared and not ownership.holds_users_work(old):
                 files.remove_folder(old)
 
-    def _write_model(
-        self, tensors: dict[str, Tensor], folder: Path, state: TrainerState, *, final: bool
-    ) -> None:
+    def _write_model(self, tensors: dict[str, Tensor], folder: Path, state: TrainerState) -> None:
         header = {key: value for hook in self._hooks for key, value in hook.header(state).items()}
-        weights.write(self._model, tensors, folder, header, final=final)
+        weights.write(self._model, tensors, folder, header)
         if not isinstance(self._model, PeftModel):
-            if final:
-                published.add_unread(folder, self._model, self._session.parent, Monitor())
+            published.add_unread(folder, self._model, self._session.parent, Monitor())
             published.complete(folder, self._session.parent)
         self._session.encoder.tokenizer.save_pretrained(folder)
         replace(self._session.provenance, step=state.step).write(folder)

@@ -9,6 +9,7 @@ from peft import PeftModel
 from studio import files
 from studio.config import PruningConfig
 from studio.config.compress import parse_pattern
+from studio.engine import compat
 from studio.engine.compress import masks
 from studio.engine.model import sidecars
 from studio.engine.model.constraints import ConstrainedLayers
@@ -86,6 +87,11 @@ def _constrain(session: Session, pruned: bool) -> ConstrainedLayers | None:
         session.monitor.warn(
             f"{len(plain)} layers, such as {plain[0]}, have rows that {config.quantization.kind} cannot hold. "
             "They are trained and exported unrounded."
+        )
+    if rounded and any(map(compat.is_experts, session.network.model.modules())):
+        session.monitor.warn(
+            "Routed experts, which hold most of this model's weights, are trained unrounded, so quantization-aware "
+            "training covers only the other layers. An export rounds the experts as it would after any run."
         )
     if constraints.masked:
         session.monitor.log("The model is pruned, and its zeros are kept.")

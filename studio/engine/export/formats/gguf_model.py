@@ -131,8 +131,11 @@ class GgufModel(MergingFormat):
     ) -> None:
         model = self.weights()
         entries = tensor_map.entries
-        # Q8_0 has next to nothing to gain, and weights trained against a type are already on its grid.
-        fitted = [quant for quant in paths if quant not in (*_UNROUNDED, "Q8_0", self.trained_for)]
+        # Q8_0 has next to nothing to gain. Weights trained against a type are already on its grid, but for
+        # stacks of experts, which training does not round.
+        stacks = {entry.name for entry in entries if len(entry.shape) == 3 and "_exps." in entry.name}
+        coarse = [quant for quant in paths if quant not in (*_UNROUNDED, "Q8_0")]
+        fitted = [quant for quant in coarse if quant != self.trained_for or stacks]
         fits = self._fits(entries, text) if fitted else repeat(None)
         # A block's experts are one layer with several tensors.
         merged_layer = lru_cache(1)(lambda name: merged(model.get_submodule(name)))
@@ -148,7 +151,8 @@ class GgufModel(MergingFormat):
                 for quant, writer in writers.items():
                     exact = quant == self.trained_for
                     kind = tensor_map.type_of(entry, quant, exact=exact)
-                    chunks = self._encoded(entry, layer, kind, fit if quant in fitted else None)
+                    is_fitted = quant in fitted and (not exact or entry.name in stacks)
+                    chunks = self._encoded(entry, layer, kind, fit if is_fitted else None)
                     writer.write_tensor_data(Rows(tensor_map.size_of(entry, quant, exact=exact), chunks))
 
     def _fits(self, entries: list[MappedTensor], text: ExportText) -> Iterator[Fit]:
