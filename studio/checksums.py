@@ -35,13 +35,14 @@ def checksum(path: Path, on_read: Callable[[int], None] = lambda _: None) -> str
 
 
 def seal(folder: Path) -> None:
-    """Lists the files that `folder` holds now."""
-    found = {entry.name: checksum(entry) for entry in sorted(folder.iterdir()) if entry.is_file()}
+    """Lists the files that `folder` and its subfolders hold now."""
+    entries = filter(Path.is_file, sorted(folder.rglob("*")))
+    found = {entry.relative_to(folder).as_posix(): checksum(entry) for entry in entries}
     files.write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "files": found})
 
 
 def listed(folder: Path) -> dict[str, str] | None:
-    """The checksum of each file by name, or None if the folder was never sealed."""
+    """The checksum of each file by its path in the folder, or None if the folder was never sealed."""
     path = folder / MANIFEST
     if not path.exists():
         return None

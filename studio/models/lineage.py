@@ -52,6 +52,10 @@ def keep_parent(run: RunFolder, parent: TrainedModel, monitor: Monitor) -> Train
 
 def _copy(folder: Path, to: Path, *, link: bool, gguf: Path | None = None) -> None:
     """Whetstone never changes its weights in place, so a hard link is as safe as a copy, and takes no room."""
+    if (folder / checkpoint.TEMPLATES).is_dir():
+        shutil.copytree(
+            folder / checkpoint.TEMPLATES, to / checkpoint.TEMPLATES, copy_function=shutil.copyfile
+        )
     for file in folder.iterdir():
         is_pickle = file.suffix in (".bin", ".pt", ".pth")  # such as another trainer's optimizer
         is_other_type = file.suffix == ".gguf" and file != gguf

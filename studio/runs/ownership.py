@@ -7,7 +7,7 @@ from pathlib import Path
 from studio import checksums, files
 from studio.errors import Damaged, StudioError
 from studio.results.export import METADATA
-from studio.runs.checkpoint import OPTIMIZER, PROVENANCE, STATE, is_editable
+from studio.runs.checkpoint import OPTIMIZER, PROVENANCE, STATE, TEMPLATES, is_editable
 
 EXPORTS = "exports"
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -19,6 +19,7 @@ _MODEL_FILES = {
     STATE,
     OPTIMIZER,
     PROVENANCE,
+    TEMPLATES,
     checksums.MANIFEST,
     "adapter_config.json",
     "adapter_model.safetensors",
@@ -38,14 +39,19 @@ _MODEL_FILES = {
 
 def divide(entry: Path) -> tuple[list[Path], list[Path]]:
     """The run's paths at or under one of its entries, and the others. A folder that is all one's is one path."""
+    return _divide(entry, set())
+
+
+def _divide(entry: Path, listed: set[Path]) -> tuple[list[Path], list[Path]]:
+    """`listed` is what the folder above knows to have been written."""
     if entry.is_symlink() or not entry.is_dir():
         return [entry], []
     own: list[Path] = []
     others: list[Path] = []
     children = [child for child in entry.iterdir() if child.name not in _DESKTOP_LITTER]
-    written = _written(entry, children)
+    written = {path for path in listed if entry in path.parents} or _written(entry, children)
     for child in children:
-        ours, theirs = divide(child) if child in written else ([], [child])
+        ours, theirs = _divide(child, written) if child in written else ([], [child])
         own += ours
         others += theirs
     return (own, others) if others else ([entry], [])
@@ -67,7 +73,10 @@ def _written(folder: Path, children: list[Path]) -> set[Path]:
             }
         listed = checksums.listed(folder)
         if listed:
-            return {folder / name for name in (checksums.MANIFEST, *listed)}
+            names = [Path(name) for name in (checksums.MANIFEST, *listed)]
+            return {folder / part for name in names for part in (name, *name.parents[:-1])}
+    if folder.name == TEMPLATES:
+        return {child for child in children if child.suffix == ".jinja"}
     return {child for child in children if child.name in _MODEL_FILES or _SHARD.fullmatch(child.name)}
 
 

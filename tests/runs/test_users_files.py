@@ -8,6 +8,9 @@ from studio import jobs
 from studio.config import RunConfig
 from studio.errors import StudioError
 from studio.events import Monitor, Progress
+from studio.models.lineage import keep_parent
+from studio.models.lookup import resolve
+from studio.runs.folder import RunFolder
 from tests.commands import whetstone
 from tests.training.runs import stopping_at, train
 
@@ -39,6 +42,28 @@ def test_a_checkpoint_without_checksums_rotates_unless_a_file_was_added(run_conf
     (run / "checkpoints" / "step-1" / "notes.txt").write_text("mine")
     jobs.resume(run)
     assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step-1", "step-3", "step-4"]
+
+
+def test_checkpoints_with_several_chat_templates_rotate_unless_one_was_touched(
+    run_config, tiny_model, tmp_path
+):
+    base = shutil.copytree(tiny_model, tmp_path / "base")
+    templates = "additional_chat_templates"
+    (base / templates).mkdir()
+    shutil.copy(base / "chat_template.jinja", base / templates / "tool_use.jinja")
+    changes = {"training.checkpoint_every": 1, "training.keep_checkpoints": 4, "data.validation_split": 0}
+    changes |= {"model": str(base), "training.max_steps": 8}
+    run = train(run_config, tmp_path / "run", changes, stopping_at(4))
+    (run / "checkpoints/step-1" / templates / "mine.jinja").write_text("mine")
+    (run / "checkpoints/step-2" / templates / "tool_use.jinja").write_text("edited")
+    (run / "checkpoints/step-3/checksums.json").unlink()  # as version 1 left it
+    jobs.resume(run)
+    assert sorted(int(path.name[5:]) for path in run.glob("checkpoints/*")) == [1, 2, 5, 6, 7, 8]
+
+    heir = RunFolder(tmp_path / "heir")
+    heir.path.mkdir()
+    keep_parent(heir, resolve(str(run), Monitor()), Monitor())
+    assert (heir.initial_adapter / templates / "tool_use.jinja").is_file()
 
 
 @pytest.fixture
