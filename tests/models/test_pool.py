@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import ParamWrapper
 
 from studio.config import TuningConfig
 from studio.engine.hardware import CPU
@@ -14,6 +15,7 @@ from studio.engine.model.trainable import lora_targets
 from studio.events import Monitor
 from studio.models.lookup import resolve
 from tests import today
+from tests.loading import loaded
 from tests.models import whole
 
 IDS = torch.arange(10, 22)[None]
@@ -53,3 +55,12 @@ def test_each_of_two_adapters_gives_its_own_answers(tmp_path, family, bits, firs
     for side in (0, 1, 0):
         with pool.using(side) as model:
             torch.testing.assert_close(model(IDS).logits, alone[side], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("error:.*_pattern keys")
+def test_experts_get_their_rank_and_scaling_without_a_warning(run_config, tmp_path):
+    """peft 0.21 says that it has ignored the patterns that set them."""
+    base = today.save(tmp_path / "base", "qwen3-moe")
+    run = whole.train(run_config, base, {"tuning.rank": 8, "tuning.alpha": 24})
+    stacks = [layer for layer in loaded(run, merge=False).modules() if isinstance(layer, ParamWrapper)]
+    assert {(layer.r["default"], layer.scaling["default"]) for layer in stacks} == {(4, 3)}

@@ -7,7 +7,8 @@ A multimodal checkpoint can also be loaded as a text-only class, whose decoder i
 import re
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,14 @@ _SAVED_EMBEDDINGS = re.compile(r"\.(base_layer|original_module|modules_to_save)\
 Renaming = dict[str, str]  # what replaces each pattern
 
 
+@contextmanager
+def without_false_warnings() -> Iterator[None]:
+    """peft 0.21 applies the experts' rank and alpha, and then says that it has ignored them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*_pattern keys did not match any targeted module and.*experts")
+        yield
+
+
 def attach(model: CausalLM, adapter: Adapter, name: str = "default", *, trainable: bool = False) -> PeftModel:
     """A model that has an adapter already gets this one beside it, under `name`."""
     base = unwrapped(model)
@@ -42,12 +51,12 @@ def attach(model: CausalLM, adapter: Adapter, name: str = "default", *, trainabl
     config = PeftConfig.from_pretrained(adapter.folder)
     config.inference_mode = not trainable
     vars(config).update(_renamed_settings(base, adapter))
-    if isinstance(model, PeftModel):
-        experts.restore_wrappers(model)
-        model.add_adapter(name, config)
-    else:
-        model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)
-    with warnings.catch_warnings():
+    with without_false_warnings():
+        if isinstance(model, PeftModel):
+            experts.restore_wrappers(model)
+            model.add_adapter(name, config)
+        else:
+            model = MODEL_TYPE_TO_PEFT_MODEL_MAPPING.get(config.task_type, PeftModel)(model, config, name)
         warnings.filterwarnings("ignore", ".*adapter keys")  # PEFT only warns of them, and goes on.
         report = model.load_adapter(
             adapter.folder, name, is_trainable=trainable, torch_device="cpu", key_mapping=renaming
