@@ -24,8 +24,7 @@ _READ_BY_MAMBA = re.compile(r".*\.(out_proj|x_proj|dt_proj)")
 _EMBEDDINGS_OR_HEAD = re.compile(r"(.*\.)?(embed_\w+|(\w+_)?embeddings?|wte|wpe|lm_head)")
 _ROUTER = re.compile(r".*\.(router(\.\w+)?|gate(\.wg)?|shared_expert_gate)")
 _STACK = re.compile(r".*\.experts\.\w+")
-_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<number>\d+)\.(?P<part>\w+)(\.weight)?")
-_DRAFT_HEAD = "mtp."  # for speculative decoding; transformers doesn't load it
+_ONE_EXPERT = re.compile(r".*\.experts\.\d+\.\w+(\.weight)?")
 # What checkpoints call the parts of each stack.
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
 
@@ -81,27 +80,6 @@ def is_router(layer: str) -> bool:
     return bool(_ROUTER.fullmatch(layer))
 
 
-def as_loaded(stored: Shapes) -> dict[str, tuple[int, ...]]:
-    """A checkpoint's tensors as transformers holds them: experts in stacks, with gate and up as one matrix."""
-    loaded: dict[str, tuple[int, ...]] = {}
-    for name, shape in stored.items():
-        if name.startswith(_DRAFT_HEAD):
-            continue
-        one = _ONE_EXPERT.fullmatch(name)
-        if not one or len(shape) != 2:
-            loaded[name] = shape
-            continue
-        stack = next((stack for stack, parts in _PARTS.items() if one["part"] in parts), one["part"])
-        rows, columns = shape
-        if one["part"] == "up_proj" and name.replace(".up_proj", ".gate_proj") not in stored:
-            stack = "up_proj"
-        elif stack == "gate_up_proj" != one["part"]:
-            rows *= 2
-        key = f"{one['experts']}.{stack}"
-        loaded[key] = (max(int(one["number"]) + 1, loaded.get(key, (0,))[0]), rows, columns)
-    return loaded
-
-
 def is_named(layer: str, target: str) -> bool:
     """A target is the end of a layer's name. A stack of experts also answers to the names of its parts."""
     if target == "router":
@@ -113,7 +91,7 @@ def is_named(layer: str, target: str) -> bool:
 
 
 def adapted(shapes: Shapes, config: ConfigJson, tuning: TuningConfig) -> list[Target]:
-    """`shapes` has a loaded model's parameters, or `as_loaded` of a checkpoint's tensors. `config` is config.json."""
+    """`shapes` has a loaded model's parameters. `config` is config.json."""
     is_mixture = has_experts(shapes)
     is_mamba = config.get("model_type") in _MAMBA_TYPES
     expert_rank = max(1, tuning.rank // active_experts(config))

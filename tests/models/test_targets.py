@@ -1,6 +1,5 @@
 """The rule for what gets an adapter, against PEFT and against counts worked out by hand."""
 
-import json
 import re
 
 import pytest
@@ -12,7 +11,6 @@ from studio.engine.model.trainable import lora_targets
 from studio.errors import StudioError
 from studio.models import targets
 from studio.models.families import NOT_TEXT
-from studio.models.source import tensor_shapes
 from tests import tiny, today
 
 MIXTURES = [name for name in today.FAMILIES if re.search("moe|next|oss|mixtral|flash", name)]
@@ -44,10 +42,10 @@ def test_without_experts_the_rule_is_pefts_own_for_the_text_model(name):
 
 
 @pytest.mark.parametrize("name", [*MIXTURES, "nemotron-h", "gemma4-e", "mistral-small3"])
-def test_the_count_from_a_checkpoints_names_is_what_peft_trains(name, tmp_path):
-    today.save(tmp_path, name)
-    shapes = targets.as_loaded(tensor_shapes(tmp_path / "model.safetensors"))
-    config = json.loads((tmp_path / "config.json").read_text())
+def test_the_count_from_a_skeleton_is_what_peft_trains(name):
+    model = skeleton(name)
+    shapes = {key: tuple(weight.shape) for key, weight in model.named_parameters()}
+    config = model.config.to_dict()
     for tuning in ({}, {"targets": ["up_proj", "down_proj"]}):
         counted = sum(target.parameters for target in targets.adapted(shapes, config, TuningConfig(**tuning)))
         assert counted == sum(shape.numel() for shape in ours(name, **tuning).values())

@@ -1,20 +1,17 @@
 """4- and 8-bit base weights. bitsandbytes stores them; the arithmetic stays in floating point."""
 
-import tempfile
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import bitsandbytes as bnb
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
-from studio import paths
 from studio.engine import compat
-from studio.engine.model import experts, packing
+from studio.engine.model import experts, mapped, packing
 from studio.engine.model.packed import PackedStack, experts_at_once, oriented, stack_of
 from studio.events import Monitor
 
@@ -94,16 +91,17 @@ def expand_into(dense: nn.Module, packed: nn.Module, dtype: torch.dtype, monitor
         for stack in experts.stack_names(module)
         if isinstance(stack_of(module, stack), PackedStack)
     ]
-    paths.cache_dir().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=paths.cache_dir()) as file:
-        for done, name in enumerate(names):
-            monitor.progress("Expanding the base as it was trained on", done, len(names), "layers")
-            for piece in _expanded(name, dense, packed, dtype):
-                file.write(piece.contiguous().cpu().view(torch.uint8).numpy().data)
-        file.flush()
-        values = torch.from_numpy(np.memmap(file, np.uint8, "c")).view(dtype)
     weights = [dense.get_parameter(name) for name in names]
-    for parameter, part in zip(weights, values.split([one.numel() for one in weights]), strict=True):
+    counts = [weight.numel() for weight in weights]
+    purpose = "Expanding the base as it was trained on"
+
+    def pieces() -> Iterator[Tensor]:
+        for done, name in enumerate(names):
+            monitor.progress(purpose, done, len(names), "layers")
+            yield from _expanded(name, dense, packed, dtype)
+
+    values = mapped.concatenated(pieces(), dtype, sum(counts) * dtype.itemsize, purpose)
+    for parameter, part in zip(weights, values.split(counts), strict=True):
         parameter.data = part.view(parameter.shape)
 
 

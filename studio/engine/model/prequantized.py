@@ -5,19 +5,17 @@ beyond what is kept.
 """
 
 import math
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import EllipsisType
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from studio import files, paths
+from studio.engine.model.mapped import concatenated
 from studio.errors import Damaged
 from studio.events import Monitor
 from studio.models import support
@@ -93,23 +91,22 @@ class StoredWeights:
     def mapped(
         self, dtype: torch.dtype, device: torch.device, size: int, monitor: Monitor
     ) -> dict[str, Tensor]:
-        """All of them, about `size` bytes, mapped from a temporary file: like a plain checkpoint, they need not
-        fit in memory."""
+        """All of them, about `size` bytes, mapped from a temporary file."""
         tensors = self.lazy(dtype, device, monitor)
         plain = {name: tensors[name][...] for name in self.plain}
         if not self._packed:
             return plain
-        paths.cache_dir().mkdir(parents=True, exist_ok=True)
-        files.require_space(paths.cache_dir(), size, "Expanding the quantized weights")
-        shapes = {}
-        with tempfile.TemporaryFile(dir=paths.cache_dir()) as file:
+        purpose = "Expanding the quantized weights"
+        shapes: dict[str, torch.Size] = {}
+
+        def weights() -> Iterator[Tensor]:
             for done, name in enumerate(self._packed):
-                monitor.progress("Expanding the quantized weights", done, len(self._packed), "tensors")
-                weight = tensors[name][...].contiguous().cpu()
+                monitor.progress(purpose, done, len(self._packed), "tensors")
+                weight = tensors[name][...]
                 shapes[name] = weight.shape
-                file.write(weight.view(torch.uint8).numpy().data)
-            file.flush()
-            values = torch.from_numpy(np.memmap(file, np.uint8, "c")).view(dtype)
+                yield weight
+
+        values = concatenated(weights(), dtype, size, purpose)
         parts = values.split([shape.numel() for shape in shapes.values()])
         return plain | {name: part.view(shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
