@@ -61,11 +61,17 @@ def quantization(config: ConfigJson) -> ConfigJson:
 
 
 def stored_bits(config: ConfigJson) -> Literal[16, 8, 4]:
-    """Of the quantized weights in the files. Whatever they are, `base_bits` decides how they are held in memory."""
+    """Of the quantized weights in the files."""
     method = quant_method(config)
     if not method:
         return 16
     return 4 if method == "mxfp4" or quantization(config).get("load_in_4bit") else 8
+
+
+def default_bits(config: ConfigJson) -> Literal[16, 8, 4]:
+    """Of the linear layers in memory when `base_bits` is 16. Those of bitsandbytes compute as they are stored, so
+    expanding them would only take more room."""
+    return stored_bits(config) if quant_method(config) == "bitsandbytes" else 16
 
 
 def is_bitsandbytes(config: ConfigJson, bits: int) -> bool:

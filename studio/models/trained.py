@@ -112,6 +112,9 @@ class TrainedModel(Provenance):
     constraints: Constraints = Constraints()
     run: RunFolder | None = None  # the run that it is a checkpoint or the result of, which keeps its examples
     trust: Trust = Trust.NO
+    expanded: bool = (
+        False  # At 16 bits, whether even a checkpoint of bitsandbytes' is held in floating point.
+    )
 
     @property
     def folder(self) -> Path:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from studio.config import RunConfig
+from studio.models.support import default_bits
 from studio.planning.activations import FP32, HALF, MASK, Activations, MicroBatch
 from studio.planning.kernels import EXPERT_NUMBERS_AT_ONCE, Kernels
 from studio.planning.sizes import BlockSizes, ModelSizes
@@ -56,20 +57,30 @@ def is_constrained(config: RunConfig) -> bool:
     return config.quantization.kind != "none" or config.pruning.kind != "none"
 
 
+def needs_floats(config: RunConfig, *, sharded: bool) -> bool:
+    """Whether the run changes or divides the base's weights, which cannot be done in 4 or 8 bits."""
+    return config.tuning.kind == "full" or is_constrained(config) or sharded
+
+
 def is_fused(sizes: ModelSizes, config: RunConfig) -> bool:
     plain_lora = config.tuning.kind == "lora" and not config.tuning.dropout
     return config.training.fused and plain_lora and not is_constrained(config) and sizes.family.fusable
 
 
-def frozen_bytes(sizes: ModelSizes, bits: int, itemsize: int, device_kind: str) -> int:
-    """On the device. `itemsize` is of the weights that are not quantized."""
+def _linear_bits(sizes: ModelSizes, bits: int, *, expanded: bool) -> int:
+    return bits if expanded or bits < 16 else default_bits(sizes.config)
+
+
+def frozen_bytes(
+    sizes: ModelSizes, bits: int, itemsize: int, device_kind: str, *, expanded: bool = False
+) -> int:
+    """On the device. `itemsize` is of the weights that are not quantized. See `TrainedModel.expanded`."""
     on_host = sizes.count(sizes.host_tables | sizes.towers) if device_kind == "cuda" else 0
     linear = sizes.quantizable_parameters
     stacked = sizes.packable_parameters
     whole = sizes.parameters - on_host - linear - stacked
-    return int(
-        whole * itemsize + linear * _QUANTIZED.get(bits, itemsize) + stacked * _PACKED.get(bits, itemsize)
-    )
+    linear_itemsize = _QUANTIZED.get(_linear_bits(sizes, bits, expanded=expanded), itemsize)
+    return int(whole * itemsize + linear * linear_itemsize + stacked * _PACKED.get(bits, itemsize))
 
 
 def estimate(
@@ -114,6 +125,7 @@ class _Step:
         self.autocast = settings.precision != "fp32"
         self.itemsize = HALF if self.autocast else FP32  # of an activation or a frozen weight
         self.full = config.tuning.kind == "full"
+        self.expanded = needs_floats(config, sharded=settings.shards > 1)
         self.fused = is_fused(sizes, config) and settings.shards == 1
         self.trained = sizes.trained_parameters(config.tuning)
         self.kept = Activations(
@@ -129,7 +141,13 @@ class _Step:
     def weights(self) -> int:
         total = FP32 * self.trained
         if not self.full:
-            total += frozen_bytes(self.sizes, self.tuning.base_bits, self.itemsize, self.settings.device_kind)
+            total += frozen_bytes(
+                self.sizes,
+                self.tuning.base_bits,
+                self.itemsize,
+                self.settings.device_kind,
+                expanded=self.expanded,
+            )
         elif self.settings.device_kind != "cuda":
             total += FP32 * self.sizes.count(self.sizes.towers)
         if self.fused:
@@ -199,10 +217,10 @@ class _Step:
         sizes = self.sizes
         if self.tuning.kind == "dora":
             return _DORA_WEIGHT * sizes.largest_linear
-        if self.tuning.base_bits not in _QUANTIZED:
+        if _linear_bits(sizes, self.tuning.base_bits, expanded=self.expanded) == 16:
             return 0
         linear = sizes.largest_linear * (2 if self.fused else 1)  # Fused, gate and up are one matrix.
-        stack = sizes.largest_stack
+        stack = sizes.largest_stack if self.tuning.base_bits in _PACKED else 0
         experts = stack if self.settings.kernels.grouped else min(stack, EXPERT_NUMBERS_AT_ONCE)
         return self.itemsize * max(linear, experts)
 

@@ -29,6 +29,7 @@ from studio.errors import Cancelled, Damaged, StudioError
 from studio.events import Monitor
 from studio.models import support
 from studio.models.source import has_tokenizer, tensor_shapes
+from studio.models.targets import is_routed
 from studio.models.trained import TrainedModel
 
 # Progress and warnings travel as events instead.
@@ -161,14 +162,21 @@ def compute_dtype(model: TrainedModel, device: torch.device, monitor: Monitor) -
 
 def fits_in_fp32(model: TrainedModel, device: torch.device) -> bool:
     source = model.source
+    held = _as_held(model)
     if source.gguf_file:
         parameters = _GGUF_PARAMETERS_A_BYTE * source.gguf_file.stat().st_size
-    elif support.quant_method(source.config()):
-        parameters = load_skeleton(model.bare()).num_parameters()
+        return parameters * _FP32_BYTES[held.bits] < hardware.memory_available(device)
+    if support.quant_method(source.config()):
+        shapes = {name: tuple(one.shape) for name, one in load_skeleton(model.bare()).named_parameters()}
     else:
-        shapes = [shape for file in source.weight_files() for shape in tensor_shapes(file).values()]
-        parameters = sum(map(math.prod, shapes))
-    return parameters * _FP32_BYTES[model.bits] < hardware.memory_available(device)
+        shapes = {
+            name: shape for file in source.weight_files() for name, shape in tensor_shapes(file).items()
+        }
+    size = sum(
+        math.prod(shape) * _FP32_BYTES[16 if held.whole_experts and is_routed(name, shape) else held.bits]
+        for name, shape in shapes.items()
+    )
+    return size < hardware.memory_available(device)
 
 
 def load(model: TrainedModel, device: torch.device, dtype: torch.dtype, monitor: Monitor) -> CausalLM:
@@ -190,8 +198,8 @@ def load(model: TrainedModel, device: torch.device, dtype: torch.dtype, monitor:
 def load_dense(model: TrainedModel, dtype: torch.dtype, device: torch.device, monitor: Monitor) -> CausalLM:
     """The model on the CPU in plain floating point, with any adapter unmerged. In the dtype that it is stored in,
     it stays memory-mapped. A 4- or 8-bit base is rounded on `device`, and has the values that training saw."""
-    dense = load_base(replace(model, bits=16), CPU, dtype, monitor, mapping_on=device)
-    if _as_held(model).bits < 16:
+    dense = load_base(replace(model, bits=16, expanded=True), CPU, dtype, monitor, mapping_on=device)
+    if _as_held(model).bits < 16 and (model.adapter or model.bits < 16):
         from studio.engine.model import low_bit
 
         trained = DTYPES[model.precision or "fp32"]
@@ -230,7 +238,7 @@ def load_base(
     *,
     mapping_on: torch.device | None = None,
 ) -> PreTrainedModel:
-    """The weights under any adapter, in the model's bits, whatever bits its files have.
+    """The weights under any adapter, in the bits that `_as_held` gives.
 
     With `mapping_on`, quantized files are expanded on that device into a temporary file, not into memory.
     """
@@ -263,12 +271,14 @@ def stored_dtype(model: TrainedModel) -> torch.dtype:
 
 
 def _as_held(model: TrainedModel) -> TrainedModel:
-    """Version 1 never rounded a quantized checkpoint again, whatever its run's `base_bits` said."""
+    """With the bits that it has in memory. At 16 nothing is rounded, but what bitsandbytes stored can stay so."""
     config = model.source.config()
+    # Version 1 never rounded a quantized checkpoint again, whatever its run's `base_bits` said.
     is_version_1 = model.whole_experts
-    if is_version_1 and support.quant_method(config) and not support.is_bitsandbytes(config, model.bits):
-        return replace(model, bits=16)
-    return model
+    if model.bits < 16 and not (is_version_1 and support.quant_method(config)):
+        return model
+    needs_floats = model.expanded or not model.constraints.baked
+    return replace(model, bits=16 if needs_floats else support.default_bits(config), whole_experts=True)
 
 
 def _is_trusted(model: TrainedModel) -> bool:

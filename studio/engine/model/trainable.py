@@ -20,6 +20,7 @@ from studio.events import Monitor
 from studio.models import targets
 from studio.models.source import Adapter
 from studio.models.trained import TrainedModel
+from studio.planning.memory import needs_floats
 
 # Which of some token ids occur in the training data
 Occurring = Callable[[Collection[int]], set[int]]
@@ -50,13 +51,16 @@ def trainable_model(
     device: torch.device,
     dtype: torch.dtype,
     monitor: Monitor,
+    *,
+    sharded: bool = False,
 ) -> CausalLM:
     """What is trained is kept in fp32: in 16 bits, small updates would round away.
 
     `resumed` is the adapter in the checkpoint that the run goes on from.
     """
     tuning = config.tuning
-    parent = replace(parent, bits=tuning.base_bits, precision=hardware.precision_of(dtype))
+    expanded = needs_floats(config, sharded=sharded)
+    parent = replace(parent, bits=tuning.base_bits, precision=hardware.precision_of(dtype), expanded=expanded)
     if tuning.kind == "full":
         model = _whole_model(parent, encoder.tokenizer, device, monitor)
         _add_stop_tokens(model, encoder)
@@ -211,7 +215,8 @@ def _add_adapter(
         **chosen,
     )
     try:
-        adapted = get_peft_model(model, lora)
+        with adapters.without_false_warnings():
+            adapted = get_peft_model(model, lora)
     except ValueError as error:
         raise StudioError(
             f"An adapter cannot be added: {str(error).splitlines()[0]:.300}",

@@ -94,6 +94,7 @@ def open_session(
         hardware.CPU if sharded else device,
         dtype,
         monitor,
+        sharded=sharded,
     )
     if sharded:
         processes.shard(model, blocks(model), device)
