@@ -56,10 +56,11 @@ def test_granite_keeps_its_words_when_its_config_leaves_the_limit_out(tmp_path):
     assert whole.config(tmp_path / "out") == config
 
 
-def test_a_config_that_is_not_understood_is_left_as_written(tiny_model, tmp_path):
-    config = whole.config(tiny_model) | {"vocab_size": "many"}
+def test_a_config_that_is_not_understood_is_left_as_written(tmp_path):
+    base = today.save(tmp_path / "base", "granite4-h")
+    config = whole.config(base) | {"vocab_size": "many"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    published.complete(tmp_path, resolve(str(tiny_model), Monitor()))
+    published.complete(tmp_path, resolve(str(base), Monitor()))
     assert whole.config(tmp_path) == config
 
 
