@@ -6,10 +6,11 @@ in tests/engine/test_compat.py, which fails when the library changes; pyproject.
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
+from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, NamedTuple
 
-import kernels
 import torch
 from torch import Tensor, nn
 
@@ -156,7 +157,8 @@ def abandon_sharded_pass(model: nn.Module) -> None:
 def refuse_hub_kernels() -> None:
     """`get_kernel` downloads code from the Hub and runs it. bitsandbytes calls it unasked, as it is imported on some
     CPUs and in its first pass on a Mac, and so do some of transformers' families. All have code of their own too."""
-    vars(kernels)["get_kernel"] = _no_kernel
+    if find_spec("kernels"):  # transformers 5.27 brings it.
+        vars(import_module("kernels"))["get_kernel"] = _no_kernel
 
 
 def _no_kernel(repo_id: str, *_: object, **__: object) -> SimpleNamespace:

@@ -11,7 +11,6 @@ import tomllib
 from importlib.metadata import version
 from pathlib import Path
 
-import kernels
 import psutil
 import pytest
 import torch
@@ -271,6 +270,7 @@ def test_abandon_sharded_pass(fails_in, tmp_path):
 def test_refuse_hub_kernels(monkeypatch):
     from bitsandbytes.backends.cpu import ops
 
+    kernels = pytest.importorskip("kernels")
     monkeypatch.setattr(kernels, "get_kernel", None)
     compat.refuse_hub_kernels()
     [(repo, function)] = re.findall(r'get_kernel\(\s*"(.+?)".*?\)\.(\w+)', inspect.getsource(ops), re.DOTALL)
