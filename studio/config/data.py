@@ -22,7 +22,7 @@ PARTS = (
     "text",
 )
 
-Filter = Literal["duplicates", "overlap", "truncated", "special_tokens"]
+Filter = Literal["duplicates", "overlap", "truncated", "special_tokens", "dropped_text", "unoffered_calls"]
 Thinking = Literal["auto", "on", "off"]
 
 
@@ -70,7 +70,7 @@ class DataConfig(Section):
     leave_out: list[Filter] = setting(
         [],
         "Leave out",
-        "Kinds of example to skip: duplicates, overlap, truncated, special_tokens.",
+        "Kinds of example to skip: duplicates, overlap, truncated, special_tokens, dropped_text, unoffered_calls.",
         advanced=True,
     )
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = setting(

@@ -36,7 +36,13 @@ class Dataset:
 
     @classmethod
     def open(
-        cls, config: DataConfig, monitor: Monitor, *, validation: bool = False, limit: int | None = None
+        cls,
+        config: DataConfig,
+        monitor: Monitor,
+        *,
+        validation: bool = False,
+        limit: int | None = None,
+        version1: bool = False,
     ) -> "Dataset":
         """Reads the training data or the validation file; with `limit`, only that many rows."""
         notes: list[str] = []
@@ -48,8 +54,11 @@ class Dataset:
                 config.roles,
                 config.header,
                 config.encoding,
+                version1,
             )
-            folder = cached((identity, limit), lambda new: scan(paths, config, limit, new, monitor), monitor)
+            folder = cached(
+                (identity, limit), lambda new: scan(paths, config, limit, new, monitor, version1), monitor
+            )
         except StudioError as error:
             error.field = "data.validation_path" if validation else error.field or "data.path"
             raise

@@ -41,6 +41,14 @@ def is_answer(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
+def conversations(example: Conversation | Pair) -> list[list[Message]]:
+    """The whole chat or, of a pair, the chosen one and the rejected one. Nothing in a pair's prompt is an answer."""
+    if isinstance(example, Conversation):
+        return [example.messages]
+    prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in example.prompt]
+    return [prompt + example.chosen, prompt + example.rejected]
+
+
 def to_record(example: Example) -> dict[str, Any]:
     """The example as JSON, without the fields that have their default."""
     return {key: value for key, value in vars(example).items() if value is not None and value is not True}

@@ -9,7 +9,7 @@ from studio.config import DataConfig
 from studio.data import columns
 from studio.data.rows import Fault, counted, quoted
 from studio.data.selection import Selection
-from studio.data.tokenized import EMPTY_THOUGHT, THOUGHT, TOOLS_AS_TEXT
+from studio.data.tokenized import EMPTY_THOUGHT, TAGGED_CALLS, THOUGHT, TOOLS_AS_TEXT
 from studio.results.data import Finding, Lengths, Remedy
 
 FEW_EXAMPLES = 50
@@ -21,6 +21,7 @@ _FAULTS = {
     Fault.EMPTY_ANSWER: "the answer is empty",
     Fault.IDENTICAL_PAIR: "the chosen and the rejected answer are identical",
     Fault.UNKNOWN_ROLE: "a speaker's role is unknown",
+    Fault.UNFINISHED_THOUGHT: "a thought is cut off, or no answer follows it",
 }
 
 
@@ -149,6 +150,14 @@ def _doubtful_rows(selection: Selection, config: DataConfig, context: int | None
             f"with a special token in the text, such as {special}",
             "The model reads it as that token, not as letters.",
         ),
+        "dropped_text": (
+            "with a message whose text the model's chat template drops",
+            "The model never sees that text. Some templates drop a later system message, or words beside a call.",
+        ),
+        "unoffered_calls": (
+            "with a call to a tool that the row does not offer",
+            "The model learns to make tools up.",
+        ),
     }
     for name, (what, consequence) in wording.items():
         mask = selection.marks.get(name)
@@ -192,7 +201,10 @@ def _thoughts(selection: Selection) -> Iterator[Finding]:
         text = f"Thinking is off, so the reasoning in {rows} is left out."
         yield Finding("thoughts_left_out", "info", text, thinking, to_auto)
     elif thinking and not tokens.about["has_own_thoughts"]:
-        text = f"This model's template has no place for reasoning, so in {rows} it is trained as text, in <think> tags."
+        text = (
+            f"This model's template has no place for reasoning, so in {rows} it is trained as text: "
+            "in the tags that it has, or else in <think> tags."
+        )
         remedy = Remedy("Leave the reasoning out", {"thinking": "off"})
         yield Finding("thoughts_as_text", "info", text, thinking, (remedy,))
     empty = tokens.flagged(EMPTY_THOUGHT) & selection.kept
@@ -206,9 +218,13 @@ def _thoughts(selection: Selection) -> Iterator[Finding]:
         )
     plain = int(selection.kept.sum()) - thinking
     if plain and has_switch and setting == "auto":
-        text = f"Thinking is off in {counted(plain, 'row')} without reasoning"
-        ending = f", and on in {rows} with it." if thinking else ", and will be in chat and exports."
-        yield Finding("thinking_off", "info", text + ending, plain)
+        text = (
+            f"Training has thinking on for the {rows} with reasoning, and off for the {plain:,} without. "
+            "Chat and exports will have it on."
+            if thinking
+            else "No row has reasoning, so training has thinking off. Chat and exports will have it off too."
+        )
+        yield Finding("thinking_off", "info", text, plain)
     elif plain and not has_switch and not count and tokens.about["has_own_thoughts"]:
         text = f"This model's template has a place for reasoning. {counted(plain, 'row')} without any will teach it to answer at once."
         yield Finding("no_thoughts", "info", text, plain)
@@ -220,6 +236,12 @@ def _assumptions(selection: Selection, config: DataConfig) -> Iterator[Finding]:
     if tokens and (count := int(tokens.flagged(TOOLS_AS_TEXT).sum())):
         text = f"This model's template has no place for tools, so in {counted(count, 'row')} they are written as tagged text."
         yield Finding("tools_as_text", "info", text, count)
+    if tokens and (count := int(tokens.flagged(TAGGED_CALLS).sum())):
+        text = (
+            f"In {counted(count, 'row')}, calls or results in <tool_call> and <tool_response> tags are trained in "
+            "this model's own form. A system prompt that describes those tags stays as it is."
+        )
+        yield Finding("tagged_calls", "info", text, count)
     if not config.encoding and (
         guessed := [e for e in dataset.about["encodings"] if not e.startswith("utf")]
     ):

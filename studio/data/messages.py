@@ -109,15 +109,13 @@ def _message(turn: Any, roles: Mapping[str, str]) -> Message:
     calls = fields.get("toolcalls") or fields.get("functioncall")
     if role == "call":
         role, content, calls = "assistant", "", content
-    thought = _first(fields, ("reasoningcontent", "reasoning", "thinking"))
-    if role == "assistant" and isinstance(content, list) and any(map(_is_thought, content)):
-        thought = "".join(_content(part["thinking"]) for part in content if _is_thought(part))
-        content = [part for part in content if not _is_thought(part)]
     message: Message = {"role": role, "content": _content(content)}
     if role == "assistant":
         if calls := unpacked(calls):
-            message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-        if thought:
+            message["tool_calls"] = [
+                read_call(call) for call in (calls if isinstance(calls, list) else [calls])
+            ]
+        if thought := _first(fields, ("reasoningcontent", "reasoning", "thinking")):
             message["reasoning_content"] = as_text(thought)
         if _first(fields, ("weight", "lossweight")) == 0:
             message["weight"] = 0
@@ -143,15 +141,11 @@ def _content(content: Any) -> str:
     return "".join(texts)
 
 
-def _is_thought(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "thinking" and "thinking" in part
-
-
 def _is_part(part: Any) -> bool:
     return isinstance(part, str) or (isinstance(part, dict) and ("type" in part or part.keys() == {"text"}))
 
 
-def _call(call: Any) -> dict[str, Any]:
+def read_call(call: Any) -> dict[str, Any]:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise BadRow("A tool call has no function name.")

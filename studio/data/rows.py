@@ -21,6 +21,7 @@ class Fault(IntEnum):
     IDENTICAL_PAIR = 5
     UNKNOWN_ROLE = 6
     TEMPLATE = 7
+    UNFINISHED_THOUGHT = 8
 
 
 class BadRow(Exception):

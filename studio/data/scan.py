@@ -50,13 +50,15 @@ class ColumnsNeeded(StudioError):
         self.rows = rows
 
 
-def scan(paths: list[Path], config: DataConfig, limit: int | None, folder: Path, monitor: Monitor) -> None:
+def scan(
+    paths: list[Path], config: DataConfig, limit: int | None, folder: Path, monitor: Monitor, version1: bool
+) -> None:
     """Fills `folder` with rows.jsonl, index.bin and about.json."""
     readers = [Reader(path, config) for path in paths]
     total = sum(path.stat().st_size for path in paths)
     if limit is None:
         files.require_space(folder, total, "Preparing the data")
-    mapper = Mapper(config)
+    mapper = Mapper(config, version1=version1)
     rows = _rows(readers, total, monitor)
     sample = list(islice(rows, _SAMPLE_ROWS))
     layout, names = _main_layout([row for _, row in sample], mapper, paths)
@@ -90,7 +92,7 @@ def scan(paths: list[Path], config: DataConfig, limit: int | None, folder: Path,
         "kind": layout.shape.kind,
         "columns": names,
         "mapping": layout.choices if names else {},
-        "unused": [name for name in names if name not in layout.used],
+        "unused": [name for name in names if name not in layout.used | mapper.used],
         "files": list(sources),
         "unknown_roles": list(roles),
         "encodings": sorted({reader.encoding for reader in readers if reader.encoding}),

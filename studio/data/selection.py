@@ -4,7 +4,7 @@ import numpy as np
 
 from studio.config import DataConfig
 from studio.data.dataset import Dataset
-from studio.data.tokenized import REFUSED, SPECIAL_TEXT, Tokenized
+from studio.data.tokenized import DROPPED_TEXT, REFUSED, SPECIAL_TEXT, UNOFFERED_CALL, Tokenized
 
 _REASONS = {
     "answerless": "The length limit cuts off the whole answer.",
@@ -12,6 +12,8 @@ _REASONS = {
     "overlap": "Its prompt is also in the validation file.",
     "truncated": "It is longer than the length limit.",
     "special_tokens": "Its text holds one of the model's special tokens.",
+    "dropped_text": "The model's chat template drops the text of one of its messages.",
+    "unoffered_calls": "It calls a tool that it does not offer.",
 }
 
 
@@ -40,6 +42,8 @@ class Selection:
             self.lengths = tokens.row_lengths(dataset.kind, pairs)
             self.marks["refused"] = tokens.flagged(REFUSED)
             self.marks["special_tokens"] = tokens.flagged(SPECIAL_TEXT)
+            self.marks["dropped_text"] = tokens.flagged(DROPPED_TEXT)
+            self.marks["unoffered_calls"] = tokens.flagged(UNOFFERED_CALL)
             if dataset.kind != "text":  # Text is cut into windows, and loses nothing.
                 self.marks["answerless"] = tokens.answerless(dataset.kind, pairs, limit)
                 self.marks["truncated"] = (self.lengths > limit) & ~self.marks["answerless"]

@@ -1,18 +1,20 @@
 """Rows to examples. A shape names the parts that it needs, and builds an example from their cells."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from studio.config import DataConfig
 from studio.data import columns
 from studio.data.examples import Conversation, Document, Example, Message, Pair, is_answer
 from studio.data.messages import as_text, read_messages, read_tools, transcript, turns_in, unpacked
+from studio.data.providers import openai_tools, openai_turns
 from studio.data.rows import BadRow, Fault, quoted
+from studio.data.thoughts import require_answer_after_thought
 
 Parts = dict[str, Any]
-Roles = Mapping[str, str]
+Read = Callable[[Any], list[Message]]  # turns as they are written, to messages
 _OPTIONAL = ("input", "system", "history", "tools", "reasoning")
 _METADATA = {
     "id",
@@ -31,9 +33,9 @@ _METADATA = {
 _METADATA |= {"author", "language", "lang", "file", "filename", "path", "name", "opens", "closes"}
 
 
-def _turns(value: Any, role: str, roles: Roles) -> list[Message]:
+def _turns(value: Any, role: str, read: Read) -> list[Message]:
     turns = turns_in(value)
-    return read_messages(turns, roles) if turns else [{"role": role, "content": as_text(value)}]
+    return read(turns) if turns else [{"role": role, "content": as_text(value)}]
 
 
 def _with_system(parts: Parts, messages: list[Message]) -> list[Message]:
@@ -43,9 +45,9 @@ def _with_system(parts: Parts, messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _prompt(parts: Parts, roles: Roles) -> list[Message]:
+def _prompt(parts: Parts, read: Read) -> list[Message]:
     if turns := turns_in(parts.get("prompt")):
-        return read_messages(turns, roles)
+        return read(turns)
     history = unpacked(parts.get("history")) or []
     if isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history):
         history = [
@@ -54,7 +56,7 @@ def _prompt(parts: Parts, roles: Roles) -> list[Message]:
             for r, t in zip(("user", "assistant"), turn, strict=True)
         ]
     texts = [text for part in ("prompt", "input") if (text := as_text(parts.get(part))).strip()]
-    earlier = read_messages(history, roles) if history else []
+    earlier = read(history) if history else []
     return [*earlier, {"role": "user", "content": "\n\n".join(texts)}] if texts else []
 
 
@@ -86,15 +88,15 @@ def _tools(parts: Parts) -> Any:
     )
 
 
-def _chat(parts: Parts, roles: Roles) -> Example:
-    messages = read_messages(unpacked(parts["messages"]), roles)
+def _chat(parts: Parts, read: Read) -> Example:
+    messages = read(unpacked(parts["messages"]))
     if as_text(parts.get("response")).strip() and messages and messages[-1]["role"] != "assistant":
-        messages += _turns(parts["response"], "assistant", roles)
+        messages += _turns(parts["response"], "assistant", read)
     return _conversation(parts, messages)
 
 
-def _exchange(parts: Parts, roles: Roles) -> Example:
-    return _conversation(parts, _prompt(parts, roles) + _turns(parts["response"], "assistant", roles))
+def _exchange(parts: Parts, read: Read) -> Example:
+    return _conversation(parts, _prompt(parts, read) + _turns(parts["response"], "assistant", read))
 
 
 def _implicit(chosen: Any, rejected: Any) -> tuple[Any, Any]:
@@ -115,11 +117,11 @@ def _implicit(chosen: Any, rejected: Any) -> tuple[Any, Any]:
     return first, second
 
 
-def _pair(parts: Parts, roles: Roles) -> Example:
+def _pair(parts: Parts, read: Read) -> Example:
     sides = parts["chosen"], parts["rejected"]
     if not parts.keys() & {"prompt", "input", "messages", "unexplained"}:
         sides = _implicit(*sides)
-    chosen, rejected = (_turns(side, "assistant", roles) for side in sides)
+    chosen, rejected = (_turns(side, "assistant", read) for side in sides)
     if chosen == rejected and any(message["content"].strip() for message in chosen):
         raise BadRow("The chosen and the rejected answer are identical.", Fault.IDENTICAL_PAIR)
     if chosen and chosen[0]["role"] != "assistant":  # Two whole conversations: the prompt is what they share.
@@ -130,8 +132,8 @@ def _pair(parts: Parts, roles: Roles) -> Example:
         prompt = chosen[:shared]
         chosen = chosen[shared:]
         rejected = rejected[shared:]
-    elif not (prompt := _prompt(parts, roles)) and parts.get("messages"):
-        prompt = read_messages(unpacked(parts["messages"]), roles)
+    elif not (prompt := _prompt(parts, read)) and parts.get("messages"):
+        prompt = read(unpacked(parts["messages"]))
     if any(side and side[0]["role"] != "assistant" for side in (chosen, rejected)):
         raise BadRow("The chosen and the rejected conversation differ before the answer.")
     _check(prompt, chosen, "chosen answer")
@@ -139,7 +141,7 @@ def _pair(parts: Parts, roles: Roles) -> Example:
     return Pair(_with_system(parts, prompt), chosen, rejected, _tools(parts))
 
 
-def _document(parts: Parts, roles: Roles) -> Example:
+def _document(parts: Parts, read: Read) -> Example:
     text = as_text(parts["text"])
     if not text.strip():
         raise BadRow("The text is empty.")
@@ -152,7 +154,7 @@ class Shape:
     kind: str
     needs: tuple[str, ...]
     takes: tuple[str, ...]
-    build: Callable[[Parts, Roles], Example]
+    build: Callable[[Parts, Read], Example]
 
 
 # A row gets the first shape that its columns fit.
@@ -220,11 +222,14 @@ def _cell(row: dict[str, Any], pieces: list[str]) -> Any:
 class Mapper:
     """Turns rows into examples. Rows may differ in their columns, so each set of names has its own layout."""
 
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, *, version1: bool = False) -> None:
+        """`version1` reads, and leaves out, just what that version did: its runs resume on the same rows."""
+        self._version1 = version1
         self._chosen = {part: choice for part, choice in config.columns.items() if choice}
         self._roles = {columns.plain(name): role for name, role in config.roles.items()}
         self.layout = functools.lru_cache(256)(self._layout)
         self.chosen_by_user = bool(self._chosen)
+        self.used: set[str] = set()  # the columns that any row so far was read from
 
     def example(self, row: dict[str, Any], layout: Layout) -> Example:
         parts = {part: _cell(row, pieces) for part, pieces in layout.parts.items()}
@@ -232,7 +237,19 @@ class Mapper:
             parts["unexplained"] = (
                 True  # The prompt may be there, so it must not be guessed from the answers.
             )
-        return layout.shape.build(parts, self._roles)
+        self.used |= layout.used
+        example = layout.shape.build(parts, self._read)
+        if self._version1 or isinstance(example, Document):
+            return example
+        messages = (
+            example.messages if isinstance(example, Conversation) else example.chosen + example.rejected
+        )
+        for message in filter(is_answer, messages):
+            require_answer_after_thought(message)
+        return replace(example, tools=openai_tools(example.tools)) if example.tools else example
+
+    def _read(self, turns: Any) -> list[Message]:
+        return read_messages(turns if self._version1 else openai_turns(turns), self._roles)
 
     def _layout(self, names: tuple[str, ...], lenient: bool = True) -> Layout | str:
         """The layout of rows with these columns, or why they have none. `lenient` lets optional ones be absent."""

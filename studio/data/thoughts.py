@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from studio.data.examples import Message, is_answer
+from studio.data.rows import BadRow, Fault
 
 # How a thought is opened and closed inside a text. The first is written for a model with no form of its own.
 TAGS = (
@@ -11,9 +12,12 @@ TAGS = (
     ("<thinking>\n", "\n</thinking>\n\n"),
     ("[THINK]", "[/THINK]"),
     ("<|channel>thought\n", "\n<channel|>"),
+    ("<|begin_of_thought|>\n", "\n<|end_of_thought|>\n\n"),
+    ("<reasoning>\n", "\n</reasoning>\n\n"),
 )
-# Text that was generated after a prompt ending in <think> has only the closing tag.
-_CLOSED_ONLY = re.compile(r"\n</think>|</think>\n")
+# Text that was generated after a prompt ending in <think> has only the closing tag: right under the thought's last
+# line, and before a blank one. A line that ends in a colon only introduces the tag.
+_CLOSED_ONLY = re.compile(r"(?:\A\n*|(?<=[^:\n])\n)</think>\n\n")
 
 
 def split_thought(message: Message) -> tuple[str, str]:
@@ -27,6 +31,14 @@ def has_thought(messages: Iterable[Message]) -> bool:
     return any(split_thought(message)[0] for message in messages if is_answer(message))
 
 
+def require_answer_after_thought(message: Message) -> None:
+    _, text = split_thought(message)
+    if text.lstrip().startswith(tuple(opening.strip() for opening, _ in TAGS)) and text == message["content"]:
+        raise BadRow("The thought is cut off: its tag is never closed.", Fault.UNFINISHED_THOUGHT)
+    if not text.strip() and "tool_calls" not in message:
+        raise BadRow("No answer follows the thought.", Fault.UNFINISHED_THOUGHT)
+
+
 def _split_tags(text: str) -> tuple[str, str]:
     start = text.lstrip()
     for opening, closing in TAGS:
@@ -34,6 +46,8 @@ def _split_tags(text: str) -> tuple[str, str]:
             thought, _, rest = start.removeprefix(opening.strip()).partition(closing.strip())
             return thought, rest.lstrip("\n")
     closed = _CLOSED_ONLY.search(text)
-    if closed and "<think>" not in text[: closed.start()]:
-        return text[: closed.start()], text[closed.end() :].lstrip("\n")
+    thought = text[: closed.start()] if closed else ""
+    is_in_code = thought.count("```") % 2
+    if closed and "<think>" not in thought and not is_in_code:
+        return thought, text[closed.end() :].lstrip("\n")
     return "", text

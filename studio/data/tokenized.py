@@ -18,12 +18,16 @@ CONTINUES = 8
 THOUGHT = 16
 EMPTY_THOUGHT = 32
 TOOLS = 64
+TAGGED_CALLS = 128
+UNOFFERED_CALL = 256
+DROPPED_TEXT = 512
+FLAGS = np.dtype("<u2")
 
 
 class Tokenized:
     def __init__(self, folder: Path) -> None:
         self.about = files.read_json(folder / "about.json")
-        self.flags = np.fromfile(folder / "flags.bin", np.uint8)
+        self.flags = np.fromfile(folder / "flags.bin", FLAGS)
         sequences = np.fromfile(folder / "sequences.bin", SEQUENCE)
         self.rows = sequences["row"]
         self.lengths = sequences["length"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from studio.data.examples import Tools
 from studio.data.messages import read_tools
+from studio.data.providers import openai_tools
 from studio.data.rows import BadRow
 from studio.errors import StudioError
 
@@ -19,7 +20,7 @@ _OFFERS = re.compile(r'"tools"\s*:\s*"?\[\s*\{')
 def checked_tools(value: object) -> Tools:
     """In OpenAI's form, from that or from bare functions."""
     try:
-        tools = read_tools(value)
+        tools = openai_tools(read_tools(value))
         json.dumps(tools, ensure_ascii=False).encode()
     except BadRow as error:
         raise StudioError(error.reason, _REMEDY, field="tools") from None

@@ -108,9 +108,16 @@ def test_streaming_shows_no_markup_and_takes_nothing_back(name):
 
 @first_versions
 def test_a_thought_in_tags_is_trained_as_one_in_its_field(name):
-    inline = ("<think>\nHm.\n</think>\n\nA", "<think>Hm.</think>A", "Hm.\n</think>\nA", "[THINK]Hm.[/THINK]A")
-    spellings = [*map(answer, inline), answer(inline[0], "Hm.")]
-    assert [trained(name, message) for message in spellings] == [trained(name, answer("A", "Hm."))] * 5
+    inline = (
+        "<think>\nHm.\n</think>\n\nA",
+        "<think>Hm.</think>A",
+        "Hm.\n</think>\n\nA",
+        "[THINK]Hm.[/THINK]A",
+    )
+    if not encoder_for(name).template.thoughts.is_own:  # Other tags stay as written there.
+        inline = inline[:1]
+    for message in [*map(answer, inline), answer(inline[0], "Hm.")]:
+        assert trained(name, message) == trained(name, answer("A", "Hm."))
 
 
 @first_versions

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from studio.data.examples import Conversation, Document, Tools, is_answer
+from studio.data.examples import Conversation, Document, Message, Tools, is_answer
+from studio.data.tagged_calls import with_calls
 from studio.data.thoughts import split_thought
 from studio.engine.text.corpus import Examples
 from studio.engine.text.encoder import Encoder
@@ -24,9 +25,16 @@ class Question:
 
     def is_answered_by(self, answer: Answer) -> bool:
         """The thought is not judged, nor the words around a call."""
-        if answer.ending != "stop" or answer.calls != self.calls:
+        # A model whose template has no form for them writes the data's own tags.
+        _, text, tagged = _taken_apart({"content": answer.text})
+        if answer.ending != "stop" or (answer.calls or tagged) != self.calls:
             return False
-        return bool(self.calls) or _plain(answer.text) == _plain(self.expected)
+        return bool(self.calls) or _plain(text) == _plain(self.expected)
+
+
+def _taken_apart(message: Message) -> tuple[str, str, tuple[Call, ...]]:
+    message = with_calls(message)
+    return *split_thought(message), tuple(Call(**call["function"]) for call in message.get("tool_calls", ()))
 
 
 def _plain(text: str) -> str:
@@ -57,8 +65,7 @@ def from_example(examples: Examples, index: int) -> Question | None:
     prompt_ids = encoder.prompt_ids(messages[:last], example.tools, thinks) if last else []
     if not 0 < len(prompt_ids) < encoder.max_length:
         return None
-    thought, text = split_thought(messages[last])
-    calls = tuple(Call(**call["function"]) for call in messages[last].get("tool_calls", ()))
+    thought, text, calls = _taken_apart(messages[last])
     written = text
     if calls:  # A call takes more tokens in the model's form than it does to read.
         written = encoder.template.written(messages[last], example.tools)

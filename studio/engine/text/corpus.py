@@ -120,8 +120,9 @@ class Split:
 
 def prepare(data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool, seed: int) -> Split:
     """Reads, tokenizes and splits. The length limit is the encoder's, which may be below the setting."""
-    dataset = Dataset.open(data, monitor)
-    held = Dataset.open(data, monitor, validation=True) if data.validation_path else None
+    version1 = encoder.thinking is None
+    dataset = Dataset.open(data, monitor, version1=version1)
+    held = Dataset.open(data, monitor, validation=True, version1=version1) if data.validation_path else None
     train = _corpus(data, dataset, held, encoder, monitor, pairs, "data.path")
     validation = None
     if held is not None:

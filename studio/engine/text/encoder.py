@@ -9,7 +9,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from studio.config.data import Thinking
-from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools
+from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools, conversations
 from studio.data.rows import BadRow
 from studio.engine.text.replies import ReplyReader
 from studio.engine.text.template import Span, Template, any_of
@@ -148,12 +148,9 @@ class Encoder:
             thinks = self.template.thinks_in(example.messages)
             return [(spans,) for spans in self.template.sequences(example.messages, example.tools, thinks)]
         if isinstance(example, Pair):
-            prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in example.prompt]
-            sides = (example.chosen, example.rejected)
+            sides = conversations(example)
             thinks = self.template.thinks_in(example.chosen + example.rejected)
-            return [
-                tuple(self.template.sequences(prompt + side, example.tools, thinks)[-1] for side in sides)
-            ]
+            return [tuple(self.template.sequences(side, example.tools, thinks)[-1] for side in sides)]
         return [([Span(example.text, True)],)]
 
     def _assemble(

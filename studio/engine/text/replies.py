@@ -40,6 +40,8 @@ class ReplyReader:
             if not closed and not finished:
                 thought = _without_start_of(closing, thought)
             written = written.lstrip()
+        elif prompt_end.rstrip().endswith(closing):  # The space after a thought may be written once more.
+            written = written.lstrip("\n")
         elif not finished and opening.startswith(written.lstrip()):
             written = ""
         if not finished and self._heading.startswith(written.lstrip()):

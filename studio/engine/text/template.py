@@ -7,13 +7,14 @@ template, with no list of model families. What a template can express is found b
 import os
 import re
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from studio.config.data import Thinking
 from studio.data.examples import Message, Tools, is_answer
 from studio.data.rows import MAX_ROW_CHARS, BadRow, Fault
+from studio.data.tagged_calls import tagged_results, untagged
 from studio.data.thoughts import has_thought, split_thought
 from studio.engine.text import tools as tooling
 from studio.engine.text.jinja import ASK, MARK, REPLY, Jinja
@@ -56,6 +57,7 @@ class Template:
         self.has_system = MARK in jinja.attempt([{"role": "system", "content": MARK}, ASK], prompt=True)
         self.has_tools, self.end_of_call = self._try_tools()
         self.thoughts = find_thought_form(jinja)
+        self._drops: dict[int, bool] = {}
 
     def thinks_in(self, messages: list[Message]) -> bool | None:
         """Whether an example is trained, and asked, with thinking on."""
@@ -78,7 +80,29 @@ class Template:
         Usually there is one. A template that rewrites earlier turns, as Qwen3's does, gives one for each
         rewrite, so that every answer is learned after exactly the text that precedes it in a chat.
         """
+        return self._sequences(*self._adapt(messages, tools, thinks), thinks)
+
+    def drops_text(self, messages: list[Message], tools: Tools, thinks: bool | None) -> bool:
+        """Whether some message's text is in none of the sequences.
+
+        Templates trim and escape text, so marks are sought in its place, once for each outline of a chat.
+        """
         messages, tools = self._adapt(messages, tools, thinks)
+        last = max(at for at, message in enumerate(messages) if is_answer(message))
+        marks = {at: f"{MARK}{at}x" for at, m in enumerate(messages[: last + 1]) if m["content"].strip()}
+        turns = tuple((m["role"], *m, len(m.get("tool_calls", ()))) for m in messages)
+        outline = hash((turns, *marks, bool(tools), thinks))
+        if outline not in self._drops:
+            marked = [{**message, "content": marks.get(at, "")} for at, message in enumerate(messages)]
+            try:
+                sequences = self._sequences(marked, tools, thinks)
+            except BadRow:  # It insists on something in the text, so it does read it.
+                return False
+            text = "".join(span.text for spans in sequences for span in spans)
+            self._drops[outline] = not all(mark in text for mark in marks.values())
+        return self._drops[outline]
+
+    def _sequences(self, messages: list[Message], tools: Tools, thinks: bool | None) -> list[list[Span]]:
         carried = list(map(self._carried, messages))
         sequences: list[list[Span]] = []
         so_far = ""
@@ -116,13 +140,17 @@ class Template:
         thought = message.get(_THOUGHT, "")
         finished = self.jinja.render([*before, self._carried(message)], tools, thinks)
         answer = finished[len(prompt) :]
-        closed = self.thoughts.closing.strip() in answer
+        closing = self.thoughts.closing.strip()
+        closed = closing in answer
         needs_thought = bool(thought) or self.thoughts.is_open(prompt)
         if not finished.startswith(prompt) or (needs_thought and not (closed and thought in answer)):
             # The prompt holds something that the finished turn lacks, or the turn has lost its thought.
-            answer = self._body(before, _without_thought(message), tools, thinks)
+            answer = self._body(before, self._carried(_without_thought(message)), tools, thinks)
             if needs_thought:
                 answer = self.thoughts.written_after(prompt, thought) + answer
+        if closing in message["content"] and message["content"].strip() not in answer:
+            reason = f"The model's chat template takes the {closing} in an answer for the end of a thought."
+            raise BadRow(reason, Fault.TEMPLATE)
         answer = answer.removesuffix(self._trailer)
         if self._writes_ends:
             return answer
@@ -159,6 +187,14 @@ class Template:
         return bool(text) and f"{MARK}4" not in text
 
     @cached_property
+    def _drops_stray_results(self) -> bool:
+        return f"{MARK}3" not in self.jinja.attempt([ASK, REPLY, PROBE_RESULT], PROBE_TOOLS, prompt=True)
+
+    @cached_property
+    def _required_fields(self) -> dict[str, Any]:
+        return tooling.required_fields(self.jinja)
+
+    @cached_property
     def _refuses_text_between_thought_and_call(self) -> bool:
         message = self.thoughts.carried({**PROBE_CALL, "content": MARK}, MARK)
         return self.has_tools and not self.jinja.attempt([ASK, message], PROBE_TOOLS, True)
@@ -167,11 +203,19 @@ class Template:
         self, messages: list[Message], tools: Tools, thinks: bool | None
     ) -> tuple[list[Message], Tools]:
         """Rewrites what the template would refuse, or drop in silence, as text that it keeps."""
+        messages = tooling.linked(untagged(messages) if self.has_tools else messages)
         messages = [self._separated(m, thinks) if m["role"] == "assistant" else m for m in messages]
         if self.has_tools:
             if any(len(m.get("tool_calls", ())) > 1 for m in messages) and self._drops_later_calls:
                 raise BadRow("The model's chat template keeps only one call of a turn.", Fault.TEMPLATE)
-            messages = tooling.linked(messages)
+            if tooling.has_stray_result(messages) and self._drops_stray_results:
+                reason = "A tool's result follows no call that can be read, and the model's chat template needs one."
+                raise BadRow(reason, Fault.TEMPLATE)
+            tools = tools and tooling.completed(tools, self._required_fields)
+        elif any(
+            m["role"] == "tool" and tagged_results(m) for m in messages
+        ):  # They need no second pair of tags.
+            messages = tooling.joined([{**m, "role": "user"} if tagged_results(m) else m for m in messages])
         return self._as_text(messages, tools)
 
     def _as_text(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
@@ -187,6 +231,10 @@ class Template:
     def _separated(self, message: Message, thinks: bool | None) -> Message:
         """With its thought in one field, however it came, or with none if thinking is off."""
         thought, text = split_thought(message)
+        content = message.get("content") or ""
+        is_inline = text != content and (message.get(_THOUGHT) or "").strip() in content
+        if is_inline and not self.thoughts.is_own and not (thought and thinks is False):
+            return _without_thought(message)  # A prompt or a parser may name its tags.
         if not thought or thinks is False:
             return {**_without_thought(message), "content": text}
         if text and "tool_calls" in message and self._refuses_text_between_thought_and_call:

@@ -26,9 +26,11 @@ class ThoughtForm:
 
     def carried(self, message: Message, thought: str) -> Message:
         """`message`, which has no thought, with this one where the template looks for it."""
-        if not thought:
-            return message
         text = message["content"]
+        if not thought:
+            # Without the field, some templates take all before a closing tag in the text for a thought.
+            needs_field = self.carrier in _FIELDS and self.closing.strip() in text
+            return {**message, self.carrier: ""} if needs_field else message
         if self.carrier == _INLINE:
             return {**message, "content": self.opening + thought + self.closing + text}
         if self.carrier == _PARTS:

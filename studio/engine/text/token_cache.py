@@ -9,23 +9,28 @@ import numpy as np
 from studio import files
 from studio.data.cache import cached
 from studio.data.dataset import Dataset
-from studio.data.examples import Conversation, Document, Example, from_record, is_answer
+from studio.data.examples import Conversation, Document, Example, conversations, from_record, is_answer
 from studio.data.rows import BadRow
+from studio.data.tagged_calls import untagged
 from studio.data.thoughts import has_thought
 from studio.data.tokenized import (
     CONTINUES,
+    DROPPED_TEXT,
     EMPTY_THOUGHT,
+    FLAGS,
     REFUSED,
     SEQUENCE,
     SPECIAL_TEXT,
+    TAGGED_CALLS,
     THOUGHT,
     TOOLS,
     TOOLS_AS_TEXT,
     TRAINED,
+    UNOFFERED_CALL,
     Tokenized,
 )
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.tools import uses_tools
+from studio.engine.text.tools import calls_unoffered, uses_tools
 from studio.events import Monitor
 
 _BATCH_BYTES = 2**18  # enough for the tokenizer's threads, and small enough for a prompt Cancel
@@ -56,7 +61,7 @@ def _batches(dataset: Dataset) -> Iterator[list[tuple[int, str]]]:
 
 def _write(dataset: Dataset, encoder: Encoder, folder: Path, monitor: Monitor) -> None:
     files.require_space(folder, int(dataset.index["end"][-1]), "Tokenizing the data")
-    flags = np.zeros(len(dataset), np.uint8)
+    flags = np.zeros(len(dataset), FLAGS)
     refusals: dict[int, str] = {}
     special: dict[str, None] = {}
     with (folder / "ids.bin").open("wb") as ids, (folder / "sequences.bin").open("wb") as index:
@@ -103,6 +108,14 @@ def _flags(example: Example, encoder: Encoder) -> int:
     thinks = template.thinks_in(answers)
     if thinks is None:
         return flags
+    sides = conversations(example)
+    if calls_unoffered(untagged(sides[0]), example.tools):  # A rejected answer may well make a tool up.
+        flags |= UNOFFERED_CALL
+    for messages in sides:
+        if template.has_tools and untagged(messages) != messages:
+            flags |= TOOLS | TAGGED_CALLS
+        if template.drops_text(messages, example.tools, thinks):
+            flags |= DROPPED_TEXT
     thoughts = [has_thought([message]) for message in answers if is_answer(message)]
     if any(thoughts):
         flags |= THOUGHT

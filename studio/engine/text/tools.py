@@ -1,10 +1,11 @@
 """Tools, calls and results in a conversation, put so that any template keeps them."""
 
 import json
+from itertools import groupby, pairwise
 from typing import Any
 
-from studio.data.examples import Message, Tools
-from studio.engine.text.jinja import MARK
+from studio.data.examples import Message, Tools, is_answer
+from studio.engine.text.jinja import ASK, MARK, Jinja
 
 
 def call_to(name: str, arguments: dict[str, Any], number: int = 1) -> dict[str, Any]:
@@ -32,24 +33,87 @@ def uses_tools(messages: list[Message], tools: Tools) -> bool:
     return bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
 
 
+def calls_unoffered(messages: list[Message], tools: Tools) -> bool:
+    """Whether an answer calls a tool that is neither among `tools` nor named in a prompt."""
+    called = {c["function"]["name"] for m in filter(is_answer, messages) for c in m.get("tool_calls", ())}
+    offered = [tool["function"].get("name") for tool in tools or () if isinstance(tool["function"], dict)]
+    # A user's turn may offer tools too, but there a bare word such as "weather" is only a word.
+    return any(
+        not any(
+            (name if m["role"] == "system" else f'"{name}"') in m["content"]
+            for m in messages
+            if m["role"] in ("system", "user")
+        )
+        for name in called
+        if name not in offered
+    )
+
+
 def linked(messages: list[Message]) -> list[Message]:
-    """Gives each call an id, and each result its call's id and name: templates find one by the other."""
-    result = []
-    waiting: list[dict[str, Any]] = []
+    """Gives each call an id, and each result its call's id, name and place: templates go by any of these."""
+    found = []
+    calls: list[dict[str, Any]] = []
+    waiting: list[int] = []
     count = 0
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            waiting = [{"id": f"call{count + n:05}", **call} for n, call in enumerate(calls, 1)]
-            count += len(calls)
-            message = {**message, "tool_calls": list(waiting)}
-        elif message["role"] == "tool" and waiting:
-            same_id = [call for call in waiting if call["id"] == message.get("tool_call_id")]
-            same_name = [call for call in waiting if call["function"]["name"] == message.get("name")]
-            call = (same_id or same_name or waiting)[0]
-            waiting.remove(call)
-            message = {"name": call["function"]["name"], **message, "tool_call_id": call["id"]}
-        result.append(message)
-    return result
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            found += _in_order_of(calls, waiting, list(group))
+            continue
+        for message in group:
+            if message.get("tool_calls"):
+                calls = [{"id": f"call{count + n:05}", **c} for n, c in enumerate(message["tool_calls"], 1)]
+                waiting = list(range(len(calls)))
+                count += len(calls)
+                message = {**message, "tool_calls": calls}
+            found.append(message)
+    return found
+
+
+def _in_order_of(calls: list[dict[str, Any]], waiting: list[int], results: list[Message]) -> list[Message]:
+    """`waiting` has the places of the calls without a result, and loses those that get one."""
+    placed = {}
+    spare = []
+    for result in results:
+        same_id = [at for at in waiting if calls[at]["id"] == result.get("tool_call_id")]
+        same_name = [at for at in waiting if calls[at]["function"]["name"] == result.get("name")]
+        if not waiting:
+            spare.append(result)
+            continue
+        at = (same_id or same_name or waiting)[0]
+        waiting.remove(at)
+        placed[at] = {"name": calls[at]["function"]["name"], **result, "tool_call_id": calls[at]["id"]}
+    return [placed[at] for at in sorted(placed)] + spare
+
+
+def has_stray_result(messages: list[Message]) -> bool:
+    return any(
+        message["role"] == "tool" and before["role"] != "tool" and not before.get("tool_calls")
+        for before, message in pairwise(messages)
+    )
+
+
+def completed(tools: Tools, defaults: dict[str, Any]) -> Tools:
+    def complete(function: Any) -> Any:
+        if not isinstance(function, dict):
+            return function
+        return function | {key: value for key, value in defaults.items() if function.get(key) is None}
+
+    return tools and [{**t, "function": complete(t["function"])} if "function" in t else t for t in tools]
+
+
+def required_fields(jinja: Jinja) -> dict[str, Any]:
+    """The optional fields of a tool that the template fails without, each with an empty value."""
+    function = PROBE_TOOLS[0]["function"]
+    empty = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+    def without(field: str) -> Tools:
+        return [{"type": "function", "function": {k: v for k, v in function.items() if k != field}}]
+
+    return {
+        field: value
+        for field, value in empty.items()
+        if not jinja.attempt([ASK], without(field), prompt=True)
+    }
 
 
 def as_text(messages: list[Message], tools: Tools) -> list[Message]:
