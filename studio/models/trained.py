@@ -37,6 +37,7 @@ class Constraints:
     quantization: QuantizationConfig = QuantizationConfig()  # noqa: RUF009 (frozen)
     zeros: Literal["base", "file", None] = None  # the zeros that were kept: the base's own, or stored masks
     baked: bool = True  # whether the stored weights are already masked and rounded
+    whole_routers: bool = False  # Version 1 masked and rounded those that are linear layers.
 
     @classmethod
     def read(cls, folder: Path) -> "Constraints":
@@ -44,7 +45,7 @@ class Constraints:
         return files.read_record(path, cls, FORMAT_VERSION) if path.is_file() else cls()
 
     def write(self, folder: Path) -> None:
-        values = {"quantization": self.quantization.model_dump(), "zeros": self.zeros, "baked": self.baked}
+        values = vars(self) | {"quantization": self.quantization.model_dump()}
         files.write_json(folder / CONSTRAINTS, {"format_version": FORMAT_VERSION, **values})
 
     @property

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from studio import jobs
+from studio import checksums, jobs
 from studio.config.compress import MergeConfig, PruneConfig
 from studio.engine.compress import depth
 from studio.engine.model import loader, published
@@ -189,3 +189,22 @@ def test_routers_are_neither_pruned_nor_rounded(family, router, train, load, tmp
     constrained = {"quantization.kind": "Q4_0", "pruning.kind": "gradual", "training.max_steps": 1}
     run, _ = train({"model": str(base), "data.validation_split": 0} | constrained)
     torch.testing.assert_close(routers(load(run).state_dict()), before, rtol=0, atol=0)
+
+
+def test_an_adapter_of_version_1_keeps_the_router_that_it_trained_with(train, load, tmp_path):
+    base = today.save(tmp_path / "base", "qwen3-next")
+    settings = {"model": str(base), "data.validation_split": 0, "training.max_steps": 2}
+    run, _ = train(settings | {"pruning.kind": "gradual", "quantization.kind": "Q4_0"}, stop_at=1)
+    path = run / "checkpoints/step-1/compression.json"
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    assert stored.pop("whole_routers")
+
+    def gate():
+        return next(one for name, one in load(run).named_parameters() if name.endswith("expert_gate.weight"))
+
+    whole_gate = gate()
+    path.write_text(json.dumps(stored), encoding="utf-8")
+    (path.parent / checksums.MANIFEST).unlink()
+    assert not gate().equal(whole_gate)
+    jobs.resume(run)
+    assert not gate().equal(whole_gate)

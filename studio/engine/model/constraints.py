@@ -24,7 +24,7 @@ from studio.engine import compat
 from studio.engine.distributed import whole
 from studio.engine.model import sidecars
 from studio.engine.model.fake_quantizer import FakeQuantizer, straight_through
-from studio.engine.model.layers import CausalLM, blocks, compressible, is_quantized, matrix, plain
+from studio.engine.model.layers import CausalLM, blocks, compressible, is_quantized, linears, matrix, plain
 from studio.errors import StudioError
 from studio.models.trained import Constraints, TrainedModel
 
@@ -129,11 +129,14 @@ class ConstrainedLayer:
 class ConstrainedLayers:
     """Those of all the linear layers in a model's blocks, but for routers."""
 
-    def __init__(self, model: CausalLM, quantization: QuantizationConfig) -> None:
+    def __init__(
+        self, model: CausalLM, quantization: QuantizationConfig, *, whole_routers: bool = True
+    ) -> None:
         self.quantization = quantization
+        self._whole_routers = whole_routers
         self.own_masks = False  # whether the masks say more than the base's zeros do
         self._model = model
-        found = dict(compressible(blocks(model)))
+        found = dict((compressible if whole_routers else linears)(blocks(model)))
         adapted = next((weakref.ref(one) for one in found.values() if isinstance(one, LoraLayer)), None)
         self.has_adapter = adapted is not None
 
@@ -178,7 +181,7 @@ class ConstrainedLayers:
 
     def save(self, folder: Path, *, baked: bool) -> None:
         """`baked` says that the weights in `folder` are already masked and rounded."""
-        stored = Constraints(self.quantization, baked=baked)
+        stored = Constraints(self.quantization, baked=baked, whole_routers=self._whole_routers)
         if self.masked and not baked:
             stored = replace(stored, zeros="file" if self.own_masks else "base")
         stored.write(folder)
@@ -208,7 +211,7 @@ def restore(loaded: CausalLM, model: TrainedModel) -> None:
     stored = model.constraints
     if stored.baked:
         return
-    layers = ConstrainedLayers(loaded, stored.quantization)
+    layers = ConstrainedLayers(loaded, stored.quantization, whole_routers=stored.whole_routers)
     if not layers.has_adapter:
         if not is_quantized(loaded):
             layers.bake()

@@ -47,7 +47,9 @@ def _constrain(session: Session, pruned: bool) -> ConstrainedLayers | None:
         session.monitor.warn(
             "The model was trained with rounded weights, and this run has no [quantization]."
         )
-    constraints = ConstrainedLayers(session.network.model, config.quantization)
+    step = session.state.step  # A resumed run goes on as it began.
+    whole_routers = not step or Constraints.read(session.folder.checkpoint(step)).whole_routers
+    constraints = ConstrainedLayers(session.network.model, config.quantization, whole_routers=whole_routers)
     if pruned and stored.zeros == "file":
         constraints.load_masks(session.parent.folder)
     elif pruned:
