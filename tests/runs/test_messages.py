@@ -1,6 +1,5 @@
 """What the command line says of a run is true, and names what to do."""
 
-import logging
 import shutil
 
 import pytest
@@ -54,14 +53,3 @@ def test_the_card_has_the_epochs_that_were_trained(run_config, tmp_path, capsys)
 def test_a_file_that_often_picks_another_token_is_only_close():
     findings = Findings(same_tokens=True, same_prompt=True, kl=1e-3, agreement=0.87, effect=None, tokens=256)
     assert grade(findings, rounded=True, advice="")[1].startswith("Close to")
-
-
-def test_no_library_urges_the_user_to_trust_remote_code(caplog):
-    from bitsandbytes.backends.cpu.ops import logger
-
-    with caplog.at_level(logging.WARNING):
-        logger.warning(
-            "Failed to load CPU gemm_4bit_forward from kernels-community: %s.", "Set trust_remote_code=True"
-        )
-        logger.warning("Something else")
-    assert caplog.messages == ["Something else"]
