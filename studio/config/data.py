@@ -91,6 +91,10 @@ class DataConfig(Section):
             raise ValueError(f"An example has no part named {unknown[0]!r:.60}. Use {', '.join(PARTS)}.")
         return named
 
+    @property
+    def paths(self) -> list[str]:
+        return [self.path] if isinstance(self.path, str) else self.path
+
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, name: str | None) -> str | None:

@@ -328,6 +328,11 @@ def lora_parts(layer: "LoraLayer") -> list[tuple[Tensor, Tensor, float]]:
     ]
 
 
+def _by_expert(lora_a: Tensor, lora_b: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """PEFT joins the experts' factors along the rank: A expert by expert, and B rank by rank."""
+    return lora_a.unflatten(0, (experts, -1)), lora_b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+
+
 def lora_factors(layer: nn.Module, parameter: str) -> tuple[Tensor, Tensor, float] | None:
     """Views of A [rank, inputs] and B [outputs, rank], and the scaling, of the LoRA on one parameter of a layer.
 
@@ -342,8 +347,7 @@ def lora_factors(layer: nn.Module, parameter: str) -> tuple[Tensor, Tensor, floa
     [(lora_a, lora_b, scaling)] = lora_parts(layer)
     weight = layer.get_base_layer().get_parameter(parameter)
     if weight.dim() == 3:
-        lora_a = lora_a.unflatten(0, (len(weight), -1))
-        lora_b = lora_b.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
+        lora_a, lora_b = _by_expert(lora_a, lora_b, len(weight))
     return lora_a, lora_b, scaling
 
 
@@ -353,8 +357,7 @@ def expert_lora_parts(layer: "ParamWrapper") -> list[tuple[Tensor, Tensor, float
     names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
     return [
         (
-            layer.lora_A[name].weight.unflatten(0, (layer.num_experts, -1)),
-            layer.lora_B[name].weight.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1),
+            *_by_expert(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.num_experts),
             layer.scaling[name],
         )
         for name in names

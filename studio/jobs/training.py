@@ -93,8 +93,7 @@ def resume(run_dir: str | os.PathLike[str] | ResumeConfig, monitor: Monitor | No
 
 
 def _require_data(folder: RunFolder, config: RunConfig) -> None:
-    given = config.data.path
-    for name in [given] if isinstance(given, str) else given:
+    for name in config.data.paths:
         if Path(name).is_absolute() and not Path(name).exists():
             remedy = f"Put it back, or set data.path in {folder.path / CONFIG} to where it is now."
             raise StudioError(f"The run's data is no longer at {name}.", remedy, field="data.path")

@@ -97,8 +97,7 @@ def is_same_data(one: DataConfig, other: DataConfig) -> bool:
             return name == another or Path(name).samefile(another) or filecmp.cmp(name, another, False)
         return False
 
-    ours, theirs = ([data.path] if isinstance(data.path, str) else data.path for data in (one, other))
-    return len(ours) == len(theirs) and all(map(is_same, ours, theirs))
+    return len(one.paths) == len(other.paths) and all(map(is_same, one.paths, other.paths))
 
 
 def fixed_tuning(name: str) -> dict[str, Any]:

@@ -374,7 +374,7 @@ def _timestamp(moment: datetime) -> str:
 
 
 def default_name(config: RunConfig) -> str:
-    data = config.data.path if isinstance(config.data.path, str) else config.data.path[0]
+    data = config.data.paths[0]
     earlier = RunFolder.around(config.model)
     model = re.sub(r"^\d{4}-\d\d-\d\d-\d{4}-", "", earlier.path.name if earlier else Path(config.model).name)
     return f"{Path(data).stem} on {model}"

@@ -75,7 +75,7 @@ def model_card(
     parts += ["## Use", usage.format(name=name, file=models[0].path.name)]
     parts += filter(None, [_THINKING.get(thinks), _TOOLS if calls_tools else None])
     if run:
-        paths = [run.data.path] if isinstance(run.data.path, str) else run.data.path
+        paths = run.data.paths
         facts = {
             "Data": ", ".join(_code(Path(path).name) for path in paths),
             "Objective": run.objective.kind,

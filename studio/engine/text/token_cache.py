@@ -109,11 +109,12 @@ def _flags(example: Example, encoder: Encoder) -> int:
     if thinks is None:
         return flags
     sides = conversations(example)
-    if calls_unoffered(untagged(sides[0]), example.tools):  # A rejected answer may well make a tool up.
+    without_tags = list(map(untagged, sides))
+    if calls_unoffered(without_tags[0], example.tools):  # A rejected answer may well make a tool up.
         flags |= UNOFFERED_CALL
+    if template.has_tools and without_tags != sides:
+        flags |= TOOLS | TAGGED_CALLS
     for messages in sides:
-        if template.has_tools and untagged(messages) != messages:
-            flags |= TOOLS | TAGGED_CALLS
         if template.drops_text(messages, example.tools, thinks):
             flags |= DROPPED_TEXT
     thoughts = [has_thought([message]) for message in answers if is_answer(message)]

@@ -71,11 +71,7 @@ def continued(
             raise changed(key, value)
     _require_same_teacher(checkpoint, config)
     if saved.data_fingerprint != fresh.data_fingerprint:
-        given = config.data.path
-        names = [
-            *([given] if isinstance(given, str) else given),
-            *filter(None, [config.data.validation_path]),
-        ]
+        names = [*config.data.paths, *filter(None, [config.data.validation_path])]
         cause = f"The data has changed since this run was saved: {' or '.join(names)}, or its settings."
         raise StudioError(cause, f"Restore it, {_OR_START_ANOTHER}", field="data.path")
     if saved.tokenizer_fingerprint not in (None, fresh.tokenizer_fingerprint):

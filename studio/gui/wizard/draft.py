@@ -73,7 +73,7 @@ class Draft:
         self.reset()
         for name, value in config:
             self.update(_flat(name, value) if isinstance(value, Section) else {name: value})
-        files = [config.data.path] if isinstance(config.data.path, str) else config.data.path
+        files = config.data.paths
         is_text = config.model.startswith(NEW_MODEL) or files[0].lower().endswith((".txt", ".md"))
         goals = [goal for goal, kinds in OBJECTIVES.items() if config.objective.kind in kinds]
         self.goal = goals[-1] if is_text else goals[0]

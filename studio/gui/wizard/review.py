@@ -36,7 +36,7 @@ def summary(config: RunConfig, goal: str) -> dict[str, str]:
     data = config.data
     tuning = config.tuning
     training = config.training
-    files = ", ".join(Path(path).name for path in ([data.path] if isinstance(data.path, str) else data.path))
+    files = ", ".join(Path(path).name for path in data.paths)
     if data.validation_path:
         files += f", with {Path(data.validation_path).name} for validation"
     else:
