@@ -141,3 +141,16 @@ def test_batches_come_shortest_first_until_cancelled(encoder):
             found.append(prediction.index)
             monitor.cancel()
     assert found == list(range(69, 37, -1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", [LABELS, Task("json", schema=SCHEMA)], ids=["labels", "json"])
+def test_a_gpu_holds_answers_as_the_cpu_does(encoder, task):
+    prompts = [Prompt(encoder.prompt_ids(asked(row["prompt"])), max_tokens=20) for row in tiny.questions(8)]
+    model = tiny.model().eval()
+    on_cpu = predict(model, encoder, task, prompts, unheld=True)
+    on_gpu = predict(model.cuda(), encoder, task, prompts, unheld=True)
+    assert [found.answer.text for found in on_gpu] == [found.answer.text for found in on_cpu]
+    assert [found.confidence or 0 for found in on_gpu] == pytest.approx(
+        [found.confidence or 0 for found in on_cpu], abs=1e-3
+    )
