@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -62,6 +64,22 @@ def _rebuild(folder: Path, build: Callable[[Path], None], monitor: Monitor, what
 def mapped(path: Path, dtype: np.dtype | type) -> np.ndarray:
     """A stored array, read from the disk as it is used."""
     return np.memmap(path, dtype, "r").view(np.ndarray) if path.stat().st_size else np.empty(0, dtype)
+
+
+class Stored:
+    """A stored array, read a stretch at a time. A mapping would keep every page near those in memory."""
+
+    def __init__(self, path: Path, dtype: np.dtype | type) -> None:
+        self._dtype = np.dtype(dtype)
+        self._file = path.open("rb")
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        size = self._dtype.itemsize
+        with self._lock:
+            self._file.seek(int(start) * size)
+            return np.frombuffer(self._file.read(int(stop - start) * size), self._dtype)
 
 
 def _evict(root: Path) -> None:

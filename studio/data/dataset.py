@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from studio import files, paths
 from studio.config import DataConfig
-from studio.data.cache import cached, mapped
+from studio.data.cache import Stored, cached
 from studio.data.edits import ADDED, STATES, Edit, Edits, read_edits
 from studio.data.examples import Document, Example, from_record
 from studio.data.prepared.index import OF_EXAMPLE, Change, Index
@@ -55,9 +55,9 @@ class Dataset:
         self.index = Index(folder)
         self.faults = self.index["fault"]
         self.usable: np.ndarray = self.faults == 0
-        self._bytes = mapped(folder / "rows.jsonl", np.uint8)
-        self._cells = mapped(folder / "cells.jsonl", np.uint8)
-        self._stored = {field: self.index.stored(field) for field in ("end", "cells_end", "line", "file")}
+        self._records = Stored(folder / "rows.jsonl", np.uint8)
+        self._cells = Stored(folder / "cells.jsonl", np.uint8)
+        self._stored = {name: self.index.stored(name) for name in ("end", "cells_end", "key", "line", "file")}
         self._own_rows = len(self.faults)
 
     @classmethod
@@ -103,7 +103,7 @@ class Dataset:
 
     def record(self, row: int) -> dict[str, Any]:
         """A usable row's example, or a bad row's `reason` and text."""
-        return json.loads(self._bytes[self._span("end", row)].tobytes())
+        return self._parsed(self._records, "end", row)
 
     def cells(self, row: int) -> dict[str, Any]:
         """The row's columns, as edited. A row that could not be read has none."""
@@ -111,11 +111,14 @@ class Dataset:
 
     def own_cells(self, row: int) -> dict[str, Any]:
         """The row's columns as the file has them."""
-        return self._in_order(json.loads(self._cells[self._span("cells_end", row)].tobytes()))
+        return self._in_order(self._parsed(self._cells, "cells_end", row))
 
-    def _span(self, field: str, row: int) -> slice:
-        ends = self._stored[field]
-        return slice(ends[row - 1] if row else 0, ends[row])
+    def _parsed(self, lines: Stored, ends: str, row: int) -> Any:
+        start = self._number(ends, row - 1) if row else 0
+        return json.loads(lines.read(start, self._number(ends, row)).tobytes())
+
+    def _number(self, field: str, row: int) -> int:
+        return int(self._stored[field].read(row, row + 1)[0])
 
     def _in_order(self, value: Any) -> dict[str, Any]:
         if not isinstance(value, dict):
@@ -124,30 +127,29 @@ class Dataset:
 
     def rows_with(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows whose cells have one of these digests, and the digest of each: by digest, then by row."""
-        stored = self.index.stored("key")
-        chunks = np.split(stored, range(_CHUNK_ROWS, len(stored), _CHUNK_ROWS))  # np.isin sorts a copy.
-        rows = np.flatnonzero(np.concatenate([np.isin(chunk, keys) for chunk in chunks]))
-        rows = rows[np.argsort(stored[rows], kind="stable")]
-        return rows, stored[rows]
+        rows, digests = [], []
+        for start in range(0, self._own_rows, _CHUNK_ROWS):
+            chunk = self._stored["key"].read(start, start + _CHUNK_ROWS)
+            places = np.flatnonzero(np.isin(chunk, keys))
+            rows.append(start + places)
+            digests.append(chunk[places])
+        found = np.concatenate(digests)
+        order = np.argsort(found, kind="stable")
+        return np.concatenate(rows)[order], found[order]
 
     def blank_edits(self, rows: np.ndarray) -> list[Edit]:
         """An edit for each of `rows` that names it, and changes nothing yet."""
-        alike, keys = self.rows_with(self.index.stored("key")[rows])
+        alike, keys = self.rows_with(np.array([self._number("key", row) for row in rows], np.uint64))
         firsts = np.searchsorted(keys, keys)
         copies = np.searchsorted(keys, keys, "right") - firsts
         wanted = np.flatnonzero(np.isin(alike, rows))
-        # Through the mapping, each scattered row would bring its neighbouring pages into memory.
-        with (self.folder / "cells.jsonl").open("rb") as file:
-            return [
-                Edit(
-                    f"{keys[n]:016x}", int(n - firsts[n]) + 1, int(copies[n]), self._start_of(alike[n], file)
-                )
-                for n in wanted[np.argsort(alike[wanted])]
-            ]
+        return [
+            Edit(f"{keys[n]:016x}", int(n - firsts[n]) + 1, int(copies[n]), self._start_of(alike[n]))
+            for n in wanted[np.argsort(alike[wanted])]
+        ]
 
-    def _start_of(self, row: int, file: BinaryIO) -> str:
-        file.seek(self._span("cells_end", row).start)
-        original = json.loads(file.readline())
+    def _start_of(self, row: int) -> str:
+        original = self._parsed(self._cells, "cells_end", row)
         values = self._in_order(original).values() or [original]
         text = " | ".join(excerpt(value)[:_WAS_CHARS] for value in values)
         return " ".join(text.split())[:_WAS_CHARS].encode(errors="replace").decode()
@@ -164,7 +166,7 @@ class Dataset:
 
     def place(self, row: int) -> tuple[str, int]:
         """The row's file and line."""
-        return self.about["files"][self._stored["file"][row]], int(self._stored["line"][row])
+        return self.about["files"][self._number("file", row)], self._number("line", row)
 
     def lines(self) -> Iterator[bytes]:
         """Every row's record, in order, without keeping any in memory."""
@@ -177,9 +179,10 @@ class Dataset:
                 yield from_record(json.loads(line))
 
     def has_repeats(self, field: str) -> bool:
-        """Whether two usable rows agree in a field of the index. It takes far less memory than finding them."""
-        values = self.index[field][self.usable]
+        """Whether two usable rows agree in a digest. It takes far less memory than finding them."""
+        values = self.index[field]
         values.sort()
+        values = values[len(self) - np.count_nonzero(self.usable) :]  # The other rows have 0.
         return bool((values[1:] == values[:-1]).any())
 
     def duplicates(self) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Which rows reach training. The report and the training run both ask here, so they cannot disagree."""
 
+import functools
+
 import numpy as np
 
 from studio.config import DataConfig
@@ -82,6 +84,9 @@ class Selection:
         for name, mark in self.answer_marks.by_name.items():
             if thorough or name in config.leave_out:
                 self.marks[name] = mark()
+        # Most marks are on no row. They share one value, since two selections are held while an edit is applied.
+        nowhere = np.broadcast_to(False, len(dataset))
+        self.marks = {name: mask if mask.any() else nowhere for name, mask in self.marks.items()}
         self.dropped = [name for name in ("refused", "answerless", *config.leave_out) if name in self.marks]
         self.kept = dataset.usable.copy()
         for name in self.dropped:
@@ -98,7 +103,7 @@ class Selection:
 
     def doubtful(self) -> np.ndarray:
         """Marks every row that has a remark."""
-        return np.logical_or.reduce([~self.dataset.usable, *self.marks.values()])
+        return functools.reduce(np.logical_or, self.marks.values(), ~self.dataset.usable)
 
     def rows_of(self, code: str) -> np.ndarray | None:
         """Marks the rows that the finding with this code is about, if it is about some."""

@@ -80,10 +80,6 @@ def disagreeing(
 ) -> np.ndarray:
     """Marks those of `rows` whose prompt has two different answers among them, or up to `most`."""
     marked = np.zeros_like(rows)
-    asked = prompts[rows]
-    asked.sort()
-    if not (asked[1:] == asked[:-1]).any():
-        return marked
     groups = np.unique(prompts[rows], return_inverse=True)[1]
     pairs = np.sort(groups << 32 | answers[rows])
     different = np.bincount(pairs[np.diff(pairs, prepend=-1) != 0] >> 32)

@@ -117,6 +117,8 @@ class _Rows:
     @cached_property
     def twins(self) -> list[tuple[Seen, Seen]]:
         """Pairs of rows with one prompt, if it is usual for such rows to differ in their answers."""
+        if not self._evidence.dataset.has_repeats("prompt"):
+            return []
         index = self._evidence.dataset.index
         kept = self._evidence.selection.kept
         rows = np.flatnonzero(disagreeing(index["prompt"], index["answer"], kept))

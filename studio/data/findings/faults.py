@@ -24,7 +24,7 @@ _FAULTS = {
 def faults(selection: Selection, config: DataConfig) -> Iterator[Finding]:
     dataset = selection.dataset
     for fault, why in _FAULTS.items():
-        mask = dataset.index["fault"] == fault
+        mask = dataset.faults == fault
         if not (count := int(mask.sum())):
             continue
         remedies: tuple[Remedy, ...] = ()
@@ -39,7 +39,7 @@ def faults(selection: Selection, config: DataConfig) -> Iterator[Finding]:
             remedies = (Remedy("Detect the encoding", {"encoding": None}),)
         text = f"{counted(count, 'row')} left out: {why} ({first_lines(selection, mask)})."
         yield Finding(fault.name.lower(), "warning", text, count, remedies)
-    filtered = dataset.index["fault"] == Fault.FILTERED
+    filtered = dataset.faults == Fault.FILTERED
     if config.where and (count := int(filtered.sum())):  # A detected condition brings its own finding.
         text = f"Left out: {counted(count, 'row')} not meeting {' and '.join(config.where)} ({first_lines(selection, filtered)})."
         yield Finding("filtered", "info", text, count, (Remedy("Keep them", {"where": []}),))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from studio.data.cache import mapped
+from studio.data.cache import Stored
 
 FIELDS = np.dtype(
     [
@@ -58,6 +58,6 @@ class Index:
                 column[rows] = values[field]
         return column
 
-    def stored(self, field: str) -> np.ndarray:
-        """The field without any change, for looking up single rows."""
-        return mapped(self._folder / f"{field}.bin", FIELDS[field])
+    def stored(self, field: str) -> Stored:
+        """The field without any change, for looking up some of the rows."""
+        return Stored(self._folder / f"{field}.bin", FIELDS[field])
