@@ -1,7 +1,8 @@
-"""Rows to a CSV, Excel or JSON Lines file, in which users' text stays text."""
+"""Rows to a CSV, Excel or JSON Lines file, in which users' text stays text and their other values keep their types."""
 
 import codecs
 import csv
+import datetime
 import io
 import json
 import math
@@ -9,11 +10,14 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from studio import files
+from studio.data.readers.json_rows import Number
 from studio.data.rows import quoted
+from studio.data.typed import Typed
 from studio.errors import StudioError
 
 Rows = Iterable[Mapping[str, Any]]
@@ -22,6 +26,8 @@ _EXCEL_ROWS = 2**20 - 1  # under the header
 _EXCEL_COLUMNS = 2**14
 _EXCEL_CHARS = 2**15 - 1
 _EXCEL_DIGITS = 15
+_EXCEL_FIRST_YEAR = 1900
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 _FORMULA = re.compile(r"\s*[=@+-]\s*\S")
 _NUMBER = re.compile(r"\s*[+-][\d.,]+(?:[eE][+-]?\d+)?%?\s*")
 # What XML forbids or changes, and text that looks like the escape for that.
@@ -82,19 +88,41 @@ def _text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, bool | dict | list | tuple):
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return _json(value)
     return str(value)
 
 
 def _write_jsonl(path: Path, columns: Sequence[str], rows: Rows) -> None:
     with path.open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         for row in rows:
-            record = {column: _finite(row[column]) for column in columns if column in row}
-            file.write(json.dumps(record, ensure_ascii=False, default=str) + "\n")
+            file.write(_json({column: row[column] for column in columns if column in row}) + "\n")
+
+
+def _json(value: Any) -> str:
+    """`json.dumps` would round a long decimal or quote it, and write a NaN, which JSON lacks."""
+    match value:
+        case dict():
+            return "{" + ", ".join(f"{_json(str(key))}: {_json(one)}" for key, one in value.items()) + "}"
+        case list() | tuple():
+            return "[" + ", ".join(map(_json, value)) + "]"
+        case Number():
+            return value.spelling
+        case Decimal():
+            return str(value) if value.is_finite() else "null"
+        case Typed() if not value.is_moment:
+            value = _plain_number(value.value)
+        case datetime.date() | datetime.time():
+            value = value.isoformat()
+    return _ENCODER.encode(_finite(value))
+
+
+def _plain_number(number: float) -> float:
+    """A workbook has no integers."""
+    is_whole = isinstance(number, float) and number.is_integer() and abs(number) < 10**_EXCEL_DIGITS
+    return int(number) if is_whole else number
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -129,7 +157,9 @@ def _write_excel(path: Path, columns: Sequence[str], rows: Rows) -> None:
     try:
         for number, row in enumerate(_with_header(columns, rows)):
             cells = [WriteOnlyCell(sheet, value) for value in _excel_values(number, columns, row)]
-            for cell in cells:
+            for cell, own in zip(cells, map(row.get, columns), strict=True):
+                if isinstance(own, Typed):
+                    cell.number_format = own.number_format
                 if isinstance(cell.value, str):
                     cell.data_type = "s"  # openpyxl takes =1+1 for a formula, and #N/A for an error.
             sheet.append(cells)
@@ -150,13 +180,26 @@ def _excel_values(number: int, columns: Sequence[str], row: Mapping[str, Any]) -
 
 
 def _excel_value(value: Any) -> Any:
-    if value is None or isinstance(value, bool):
+    if isinstance(value, Typed):
+        return _finite(value.value)
+    if value is None or isinstance(value, bool) or _is_excel_moment(value):
         return value
+    if isinstance(value, Decimal) and len(value.normalize().as_tuple().digits) <= _EXCEL_DIGITS:
+        value = float(value)
     if isinstance(value, int) and abs(value) < 10**_EXCEL_DIGITS:
         return value
     if isinstance(value, float):
         return _finite(value)
     return _NOT_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", _text(value)) or None
+
+
+def _is_excel_moment(value: Any) -> bool:
+    """Excel has no time zones, and no early dates."""
+    if not isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return False
+    return (
+        not getattr(value, "tzinfo", None) and getattr(value, "year", _EXCEL_FIRST_YEAR) >= _EXCEL_FIRST_YEAR
+    )
 
 
 def _too_big(cause: str) -> StudioError:

@@ -20,7 +20,7 @@ _PREVIEW_ROWS = 200
 def preview(config: PredictConfig, monitor: Monitor) -> SheetPreview:
     """From the first rows, and without the model's weights."""
     model = resolve_for("source", config.source, monitor, weights=False, trust=config.trust_remote_code)
-    sheet, prompts = _open(config, model, monitor, _PREVIEW_ROWS)
+    sheet, prompts = _open(config, model, _trained_columns(model, monitor), monitor, _PREVIEW_ROWS)
     turns: tuple[tuple[str, str], ...] = ()
     if None not in prompts.fields.values():
         builder = prompts.builder(_reading(config, model))
@@ -33,15 +33,16 @@ def preview(config: PredictConfig, monitor: Monitor) -> SheetPreview:
 
 def open_sheet(config: PredictConfig, model: TrainedModel, monitor: Monitor) -> tuple[Sheet, PromptBuilder]:
     reading = _reading(config, model)
-    _open(config, model, monitor, _PREVIEW_ROWS)[1].builder(reading)  # A missing column is refused at once.
-    sheet, prompts = _open(config, model, monitor, None)
+    trained = _trained_columns(model, monitor)
+    _, prompts = _open(config, model, trained, monitor, _PREVIEW_ROWS)
+    prompts.builder(reading)  # A missing column is refused at once.
+    sheet, prompts = _open(config, model, trained, monitor, None)
     return sheet, prompts.builder(reading)
 
 
 def _open(
-    config: PredictConfig, model: TrainedModel, monitor: Monitor, limit: int | None
+    config: PredictConfig, model: TrainedModel, trained: dict[str, str], monitor: Monitor, limit: int | None
 ) -> tuple[Sheet, PromptFormat]:
-    trained = _trained_columns(model, monitor)
     choices = [*config.columns.values(), *trained.values()]
     named = "".join(f"{{{field}}}" for choice in choices for field in pieces(choice, ())[1::2])
     reading = _reading(config, model).changed({"columns": {"prompt": named or "prompt"}})

@@ -306,5 +306,5 @@ def test_a_run_owns_its_edits(run_config, tmp_path):
     run = RunFolder(shutil.move(project, tmp_path / "moved") / "run")
     assert resume(ResumeConfig(run_dir=str(run.path), max_steps=3)).step == 3
     assert run.divided()[1] == []
-    assert main(["edits", str(run.path), "--revert", "1"]) == 2
+    assert main(["edits", str(run.path), "--revert", "1"]) == 0  # for the next run
     assert len(read_edits(run.path / "run.edits.json")) == 4

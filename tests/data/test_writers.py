@@ -1,11 +1,17 @@
 import csv
 import json
+from datetime import UTC, date, datetime
+from decimal import Decimal
 
 import openpyxl
+import pyarrow.parquet
 import pytest
 
+from studio.config import DataConfig
+from studio.data.unanswered.sheet import read_sheet
 from studio.data.writers import check_fits, write_rows
 from studio.errors import StudioError
+from studio.events import Monitor
 
 TEXTS = ["=1+1", "007", "@SUM(A1)", "+1-555-0100", "#N/A", "-5", "-", ' a,"b"\nc ', "1e5", "TRUE"]
 ROWS = [{"=name": text, "n": n} for n, text in enumerate(TEXTS)]
@@ -55,3 +61,38 @@ def test_what_cannot_be_written_is_refused_and_leaves_the_old_file(tmp_path, att
     with pytest.raises(StudioError, match=message):
         attempt(tmp_path / name, ["a"], [{"a": "x"}, {"a": "x" * 40_000}])
     assert (tmp_path / name).read_bytes() == b"old"
+
+
+def through(source, out):
+    sheet = read_sheet(DataConfig(path=str(source)), Monitor())
+    write_rows(out, sheet.columns, sheet.rows)
+    return out
+
+
+def test_json_lines_keep_their_numbers_to_the_digit(tmp_path):
+    line = '{"text": "1", "a": 1.50, "b": 0.12345678901234567890123, "c": [1e400, 7, true, null], "d": 12345678901234567890}\n'
+    (tmp_path / "in.jsonl").write_text(line)
+    assert through(tmp_path / "in.jsonl", tmp_path / "out.jsonl").read_text() == line
+
+
+def test_parquet_keeps_its_types_as_far_as_each_format_has_them(tmp_path):
+    moment = datetime(2024, 2, 29, 13, 5)
+    cells = {
+        "text": "=1+1",
+        "n": 2**60,
+        "price": Decimal("19.90"),
+        "yes": True,
+        "day": moment.date(),
+        "at": moment,
+    }
+    cells |= {"utc": moment.replace(tzinfo=UTC), "old": date(1850, 1, 1), "scores": [0.5, float("nan")]}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([cells]), tmp_path / "in.parquet")
+    assert through(tmp_path / "in.parquet", tmp_path / "out.jsonl").read_text() == (
+        '{"text": "=1+1", "n": 1152921504606846976, "price": 19.90, "yes": true, "day": "2024-02-29", '
+        '"at": "2024-02-29T13:05:00", "utc": "2024-02-29T13:05:00+00:00", "old": "1850-01-01", "scores": [0.5, null]}\n'
+    )
+    book = openpyxl.load_workbook(through(tmp_path / "in.parquet", tmp_path / "out.xlsx"), data_only=True)
+    assert list(book.active.values)[1] == (
+        *("=1+1", str(2**60), 19.9, True, datetime(2024, 2, 29), moment),
+        *("2024-02-29 13:05:00+00:00", "1850-01-01", "[0.5, null]"),
+    )

@@ -1,6 +1,7 @@
 """A tested row leads back to its data, and nothing but a new file of edits is written."""
 
 import csv
+import json
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,8 @@ from studio.data.dataset import Dataset
 from studio.data.edits import Edit, write_edits
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.jobs import corrections
+from studio.jobs import corrections, drafts
+from studio.results.evaluation import Call
 from studio.results.scores import Correction
 from studio.results.task import Task
 from studio.runs.folder import RunFolder
@@ -76,10 +78,10 @@ def test_a_correction_reaches_the_next_run_alone(write, tmp_path):
     assert next_rows(run) == [("Café?", "a"), ("Two", "=c"), ("Two", "=c"), ("b", "=c"), ("Old", "a")]
     assert (snapshot(tmp_path), read(run.config().data)) == (before, original)
     assert list(paths.edits_dir().glob("*")) == [file]
-    assert corrections.made(tested) == {tested.rows[n].key: Correction("=c") for n in (1, 3)}
+    assert corrections.made(tested, MONITOR) == {tested.rows[n].key: Correction("=c") for n in (1, 3)}
     for row in tested.rows:
         corrections.undo_row(tested, row, MONITOR)
-    assert (corrections.made(tested), next_rows(run), file.exists()) == ({}, original, False)
+    assert (corrections.made(tested, MONITOR), next_rows(run), file.exists()) == ({}, original, False)
 
 
 @pytest.mark.parametrize("trained", [sheet, chats])
@@ -90,21 +92,22 @@ def test_a_row_of_another_file_is_added_once_and_follows_its_correction(trained,
     tested = report(run, data)
     for _ in range(2):
         corrections.add_row(tested, tested.rows[0], MONITOR)
-    corrections.add_row(tested, tested.rows[1], MONITOR, "c")
+    corrections.correct_row(tested, tested.rows[1], "c", MONITOR)
+    corrections.add_row(tested, tested.rows[1], MONITOR)
     assert next_rows(run)[4:] == [("New", "b"), ("Newer", "c")]
     corrections.correct_row(tested, tested.rows[0], "a", MONITOR)
-    assert (next_rows(run)[4], read(corrections.corrected(data))[0]) == (("New", "a"), ("New", "a"))
-    assert corrections.made(tested)[tested.rows[0].key] == Correction("a", added=True)
+    assert (next_rows(run)[4], read(drafts.corrected(data))[0]) == (("New", "a"), ("New", "a"))
+    assert corrections.made(tested, MONITOR)[tested.rows[0].key] == Correction("a", added=True)
     corrections.undo_row(tested, tested.rows[0], MONITOR)
-    assert (next_rows(run)[4:], corrections.corrected(data)) == ([("Newer", "c")], data)
+    assert (next_rows(run)[4:], read(drafts.corrected(data))[0]) == ([("Newer", "c")], ("New", "b"))
 
 
 def test_corrections_of_corrected_data_add_up(tmp_path):
     data = DataConfig(path=sheet(tmp_path / "d.csv", ROWS))
     for place in (0, 3):
-        tested = report(None, corrections.corrected(data))
+        tested = report(None, drafts.corrected(data))
         corrections.correct_row(tested, tested.rows[place], "c", MONITOR)
-    assert [label for _, label in read(corrections.corrected(data))] == ["c", "b", "b", "c"]
+    assert [label for _, label in read(drafts.corrected(data))] == ["c", "b", "b", "c"]
 
 
 def test_a_template_is_filled_from_the_rows_own_cells(tmp_path):
@@ -136,8 +139,8 @@ def test_what_cannot_be_done_is_refused_and_writes_nothing(tmp_path):
     for one in (tested, replace(tested, origin="file")):
         with pytest.raises(StudioError, match="in the run's data already"):
             corrections.add_row(one, row, MONITOR)
-    with pytest.raises(StudioError, match="tool call cannot"):
-        corrections.correct_row(replace(tested, task=Task("tools")), row, "f()", MONITOR)
+    with pytest.raises(StudioError, match="not a JSON object"):
+        corrections.correct_row(replace(tested, task=Task("json")), row, '{"a": 1', MONITOR)
     with pytest.raises(StudioError, match="is empty"):
         corrections.correct_row(tested, row, " ", MONITOR)
     sheet(tmp_path / "d.csv", ROWS[1:])
@@ -146,10 +149,119 @@ def test_what_cannot_be_done_is_refused_and_writes_nothing(tmp_path):
     assert not list(paths.edits_dir().glob("*"))
 
 
-def test_a_call_among_free_text_is_not_retyped_as_words(tmp_path):
-    call = {"type": "function", "function": {"name": "f", "arguments": {}}}
-    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
-    run = run_on(tmp_path, path=str(tiny.write_jsonl(tmp_path / "d.jsonl", [{"messages": turns}])))
-    tested = replace(report(run, origin="split"), task=Task("text"))
-    with pytest.raises(StudioError, match="tool call cannot"):
-        corrections.correct_row(tested, tested.rows[0], "f()", MONITOR)
+def test_a_correction_that_goes_back_to_the_file_stays_back(tmp_path):
+    data = DataConfig(path=sheet(tmp_path / "d.csv", ROWS))
+    for place, label in ((0, "c"), (0, "a"), (3, "c")):
+        tested = report(None, drafts.corrected(data))
+        corrections.correct_row(tested, tested.rows[place], label, MONITOR)
+        assert read(drafts.corrected(data))[place][1] == label
+    assert [label for _, label in read(drafts.corrected(data))] == ["a", "b", "b", "c"]
+
+
+def test_correcting_from_an_older_test_keeps_the_corrections_of_a_newer_one(tmp_path):
+    data = DataConfig(path=sheet(tmp_path / "d.csv", ROWS))
+    older = report(None, data)
+    corrections.correct_row(older, older.rows[0], "c", MONITOR)
+    newer = report(None, drafts.corrected(data))
+    corrections.correct_row(newer, newer.rows[3], "d", MONITOR)
+    corrections.correct_row(older, older.rows[1], "e", MONITOR)
+    assert [label for _, label in read(drafts.corrected(data))] == ["c", "e", "e", "d"]
+
+
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TOOL = {"name": "weather", "description": "Looks it up.", "parameters": CITY}
+OLD = {"name": "weather", "arguments": {"city": "Rome"}}
+ASKED = {"role": "user", "content": "Oslo?"}
+AFTER = [{"role": "tool", "content": "Hot"}, {"role": "assistant", "content": "It is hot."}]
+OPENAI = {"id": "1", "type": "function", "function": OLD | {"arguments": json.dumps(OLD["arguments"])}}
+CALLING = {
+    "openai": {"messages": [ASKED, {"role": "assistant", "tool_calls": [OPENAI]}, *AFTER], "tools": [TOOL]},
+    "sharegpt": {
+        "conversations": [
+            {"from": "human", "value": "Oslo?"},
+            {"from": "function_call", "value": json.dumps(OLD)},
+            {"from": "observation", "value": "Hot"},
+            {"from": "gpt", "value": "It is hot."},
+        ],
+        "tools": json.dumps([TOOL]),
+    },
+    "hermes": {
+        "messages": [
+            {"role": "system", "content": f"You may call these.\n<tools>\n{json.dumps([TOOL])}\n</tools>"},
+            ASKED,
+            {"role": "assistant", "content": f"<tool_call>\n{json.dumps(OLD)}\n</tool_call>"},
+        ]
+    },
+    "anthropic": {
+        "messages": [
+            ASKED,
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Rome"}}],
+            },
+        ],
+        "tools": [{"name": "weather", "input_schema": CITY}],
+    },
+    "xlam": {"query": "Oslo?", "answers": json.dumps([OLD]), "tools": json.dumps([TOOL])},
+    "in a cell": {
+        "messages": json.dumps([ASKED, {"role": "assistant", "tool_calls": [OPENAI]}]),
+        "tools": [TOOL],
+    },
+    "no call": {"messages": [ASKED, {"role": "assistant", "content": "No idea."}], "tools": [TOOL]},
+}
+
+
+def calling(tmp_path, layout):
+    run = run_on(tmp_path, path=str(tiny.write_jsonl(tmp_path / "d.jsonl", [CALLING[layout]])))
+    return run, replace(report(run, origin="split"), task=Task("tools"))
+
+
+def asked_next(run):
+    [case] = cases_in(
+        Dataset.open(corrections.next_run(run.path).data, MONITOR).examples(), prefers_calls=True
+    )
+    return case
+
+
+@pytest.fixture
+def calls_can_be_corrected(monkeypatch):
+    monkeypatch.setattr("studio.results.scores.TaskReport.can_correct", True)
+
+
+@pytest.mark.usefixtures("calls_can_be_corrected")
+@pytest.mark.parametrize("layout", CALLING)
+def test_a_call_is_corrected_as_a_test_shows_it(layout, tmp_path):
+    run, tested = calling(tmp_path, layout)
+    row = tested.rows[0]
+    before = asked_next(run)
+    calls = (
+        Call("weather", {"city": 'Oslo, "N" = (1)', "days": [1, {"a": None}]}),
+        Call("weather", {"city": "Å"}),
+    )
+    typed = "\n".join(map(str, calls))
+    corrections.correct_row(tested, row, typed, MONITOR)
+    after = asked_next(run)
+    assert (after.calls, after.context, after.tools) == (calls, before.context, before.tools)
+    assert "hot" not in repr(list(Dataset.open(corrections.next_run(run.path).data, MONITOR).examples()))
+    assert corrections.made(tested, MONITOR) == {row.key: Correction(typed)}
+    corrections.correct_row(tested, row, "Which Oslo?", MONITOR)
+    assert (asked_next(run).text, asked_next(run).calls) == ("Which Oslo?", ())
+    corrections.correct_row(tested, row, before.expected, MONITOR)
+    assert asked_next(run) == before and not list(paths.edits_dir().glob("*"))
+
+
+@pytest.mark.usefixtures("calls_can_be_corrected")
+@pytest.mark.parametrize(
+    ("typed", "cause"),
+    [
+        ("weather(city=Oslo)", "cannot be read"),
+        ('weather(city="Oslo"', "cannot be read"),
+        ('wether(city="Oslo")', "no tool named 'wether'"),
+        ("weather(city=1)", "not of type 'string'"),
+    ],
+)
+def test_a_call_that_the_tools_would_refuse_is_not_kept(typed, cause, tmp_path):
+    _, tested = calling(tmp_path, "openai")
+    with pytest.raises(StudioError, match=cause):
+        corrections.correct_row(tested, tested.rows[0], typed, MONITOR)
+    assert not list(paths.edits_dir().glob("*"))

@@ -10,8 +10,8 @@ from argparse import ArgumentParser, Namespace
 from studio import jobs
 from studio.cli import INTERRUPTED
 from studio.cli.answers import printable
+from studio.cli.data_flags import _assignment
 from studio.config import PredictConfig
-from studio.errors import StudioError
 from studio.events import Monitor, Text
 
 _LISTED_LABELS = 20
@@ -39,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, monitor: Monitor) -> int:
     given = {name: value for name, value in vars(args).items() if value is not None}
-    given["columns"] = dict(map(_mapping, args.map))
+    given["columns"] = dict(_assignment("--map", text) for text in args.map)
     config = PredictConfig.parse({name: given[name] for name in PredictConfig.model_fields if name in given})
     result = jobs.predict(config, monitor)
     monitor.emit(Text(""))  # clears the progress line
@@ -52,10 +52,3 @@ def run(args: Namespace, monitor: Monitor) -> int:
             print(f"{rows:>9,}  {printable(label)}")
         print(f"Saved {result.path}")
     return INTERRUPTED if result.stopped else 0
-
-
-def _mapping(text: str) -> tuple[str, str]:
-    name, equals, column = text.partition("=")
-    if not equals:
-        raise StudioError(f"--map {text} names no column.", "Write it as in --map prompt=question.")
-    return name.strip(), column

@@ -101,8 +101,9 @@ class ChatView(Page):
         self.composer.submitted.connect(self.send)
         self.send_button = Button("Send", self.send, role="primary", icon="paper-plane-right")
         self.stop_button = Button("Stop", self.stop, icon="stop")
-        self.saved_panel = SavedPanel()
+        self.saved_panel = SavedPanel(worker)
         self.saved_panel.changed.connect(self._arrange)
+        self.saved_panel.failed.connect(self.banner.show_error)
         self.saved_panel.train_requested.connect(self.train_requested)
         self.settings = self._settings_panel()
         self.source.changed.connect(self._source_changed)
@@ -222,7 +223,7 @@ class ChatView(Page):
             self._worker.submit(self._models.release)
 
     def showEvent(self, event: QShowEvent) -> None:
-        self._arrange()
+        self.saved_panel.show_source(self.source.value())  # A terminal may have saved some meanwhile.
 
     def _heard_from_model(self) -> bool:
         return any(card.box.text() or card.thought.box.text() for card in self.turns[-1].cards)
@@ -267,7 +268,7 @@ class ChatView(Page):
 
     def _saved(self) -> None:
         self.banner.clear()
-        self._arrange()
+        self.saved_panel.show_source(self.source.value())
 
     def _source_changed(self) -> None:
         """Shows the model's own system prompt and temperature, where the user has not put others."""
@@ -279,7 +280,7 @@ class ChatView(Page):
             if str(editor.value()) == f"{_temperature(self._trained):g}":
                 editor.set_value(_temperature(known))
             self._trained = known
-        self._arrange()
+        self.saved_panel.show_source(self.source.value())
 
     def _system_prompt(self) -> str:
         """The trained one is sent to the letter, although the box changes some spaces."""
@@ -304,7 +305,6 @@ class ChatView(Page):
         self.new_button.setEnabled(bool(self.turns))
         self.send_button.setVisible(not self._task)
         self.stop_button.setVisible(bool(self._task))
-        self.saved_panel.show_source(self.source.value())
         count = len(self.saved_panel.table.rows)
         self.saved_button.set(f"{count:,} saved", "graduation-cap")
         self.saved_button.setVisible(count > 0)

@@ -13,6 +13,9 @@ from studio.results.scores import Correction, MarkedRow, TaskReport
 
 MAX_CHARACTERS = 20_000  # A longer text would take a while to lay out.
 _REWRITE = "It takes the place of the expected answer from now on. Your own file is not changed."
+_CALLS = (
+    "Write each call on a line of its own. Any turns after the call are dropped, as they followed from it."
+)
 
 
 def _remarks(report: TaskReport, place: int) -> list[str]:
@@ -45,6 +48,7 @@ class RowDetail(Card):
     def __init__(self) -> None:
         self._report: TaskReport | None = None
         self.row: MarkedRow | None = None
+        self._typed: dict[str, str] = {}  # by a row's key, so that an answer that is refused can be mended
         self.prompt = TextBox()
         self.answer = TextBox()
         self.expected = TextBox()
@@ -121,5 +125,9 @@ class RowDetail(Card):
             menu = self.label_menu()
             menu.exec(self.other_button.mapToGlobal(QPoint(0, self.other_button.height() + 4)))
             menu.deleteLater()
-        elif answer := ask_passage(self, "The right answer", _REWRITE, "Correct the row", one.expected):
+            return
+        text = f"{_REWRITE} {_CALLS}" if self._report.task.kind == "tools" else _REWRITE
+        start = self._typed.get(one.key, one.expected)
+        if answer := ask_passage(self, "The right answer", text, "Correct the row", start):
+            self._typed[one.key] = answer
             self.corrected.emit(one, answer)

@@ -1,16 +1,16 @@
 """Makes the user's corrections to a test's rows, one at a time and in order, and knows where they are kept."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from PySide6.QtCore import QObject, Signal
 
 from studio.config import DataConfig
-from studio.errors import StudioError
 from studio.events import Monitor
-from studio.gui.worker import Lane, Task, Worker
-from studio.jobs import corrections
+from studio.gui.in_order import InOrder
+from studio.gui.worker import Lane, Worker
+from studio.jobs import corrections, drafts
 from studio.results.scores import Correction, MarkedRow, TaskReport
 from studio.runs.folder import RunFolder
 
@@ -25,7 +25,7 @@ class Made:
 
 
 def _new_edits(data: DataConfig) -> str | None:
-    edits = corrections.corrected(data).edits
+    edits = drafts.corrected(data).edits
     return None if edits == data.edits else edits
 
 
@@ -43,9 +43,7 @@ class Marker(QObject):
 
     def __init__(self, worker: Worker, parent: QObject) -> None:
         super().__init__(parent)
-        self._worker = worker
-        self._task: Task | None = None
-        self._waiting: deque[tuple[TaskReport, Change]] = deque()
+        self._work = InOrder(worker, Lane.SLOW, self.failed.emit)
         self._report: TaskReport | None = None
         self.made = Made()
 
@@ -65,31 +63,16 @@ class Marker(QObject):
         self._queue(lambda report, monitor: corrections.undo_row(report, row, monitor))
 
     def _queue(self, change: Change) -> None:
-        assert self._report
-        self._waiting.append((self._report, change))
-        self._next()
-
-    def _next(self) -> None:
-        if self._task or not self._waiting:
-            return
-        report, change = self._waiting.popleft()
+        report = self._report
+        assert report
 
         def job(monitor: Monitor) -> Made:
             change(report, monitor)
             return _made(report, monitor)
 
-        def done(made: Made) -> None:
-            if report is self._report:
-                self.made = made
-                self.changed.emit()
-            self._go_on()
+        self._work.add(lambda: job, partial(self._done, report))
 
-        self._task = self._worker.submit(job, on_done=done, on_error=self._failed, lane=Lane.SLOW)
-
-    def _failed(self, error: StudioError) -> None:
-        self.failed.emit(error)
-        self._go_on()
-
-    def _go_on(self) -> None:
-        self._task = None
-        self._next()
+    def _done(self, report: TaskReport, made: Made) -> None:
+        if report is self._report:
+            self.made = made
+            self.changed.emit()

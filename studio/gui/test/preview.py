@@ -1,4 +1,4 @@
-"""A file's first rows, as a test would read them. No Qt."""
+"""A file's first rows, as a test would read them."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from studio.data.examples import Document, Example, conversations
 from studio.data.mapping.interpreter import ColumnsNeeded
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.jobs import corrections
+from studio.gui.widgets import one_line
+from studio.jobs import drafts
 from studio.runs.folder import RunFolder
 from studio.scoring.reading import read_as_run
 
 ROWS = 50
-_CHARACTERS = 300
 _NO_ANSWERS = (
     "Read as plain text, these rows have no answers to mark, so only their loss is measured. "
     "Choose the answer's column above or, to have the model fill it in, use Predict under Tools."
@@ -32,7 +32,7 @@ class Preview:
 
 
 def preview(data: DataConfig, source: str, monitor: Monitor) -> Preview:
-    data = corrections.corrected(data)
+    data = drafts.corrected(data)
     with suppress(StudioError):  # The columns must be offered all the same.
         data = read_as_run(data, RunFolder.holding(source) if source else None, monitor, ROWS)
     try:
@@ -48,8 +48,8 @@ def preview(data: DataConfig, source: str, monitor: Monitor) -> Preview:
 
 def _sides(example: Example) -> list[str]:
     if isinstance(example, Document):
-        return [example.text[:_CHARACTERS], ""]
+        return [one_line(example.text), ""]
     *prompt, answer = conversations(example)[0]
     calls = ", ".join(call["function"]["name"] for call in answer.get("tool_calls") or ())
     sides = prompt[-1]["content"] if prompt else "", answer["content"] or calls
-    return [" ".join(side[:_CHARACTERS].split()) for side in sides]
+    return list(map(one_line, sides))

@@ -5,6 +5,7 @@ from pathlib import Path
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QSplitter, QWidget
 
+from studio.data.answers import folded
 from studio.data.rows import counted
 from studio.gui import theme
 from studio.gui.test.breakdown import Breakdown
@@ -40,6 +41,14 @@ def _note(correction: Correction) -> str:
     return " and ".join(done).capitalize()
 
 
+def _standing(report: TaskReport, made: Made) -> str:
+    """Whether the score on show counts the corrections."""
+    answers = {key: one.answer for key, one in made.rows.items() if one.answer is not None}
+    if any(folded(answers.get(one.key, one.expected)) != folded(one.expected) for one in report.rows):
+        return "Test again to score with that. "
+    return "The score counts that. " if answers else ""
+
+
 def _status(report: TaskReport, made: Made) -> str:
     counts = {
         "corrected": sum(one.answer is not None for one in made.rows.values()),
@@ -50,7 +59,7 @@ def _status(report: TaskReport, made: Made) -> str:
         short_path(file) for file in dict.fromkeys((made.next_edits, made.file_edits)) if file
     )
     if done:
-        return f"{done}. Kept as edits, in {files}"
+        return f"{done}. {_standing(report, made)}Kept as edits, in {files}"
     edited = ", with your earlier corrections" if report.data and report.data.get("edits") else ""
     return f"Measured on {counted(len(report.rows), 'row')} {_ORIGINS[report.origin]}{edited}."
 

@@ -19,7 +19,7 @@ from studio.gui.test.setup import RowsPicker, Setup
 from studio.gui.verdict.bars import as_measured
 from studio.gui.widgets import Banner, Button, Label, Page, ProgressPanel, SourcePicker, ask
 from studio.gui.worker import Lane, Task, Worker
-from studio.jobs import corrections
+from studio.jobs import drafts
 from studio.jobs.job import Job
 from studio.models.lineage import base_of, known_of
 from studio.results.evaluation import Verdict
@@ -129,7 +129,7 @@ class TestView(Page):
             return
 
         def test(monitor: Monitor) -> Verdict:
-            corrected = config.changed({"data": corrections.corrected(data)}) if data else config
+            corrected = config.changed({"data": drafts.corrected(data)}) if data else config
             return Job("evaluate", corrected)(monitor)
 
         self.progress.run(test, on_event=self._note, on_done=self._tested, on_error=self._failed)

@@ -33,6 +33,7 @@ from studio.gui.widgets import (
     row,
     scrolling,
 )
+from studio.gui.widgets.dialogs import TABLE_KINDS
 from studio.gui.worker import Lane, Task, Worker
 from studio.jobs import sheets
 from studio.jobs.job import Job
@@ -40,7 +41,6 @@ from studio.results.predictions import PredictedRow, PredictResult, SheetPreview
 
 _ORDER = ("source", "data", "columns", "out")
 _READING = ("source", "data", "columns", "system", "unfold", "header", "encoding", "trust_remote_code")
-_KINDS = "CSV (*.csv);;Excel (*.xlsx);;JSON Lines (*.jsonl)"
 _SHOWN_CHARS = 4000
 _SHOWN_LABELS = 8
 
@@ -88,7 +88,7 @@ class ColumnChoices(QWidget):
 
 class _SavePicker(PathPicker):
     def _browse(self) -> None:
-        self.choose(choose_save(self, "Save the answers as", self.value() or "", _KINDS))
+        self.choose(choose_save(self, "Save the answers as", self.value() or "", TABLE_KINDS))
 
 
 class PredictTool(QWidget):

@@ -1,6 +1,18 @@
 """The parts that every view is made of. `plot` is imported apart, since pyqtgraph is slow to load."""
 
-from studio.gui.widgets.basics import Badge, Button, Combo, Icon, Label, column, restyle, row, rule, set_tip
+from studio.gui.widgets.basics import (
+    Badge,
+    Button,
+    Combo,
+    Icon,
+    Label,
+    column,
+    one_line,
+    restyle,
+    row,
+    rule,
+    set_tip,
+)
 from studio.gui.widgets.dialogs import ask, choose_file, choose_folder, choose_save, reveal
 from studio.gui.widgets.form import Form
 from studio.gui.widgets.panels import (
@@ -38,6 +50,7 @@ __all__ = [
     "choose_folder",
     "choose_save",
     "column",
+    "one_line",
     "restyle",
     "reveal",
     "row",

@@ -12,6 +12,7 @@ from studio.gui.widgets.basics import Button, Label, column, restyle, row
 WIDTH = 440
 PASSAGE_SIZE = (596, 240)
 _TABLES = {"CSV (*.csv)": ".csv", "Excel (*.xlsx)": ".xlsx", "JSON Lines (*.jsonl)": ".jsonl"}
+TABLE_KINDS = ";;".join(_TABLES)
 
 
 class QuestionDialog(QDialog):
@@ -137,7 +138,7 @@ def choose_save(parent: QWidget, title: str, name: str, kinds: str = "") -> str:
 
 def choose_table(parent: QWidget, title: str, stem: str) -> Path | None:
     """Where to save rows. A name without an ending gets that of the chosen kind."""
-    name, kind = QFileDialog.getSaveFileName(parent, title, stem, ";;".join(_TABLES))
+    name, kind = QFileDialog.getSaveFileName(parent, title, stem, TABLE_KINDS)
     if not name:
         return None
     if Path(name).suffix.lower() in _TABLES.values():
