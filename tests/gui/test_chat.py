@@ -108,6 +108,7 @@ def test_picking_and_correcting_make_rows_that_the_wizard_opens(qtbot, view, ask
     card.save.click()
     assert json.loads(corrections.path.read_bytes())["messages"][-1]["content"] == "It is red."
 
+    qtbot.waitUntil(lambda: len(view.saved_panel.train_buttons) == 2)
     for kept, objective in ((preferences, "dpo"), (corrections, "sft")):
         with qtbot.waitSignal(view.train_requested) as signal:
             view.saved_panel.train_buttons[kept].click()
@@ -121,7 +122,8 @@ def test_picking_and_correcting_make_rows_that_the_wizard_opens(qtbot, view, ask
     view.saved_button.click()
     view.saved_panel.table.selectRow(1)
     view.saved_panel.delete_button.click()
-    assert (preferences.count(), corrections.count(), view.saved_button.text().strip()) == (1, 0, "1 saved")
+    assert (preferences.count(), corrections.count()) == (1, 0)
+    qtbot.waitUntil(lambda: view.saved_button.text().strip() == "1 saved")
     view.source.choose(tmp_path / "other")
     assert not view.saved_button.isVisible() and not view.saved_panel.isVisible()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from studio.data.examples import Tools
 from studio.engine.generate.answers import generate, greedy
+from studio.engine.generate.batching import padded_batches
 from studio.engine.generate.constraints import Constraint, Held
 from studio.engine.generate.json_grammar import JsonGrammar
 from studio.engine.generate.labels import LabelConstraint, LabelSearch, LabelSet
@@ -128,11 +129,5 @@ def _walk(held: Held[LabelConstraint]) -> LabelConstraint:
 
 def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
     """Indices of prompts of about one length, so that little of a batch is padding."""
-    batch: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch and (len(batch) == BATCH_PROMPTS or (len(batch) + 1) * lengths[index] > BATCH_TOKENS):
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+    length = lengths.__getitem__
+    return padded_batches(sorted(range(len(lengths)), key=length), length, BATCH_TOKENS, BATCH_PROMPTS)
