@@ -70,7 +70,11 @@ def corrected_examples(data: DataConfig, monitor: Monitor) -> dict[str, Example]
     """Each as it is now, by the key that it had. The data is read only if it has a draft."""
     if corrected(data) == data:
         return {}
-    draft = Draft(data, monitor)
+    try:
+        draft = Draft(data, monitor)
+    except StudioError as error:  # A run's held-out rows can be tested whatever has become of its data.
+        monitor.warn(f"Your corrections are not counted. {error.cause}")
+        return {}
     before = draft.dataset
     after = draft.edited()
     rows = {edit.target: row for row, edit in after.applied.items()}

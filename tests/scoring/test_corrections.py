@@ -149,6 +149,17 @@ def test_what_cannot_be_done_is_refused_and_writes_nothing(tmp_path):
     assert not list(paths.edits_dir().glob("*"))
 
 
+def test_corrections_of_data_that_is_gone_are_told_and_stop_no_test(tmp_path):
+    run = run_on(tmp_path, path=sheet(tmp_path / "d.csv", ROWS))
+    tested = report(run, origin="split")
+    corrections.correct_row(tested, tested.rows[0], "c", MONITOR)
+    assert list(corrections.corrected_examples(run.config().data, MONITOR)) == [tested.rows[0].key]
+    (tmp_path / "d.csv").unlink()
+    events = []
+    assert not corrections.corrected_examples(run.config().data, Monitor(events.append))
+    assert "not counted" in events[-1].text
+
+
 def test_a_correction_that_goes_back_to_the_file_stays_back(tmp_path):
     data = DataConfig(path=sheet(tmp_path / "d.csv", ROWS))
     for place, label in ((0, "c"), (0, "a"), (3, "c")):

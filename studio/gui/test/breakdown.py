@@ -27,7 +27,7 @@ _LABELS: tuple[Column[LabelScore], ...] = (
     Column("F1", 58, lambda one: percent(one.f1), attrgetter("f1")),
 )
 _FIELDS: tuple[Column[Field], ...] = (
-    Column("Field", 0, lambda field: one_line(field[0])),
+    Column("Field", 0, lambda field: one_line(filters.field_title(field[0]))),
     Column(
         "Wrong", 116, lambda field: f"{_wrong(field):,} of {field[1].total:,}", lambda field: _wrong(field)
     ),
@@ -89,7 +89,10 @@ class Breakdown(Card):
         self.confusion = ConfusionMatrix()
         self.labels = _Ranking("Labels", _LABELS, lambda one: filters.of_label(one.label), _about_label)
         self.fields = _Ranking(
-            "Fields", _FIELDS, lambda field: filters.of_field(field[0]), lambda field: field[0]
+            "Fields",
+            _FIELDS,
+            lambda field: filters.of_field(field[0]),
+            lambda field: filters.field_title(field[0]),
         )
         self.fields.caption.setText("Choose one to see the rows that have it wrong.")
         self.sentences = Label(wrap=True, selectable=True)

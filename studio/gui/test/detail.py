@@ -6,6 +6,8 @@ from PySide6.QtCore import QPoint, Qt, Signal
 from PySide6.QtWidgets import QMenu, QWidget
 
 from studio.gui.chat.text import TextBox
+from studio.gui.test.differences import mark_differences
+from studio.gui.test.filters import fault_of
 from studio.gui.widgets import Button, Card, Label, column, row, scrolling
 from studio.gui.widgets.basics import one_line
 from studio.gui.widgets.dialogs import ask_passage
@@ -20,11 +22,8 @@ _CALLS = (
 
 def _remarks(report: TaskReport, place: int) -> list[str]:
     one = report.rows[place]
-    wrong = [name for name, is_right in one.fields.items() if not is_right]
     is_wrong_label = report.task.kind == "labels" and not one.right
-    remarks = [f"Expected: {one_line(one.expected)}" if is_wrong_label else "", one.note]
-    if wrong and not one.note:
-        remarks.append(f"Wrong in {', '.join(wrong)}")
+    remarks = [f"Expected: {one_line(one.expected)}" if is_wrong_label else "", fault_of(one)]
     if one.unheld is not None:
         remarks.append(f"Answering freely: {one_line(one.unheld)}")
     for baseline in report.baselines:
@@ -48,6 +47,7 @@ class RowDetail(Card):
     def __init__(self) -> None:
         self._report: TaskReport | None = None
         self.row: MarkedRow | None = None
+        self._corrected: str | None = None
         self._typed: dict[str, str] = {}  # by a row's key, so that an answer that is refused can be mended
         self.prompt = TextBox()
         self.answer = TextBox()
@@ -84,6 +84,10 @@ class RowDetail(Card):
         self.prompt.setPlainText(one.prompt[:MAX_CHARACTERS] if one else "No row is chosen.")
         self.answer.setPlainText(one.answer[:MAX_CHARACTERS] if one else "")
         self.expected.setPlainText(one.expected[:MAX_CHARACTERS] if one else "")
+        for box in (self.answer, self.expected):
+            box.setExtraSelections([])
+        if one and one.fields and not one.right:
+            mark_differences(self.answer, self.expected)
         self._answers.setVisible(bool(one) and not has_labels)  # A label needs only a line.
         self.remarks.setText("" if place is None else "\n".join(_remarks(report, place)))
         self.other_button.set(
@@ -92,7 +96,7 @@ class RowDetail(Card):
         self._text.verticalScrollBar().setValue(0)
 
     def show_state(self, correction: Correction) -> None:
-        answer = correction.answer
+        self._corrected = answer = correction.answer
         report = self._report
         one = self.row
         can_correct = bool(report and one and report.can_correct)
@@ -127,7 +131,7 @@ class RowDetail(Card):
             menu.deleteLater()
             return
         text = f"{_REWRITE} {_CALLS}" if self._report.task.kind == "tools" else _REWRITE
-        start = self._typed.get(one.key, one.expected)
+        start = self._typed.get(one.key) or self._corrected or one.expected
         if answer := ask_passage(self, "The right answer", text, "Correct the row", start):
             self._typed[one.key] = answer
             self.corrected.emit(one, answer)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from studio.results.scores import MarkedRow, percent
+from studio.scoring.structured import TOOL
 
 _LONG_OPENING = 24  # characters
 
@@ -28,7 +29,19 @@ def of_label(label: str) -> Focus:
 
 
 def of_field(name: str) -> Focus:
-    return Focus(f"Wrong in {name}", lambda row: row.fields.get(name) is False)
+    return Focus(f"Wrong in {field_title(name)}", lambda row: row.fields.get(name) is False)
+
+
+def field_title(name: str) -> str:
+    return "choice of tool" if name == TOOL else name
+
+
+def fault_of(row: MarkedRow) -> str:
+    """With the wrong tool every argument is wrong too, which says nothing more."""
+    if row.valid and row.fields.get(TOOL) is False:
+        return "Wrong choice of tool"
+    wrong = [name for name, is_right in row.fields.items() if not is_right]
+    return row.note or (f"Wrong in {', '.join(wrong)}" if wrong else "")
 
 
 def less_sure_than(confidence: float) -> Focus:

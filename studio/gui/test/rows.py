@@ -19,7 +19,7 @@ from PySide6.QtWidgets import (
 
 from studio.data.rows import counted
 from studio.gui import theme
-from studio.gui.test.filters import Focus, RowFilter, shared_opening, strength_text
+from studio.gui.test.filters import Focus, RowFilter, fault_of, shared_opening, strength_text
 from studio.gui.widgets import Button, Combo, Label, column, row
 from studio.gui.widgets.basics import one_line
 from studio.gui.widgets.panels import style_table
@@ -92,7 +92,7 @@ class _Line(QStyledItemDelegate):
         if one.right:
             _write(painter, lower, one.answer, "muted")
         elif one.fields and one.note:  # Two long objects cut short would look the same.
-            _write(painter, lower, one.note, "error")
+            _write(painter, lower, fault_of(one), "error")
         else:
             lower = _write(painter, lower, "said", "faint")
             lower = _write(
