@@ -17,6 +17,7 @@ _FLAGS = {
     "--where": ("CONDITION", "keep only the rows that meet it, such as 'score >= 4'; '' keeps all"),
     "--set": ("NAME=VALUE", "a [data] setting, as max_length=512; += adds to an earlier --set"),
 }
+_EXAMPLES = {"--map": "prompt=question", "--set": "max_length=512", "--cell": "category=refund"}
 
 
 def add_arguments(parser: ArgumentParser, flags: Iterable[str] = tuple(_FLAGS)) -> None:
@@ -46,14 +47,14 @@ def changes(args: Namespace) -> dict[str, Any]:
             earlier = found["where"] if isinstance(found.get("where"), list) else []
             found["where"] = [*earlier, text] if text.strip() else []
         elif flag == "--map":
-            name, choice = _assignment(flag, text)
+            name, choice = assignment(flag, text)
             part = part_named(name)
             found.pop(f"columns.{part}", None)
             earlier_parts = found["columns"] if isinstance(found.get("columns"), dict) else {}
             columns = {part: one for part, one in (earlier_parts | {part: choice}).items() if one}
             found = {"columns": columns} | found | {"columns": columns}  # before any --set of one part
         else:
-            name, value = _assignment(flag, text)
+            name, value = assignment(flag, text)
             name = name.removeprefix("data.")
             adds = name.endswith("+")
             name = name.removesuffix("+").strip()
@@ -70,13 +71,13 @@ def _joined(earlier: Any, value: Any) -> Any:
     return value
 
 
-def _assignment(flag: str, text: str) -> tuple[str, str]:
+def assignment(flag: str, text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         missing = "column" if flag == "--map" else "value"
         raise StudioError(
             f"{flag} {text} names no {missing}: it has no equals sign.",
-            "Write it as in --map prompt=question.",
+            f"Write it as in {flag} {_EXAMPLES[flag]}.",
         )
     return name.strip(), value
 

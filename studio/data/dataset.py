@@ -38,14 +38,13 @@ _CHUNK_ROWS = 2**16
 class Dataset:
     """Every row, usable or not. It holds two bytes a row in memory, and leaves the rest on the disk."""
 
-    def __init__(self, folder: Path, source: Source, located: list[Finding]) -> None:
+    def __init__(self, folder: Path, source: Source) -> None:
         self.folder = folder
         self.source = source
         self.paths = source.paths
         self.download_bytes = source.download_bytes
-        self.located = located  # what was found as the files were chosen
         self.about = files.read_json(folder / "about.json")
-        self.findings = [*located, *map(as_finding, self.about["findings"])]
+        self.findings = [*source.notes, *map(as_finding, self.about["findings"])]
         self.edits: Edits = {}
         self.applied: dict[int, Edit] = {}  # by row
         self.unmatched: list[Edit] = []
@@ -77,7 +76,7 @@ class Dataset:
         edits = read_edits(paths.expand(config.edits)) if config.edits and not validation else {}
         try:
             found = locate(config, monitor, validation=validation, limit=limit, version1=version1)
-            source = Source(found.paths, config, version1, found.labels, found.download_bytes)
+            source = Source(found.paths, config, version1, found.labels, found.download_bytes, found.notes)
             identity = (
                 [_identity(path) for path in found.paths],
                 list(found.labels.values()),
@@ -95,7 +94,7 @@ class Dataset:
         except StudioError as error:
             error.field = "data.validation_path" if validation else error.field or "data.path"
             raise
-        dataset = cls(folder, source, found.notes)
+        dataset = cls(folder, source)
         return EditedDataset(dataset, edits, monitor) if edits else dataset
 
     def __len__(self) -> int:
@@ -219,7 +218,7 @@ class EditedDataset(Dataset):
     """
 
     def __init__(self, data: Dataset, edits: Edits, monitor: Monitor) -> None:
-        super().__init__(data.folder, data.source, data.located)
+        super().__init__(data.folder, data.source)
         self.edits = edits
         self.applied = self._match()
         self._patched = {row: n for n, row in enumerate(sorted(filter(self._is_patched, self.applied)))}
@@ -256,7 +255,7 @@ class EditedDataset(Dataset):
             yield next(patch) if row in self._patched else line
 
     def tokens(self, tokenize: Callable[[Dataset], Tokenized]) -> Tokenized:
-        own = tokenize(Dataset(self.folder, self.source, self.located))
+        own = tokenize(Dataset(self.folder, self.source))
         patch = tokenize(self._patch) if self._patch else None
         return Spliced(own, patch, np.array(list(self._patched), np.int64), self.usable)
 
@@ -302,7 +301,7 @@ class EditedDataset(Dataset):
             write_about(folder, self.about | write_rows(folder, rows()))
 
         edits = [(row, self.applied[row].cells, bool(self.applied[row].keep)) for row in self._patched]
-        return Dataset(cached((self.folder.name, edits), build, monitor), self.source, [])
+        return Dataset(cached((self.folder.name, edits), build, monitor), self.source)
 
     def _value(self, row: int) -> dict[str, Any] | Document:
         """What the reader would have yielded, had the file been edited."""
@@ -358,7 +357,7 @@ class EditedDataset(Dataset):
 
 def with_edits(data: Dataset, edits: Edits, monitor: Monitor) -> Dataset:
     """The rows of `data`'s files, with `edits` in place of any that it has."""
-    return EditedDataset(data, edits, monitor) if edits else Dataset(data.folder, data.source, data.located)
+    return EditedDataset(data, edits, monitor) if edits else Dataset(data.folder, data.source)
 
 
 def _identity(path: Path) -> tuple[object, ...]:

@@ -45,6 +45,15 @@ class Row(NamedTuple):
     value: Any
     sheet: str = ""
 
+    def with_columns(self) -> "Row":
+        """A bare list is one of messages, and a bare string a text."""
+        if isinstance(self.value, list):
+            return self._replace(value={"messages": self.value})
+        return self._replace(value={"text": self.value}) if isinstance(self.value, str) else self
+
+    def origin(self, file: str) -> str:
+        return f"{file}, sheet {self.sheet}" if self.sheet else file
+
 
 def too_long(start: str) -> BadRow:
     return BadRow(f"The row is over the limit of {MAX_ROW_CHARS // 2**20} MB.", Fault.UNREADABLE, start)

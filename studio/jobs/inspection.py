@@ -5,20 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from studio import paths
 from studio.config import DataConfig, RunConfig
 from studio.config.run import NEW_MODEL
 from studio.data.dataset import Dataset, with_edits
-from studio.data.edits import Edit, Edits, read_edits, reverted, write_edits
+from studio.data.edits import Edits
 from studio.data.inspection import Inspection
 from studio.data.selection import Selection
-from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs.job import import_engine
 from studio.models.lookup import resolve
 from studio.models.trust import Trust
 from studio.results.data import DataReport
-from studio.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from studio.engine.text.token_view import TokenView
@@ -98,17 +95,6 @@ def inspect_edited(
     """The same rows with other edits. The files are not looked for or read again."""
     dataset = with_edits(earlier.dataset, edits, monitor)
     return _inspect(data, dataset, earlier.selection.validation, view, earlier.objective, monitor)
-
-
-def revert_edits(file: str, unwanted: list[Edit]) -> None:
-    path = paths.expand(file)
-    run = RunFolder.around(path)
-    if run and run.checkpoints():
-        raise StudioError(
-            f"The run in {run.path} was trained with these edits, and could not resume without them.",
-            f"Copy its run.toml and {path.name} to another folder, and revert them there.",
-        )
-    write_edits(path, reverted(read_edits(path), unwanted))
 
 
 def _inspect(

@@ -139,11 +139,12 @@ def items() -> list[QueuedRun]:
 
 def add(config: RunConfig, sweep: Mapping[str, Sequence[Any]] | None = None) -> list[QueuedRun]:
     name = default_name(config)
-    config = config.with_edits_at(paths.edits_dir() / f"queued-{uuid.uuid4().hex[:8]}{EDITS_SUFFIX}")
+    copy = paths.edits_dir() / f"queued-{uuid.uuid4().hex[:8]}{EDITS_SUFFIX}"
+    queued = config.changed({"data.edits": str(copy)}) if config.data.edits else config
     group = uuid.uuid4().hex[:8] if sweep else ""
     added = [
         QueuedRun(uuid.uuid4().hex[:8], f"{name}: {label}" if label else name, variant.as_given(), group)
-        for label, variant in expand(config, sweep or {})
+        for label, variant in expand(queued, sweep or {})
     ]
     with _editing() as queue:
         promised = {item.settings.get("output_dir") for item in queue if item.waiting}
@@ -154,14 +155,27 @@ def add(config: RunConfig, sweep: Mapping[str, Sequence[Any]] | None = None) -> 
                     "Choose another output_dir, or leave it empty.",
                     field="output_dir",
                 )
+        config.with_edits_at(copy)  # Last, so that a refusal leaves no copy behind.
         queue += added
     return added
 
 
 def remove(*ids: str) -> None:
-    """Takes items off the queue. Their run folders stay."""
+    """Takes items off the queue. Their run folders stay, and have their own copy of any edits."""
     with _editing() as queue:
+        before = _copies_of_edits(queue)
         queue[:] = [item for item in queue if item.id not in ids]
+        unused = before - _copies_of_edits(queue)  # The runs of a sweep share one.
+    for copy in unused:
+        copy.unlink(missing_ok=True)
+
+
+def _copies_of_edits(queue: list[QueuedRun]) -> set[Path]:
+    """Only those that `add` wrote: a sweep may name the user's own files."""
+    named = (Path(item.settings.get("data", {}).get("edits") or "") for item in queue)
+    return {
+        path for path in named if path.parent == paths.edits_dir() and path.match(f"queued-*{EDITS_SUFFIX}")
+    }
 
 
 def move(item_id: str, places: int) -> None:

@@ -570,12 +570,6 @@ def test_no_marker_of_a_template_is_left_in_its_turns(text, asked, chats):
     assert chats([{"text": text}]) == [[user(asked), answer("A")]]
 
 
-def test_a_forums_posts_are_not_taken_for_a_chat():
-    rows = [{"id": n, "parent_id": n // 2, "author": f"name{n}", "body": f"Post {n}."} for n in range(1, 9)]
-    assert message_rows.find_columns(rows, {}) is None
-    assert message_rows.find_columns([row | {"author": row["id"] % 2} for row in rows], {})
-
-
 def test_joining_rows_takes_no_memory_for_them():
     def rows():
         for number in range(4000):
@@ -583,7 +577,10 @@ def test_joining_rows_takes_no_memory_for_them():
 
     tracemalloc.start()
     count = sum(
-        1 for _ in message_rows.joined(rows(), message_rows.Columns("role", "content", "chat"), Counter(), {})
+        1
+        for _ in message_rows.joined(
+            rows(), message_rows.Columns("role", "content", "chat"), "messages", Counter(), {}
+        )
     )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

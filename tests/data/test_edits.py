@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from studio import paths
 from studio.cli.main import main
 from studio.config import DataConfig, ResumeConfig, RunConfig
 from studio.data import edits as stored
@@ -290,6 +291,24 @@ def test_a_queued_run_keeps_the_edits_that_it_was_queued_with(data, tmp_path):
     [item] = queue.add(RunConfig(model="any", data=data))
     edit(data, [2], keep=False)
     assert answers(RunConfig.parse(item.settings).data) == ["c", "d"]
+
+
+def test_the_queues_copy_of_edits_goes_with_its_last_entry(data, tmp_path):
+    def copies():
+        return list(paths.edits_dir().glob("queued-*"))
+
+    config = RunConfig(model="any", data=edit(data, [0], keep=False))
+    with pytest.raises(StudioError, match="no setting"):
+        queue.add(config, {"tuning.rnak": [4]})
+    assert copies() == []
+    first, second = queue.add(config, {"tuning.rank": [4, 8]})
+    queue.remove(first.id)
+    assert answers(RunConfig.parse(second.settings).data) == ["c", "d"]
+    queue.remove(second.id)
+    assert copies() == []
+    [own] = queue.add(config.changed({"data.edits": None}), {"data.edits": [config.data.edits]})
+    queue.remove(own.id)
+    assert answers(config.data) == ["c", "d"]
 
 
 def test_a_run_owns_its_edits(run_config, tmp_path):

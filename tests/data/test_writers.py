@@ -1,11 +1,12 @@
 import csv
 import json
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 
 import openpyxl
 import pyarrow.parquet
 import pytest
+from openpyxl.utils.datetime import CALENDAR_MAC_1904, CALENDAR_WINDOWS_1900
 
 from studio.config import DataConfig
 from studio.data.unanswered.sheet import read_sheet
@@ -95,4 +96,35 @@ def test_parquet_keeps_its_types_as_far_as_each_format_has_them(tmp_path):
     assert list(book.active.values)[1] == (
         *("=1+1", str(2**60), 19.9, True, datetime(2024, 2, 29), moment),
         *("2024-02-29 13:05:00+00:00", "1850-01-01", "[0.5, null]"),
+    )
+
+
+@pytest.mark.parametrize("epoch", [CALENDAR_WINDOWS_1900, CALENDAR_MAC_1904])
+def test_a_workbook_keeps_its_types_and_number_formats(tmp_path, epoch):
+    cells = {
+        "text": ("=1+1", "General"),
+        "code": ("007", "@"),
+        "id": (7, "000"),
+        "share": (0.12345, "0%"),
+        "price": (-1200.5, '"$"#,##0.00'),
+        "day": (datetime(2024, 2, 29), "dd/mm/yyyy"),
+        "at": (datetime(2024, 2, 29, 13, 5), "yyyy-mm-dd hh:mm"),
+        "clock": (time(13, 5), "h:mm"),
+        "took": (timedelta(hours=30), "[h]:mm"),
+        "paid": (False, "General"),
+    }
+    book = openpyxl.Workbook()
+    book.epoch = epoch
+    book.active.append(list(cells))
+    book.active.append([value for value, _ in cells.values()])
+    book.active["A2"].data_type = "s"
+    for cell, (_, number_format) in zip(book.active[2], cells.values(), strict=True):
+        cell.number_format = number_format
+    book.save(source := tmp_path / "in.xlsx")
+    written = openpyxl.load_workbook(through(source, tmp_path / "out.xlsx"), data_only=True).active[2]
+    assert [(type(cell.value), cell.value) for cell in written] == [(type(v), v) for v, _ in cells.values()]
+    assert [cell.number_format for cell in written[2:]] == [form for _, form in cells.values()][2:]
+    assert through(source, tmp_path / "out.jsonl").read_text() == (
+        '{"text": "=1+1", "code": "007", "id": 7, "share": 0.12345, "price": -1200.5, "day": "2024-02-29", '
+        '"at": "2024-02-29 13:05:00", "clock": "13:05", "took": "30:00", "paid": false}\n'
     )

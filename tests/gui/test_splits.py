@@ -130,15 +130,25 @@ def test_a_download_shows_its_progress_and_can_be_cancelled(step, hub, big, ask_
     assert "stopped" in inspector.banner.text() and first_prompt(step) == "big 0"
 
 
-def test_nothing_large_is_downloaded_unasked(wizard, step, hub, big, ask_hub, click, settle, dialogs):
+@pytest.fixture
+def start_and_decline(wizard, click, settle, dialogs):
+    def start_and_decline():
+        for name in ("model", "device", "review"):
+            click(wizard.crumbs[name])
+            settle()
+        dialogs.agree = False
+        click(wizard.next_button)
+        settle()
+
+    return start_and_decline
+
+
+def test_nothing_large_is_downloaded_unasked(
+    wizard, step, hub, big, ask_hub, click, settle, dialogs, start_and_decline
+):
     ask_hub("acme/big")
     assert first_prompt(step) == "big 0"
-    for name in ("model", "device", "review"):
-        click(wizard.crumbs[name])
-        settle()
-    dialogs.agree = False
-    click(wizard.next_button)
-    settle()
+    start_and_decline()
     assert dialogs.asked[-1] == "Download the data?" and wizard.current == "review"
     assert hub.fetched == []
 
@@ -148,18 +158,15 @@ def test_nothing_large_is_downloaded_unasked(wizard, step, hub, big, ask_hub, cl
     assert hub.fetched == ["train-0.jsonl", "train-1.jsonl"] and forecast.plan
 
 
-def test_a_download_of_unknown_size_is_asked_about(wizard, big, ask_hub, click, settle, dialogs, monkeypatch):
+def test_a_download_of_unknown_size_is_asked_about(
+    wizard, big, ask_hub, dialogs, start_and_decline, monkeypatch
+):
     def unreachable(*_):
         raise StudioError("The Hub does not answer.")
 
     ask_hub("acme/big")
     monkeypatch.setattr("studio.data.sources.locate.download_bytes", unreachable)
-    for name in ("model", "device", "review"):
-        click(wizard.crumbs[name])
-        settle()
-    dialogs.agree = False
-    click(wizard.next_button)
-    settle()
+    start_and_decline()
     assert dialogs.asked[-1] == "Download the data?" and wizard.current == "review"
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from studio import paths
 from studio.cli import data_flags
-from studio.cli.data_flags import _assignment
+from studio.cli.data_flags import assignment
 from studio.cli.plain import print_lines
 from studio.config import DataConfig
 from studio.config.run import EDITS_SUFFIX
@@ -105,7 +105,7 @@ def _edit(args: Namespace, draft: "Draft", monitor: Monitor) -> None:
     from studio.jobs import editing
 
     rows = editing.find_rows(draft, args.row)
-    cells = dict(_assignment("--cell", text) for text in args.cell)
+    cells = dict(assignment("--cell", text) for text in args.cell)
     drafts = [(draft, draft.edits)]
     if args.revert:
         edits = list(draft.edits.values())

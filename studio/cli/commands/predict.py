@@ -10,7 +10,7 @@ from argparse import ArgumentParser, Namespace
 from studio import jobs
 from studio.cli import INTERRUPTED
 from studio.cli.answers import printable
-from studio.cli.data_flags import _assignment
+from studio.cli.data_flags import assignment
 from studio.config import PredictConfig
 from studio.events import Monitor, Text
 
@@ -39,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace, monitor: Monitor) -> int:
     given = {name: value for name, value in vars(args).items() if value is not None}
-    given["columns"] = dict(_assignment("--map", text) for text in args.map)
+    given["columns"] = dict(assignment("--map", text) for text in args.map)
     config = PredictConfig.parse({name: given[name] for name in PredictConfig.model_fields if name in given})
     result = jobs.predict(config, monitor)
     monitor.emit(Text(""))  # clears the progress line

@@ -8,7 +8,7 @@ from typing import Any
 
 from studio.config import DataConfig
 from studio.data.chats import glaive, message_rows, templated
-from studio.data.chats.calls import with_listed_calls
+from studio.data.chats.calls import with_listed_calls, with_listed_tools
 from studio.data.chats.rewriter import Rewriter
 from studio.data.columns import LABELS, guess, plain
 from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools, is_answer
@@ -47,6 +47,9 @@ class Chats:
             return example
         if isinstance(example, Conversation) and _is_plain(example):
             return example
+        if isinstance(example, Conversation) and (listed := with_listed_tools(example)) is not example:
+            self._noticed["listed_tools"] = True
+            example = listed
         tools = openai_tools(example.tools)
         if isinstance(example, Conversation):
             messages = self._prompt(example.messages)
@@ -67,6 +70,11 @@ class Chats:
         """What was done so far, for `chats.findings`."""
         return {"chats": {**self._noticed, **self._counts}}
 
+    def way_to_join(self) -> dict[str, Any] | None:
+        """The changes that would make chats of rows that reply to each other, where these were left apart."""
+        replies = self._noticed.get("replies")
+        return {"columns": {"messages": replies["content"]}} if replies and not self._chosen else None
+
     def _of_file(self, rows: Iterator[Row]) -> Iterator[Row]:
         sample = list(islice(rows, _SAMPLE_ROWS))
         rows = chain(sample, rows)
@@ -75,8 +83,12 @@ class Chats:
         if not self._rewriter.may_rewrite or _has_answers(names):
             return self._rewriter.rewritten(rows)
         if "replies" not in names and (columns := message_rows.find_columns(tables, self._roles)):
-            self._noticed["joined"] = vars(columns)
-            return message_rows.joined(rows, columns, self._counts, self._noticed)
+            is_chosen = plain(self._chosen.get("messages", "")) == plain(columns.content)
+            if is_chosen or not columns.by_opener:
+                self._noticed["joined"] = vars(columns)
+                name = columns.content if is_chosen else "messages"
+                return message_rows.joined(rows, columns, name, self._counts, self._noticed)
+            self._noticed["replies"] = vars(columns)
         if column := _templated_column(tables, names):
             return (self._read_back(row, column) for row in rows)
         return self._rewriter.rewritten(rows)

@@ -13,6 +13,14 @@ def chat_findings(about: dict[str, Any]) -> Iterator[Finding]:
     chats = about.get("chats", {})
     if columns := chats.get("joined"):
         yield _joined(columns, chats["passed_over"] if about["complete"] else 0)
+    if about["kind"] == "text" and (columns := chats.get("replies")):
+        yield _replies(columns)
+    if "listed_tools" in chats:
+        text = (
+            "Tools that a system prompt lists, and calls such as [name(key=value)], are trained in the model's "
+            "own form. The lines of the prompt that ask for the other form are left out."
+        )
+        yield Finding("listed_tools", "info", text)
     if count := chats.get("forked"):
         text = f"In {counted(count, 'chat')} with several replies to a message, the best-ranked branch is trained."
         yield Finding("best_branch", "info", text, count)
@@ -65,6 +73,18 @@ def chat_findings(about: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("end_marker", "info", text)
 
 
+def _replies(columns: dict[str, str]) -> Finding:
+    text = (
+        f"The rows reply to each other by {quoted(columns['parent'])}, but each is trained on its own as plain text. "
+        "As chats, whoever opens a thread would be the user, and those who answer the assistant."
+    )
+    remedies = (
+        Remedy("Join them into chats", {"columns": {"messages": columns["content"]}}),
+        Remedy("It is plain text", {"columns": {"text": columns["content"]}}),
+    )
+    return Finding("replies_as_text", "warning", text, remedies=remedies)
+
+
 def _joined(columns: dict[str, str], passed_over: int) -> Finding:
     link = columns["parent"] or columns["chat"]
     if not link:
@@ -75,6 +95,8 @@ def _joined(columns: dict[str, str], passed_over: int) -> Finding:
         task = {"columns": {"prompt": columns["content"], "response": columns["role"]}}
         return Finding("message_rows", "warning", text, remedies=(Remedy("Learn to name the speaker", task),))
     text = f"Each row is one message. They are joined into chats by {quoted(link)}."
+    if columns["by_opener"]:
+        text += " Whoever opens a thread is its user."
     if not columns["parent"]:
         order = (
             quoted(columns["order"]) + ", where it has numbers or ISO dates"

@@ -6,15 +6,15 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 from studio.data.chats.trees import UNSOUND, best_branch, is_sound
-from studio.data.columns import plain
+from studio.data.columns import first_named, plain
 from studio.data.messages import ROLES, Turn, as_text, fields_of
 from studio.data.messages.marks import THUMB_KEYS, private_by
-from studio.data.messages.providers import TURN_KEYS, role_of
+from studio.data.messages.providers import ROLE_FLAGS, TURN_KEYS, flagged_role, role_of
 from studio.data.readers.grid import BadCell
 from studio.data.readers.json_rows import Number
 from studio.data.rows import MAX_MESSAGES, BadRow, Row, quoted
@@ -29,27 +29,33 @@ _NAMES = {
         *("callid", "caseid", "interactionid"),
     ),
     "id": ("messageid", "id", "uuid"),
-    "parent": ("parentid", "parentmessageid", "parent", "replyto", "inreplyto"),
     "order": (
         *(word + ending for word in ("turn", "utterance") for ending in ("id", "index", "idx", "number")),
         *("turn", "messageindex", "position", "order", "sequence", "seq", "timestamp", "createdat", "sentat"),
         *("datetime", "messageid"),
     ),
 }
+_PARENT = re.compile(r"parent(\w*id)?|(in)?(reply|response)to(\w*id)?")
+_AUTHORS = ("authorid", "userid", "senderid", "username", "user")
+_DIRECTIONS = {"inbound": "user", "incoming": "user", "outbound": "assistant", "outgoing": "assistant"}
 _JUDGEMENTS = ("rank", "deleted", "reviewresult")
 _NO_PARENT = ("", "0", "-1", "null", "none", "nan")
 _FEW_SPEAKERS = 4
+_TRIED_COLUMNS = 8
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:[\d:.+Z-]+)?")
 
 
 @dataclass(frozen=True)
 class Columns:
+    """`by_opener` if no column tells the user from the assistant. Then `role` has the authors, if any does."""
+
     role: str
     content: str
     chat: str = ""
     id: str = ""
     parent: str = ""
     order: str = ""
+    by_opener: bool = False
 
     @property
     def link(self) -> str:
@@ -61,24 +67,63 @@ def find_columns(sample: list[dict[str, Any]], roles: Mapping[str, str]) -> Colu
     """If the rows are single messages."""
     names = {plain(name): name for row in sample for name in row}
     found = {part: next((names[one] for one in usual if one in names), "") for part, usual in _NAMES.items()}
-    if not (found["role"] and found["content"]):
+    if not found["content"]:
         return None
-    if not found["id"]:
-        found["parent"] = ""
-    elif not found["chat"] and not found["parent"]:
+    found["id"], found["parent"] = _reply_link(sample, names, found["id"])
+    if found["id"] and not found["chat"] and not found["parent"]:
         # An id that stays from one row to the next is the chat's.
         ids = [row.get(found["id"]) for row in sample]
         found["chat"] = (
             found["id"] if any(one and one == following for one, following in pairwise(ids)) else ""
         )
-    columns = Columns(**found)
-    speakers = [plain(as_text(row.get(columns.role))) for row in sample]
-    known = [speaker for speaker in speakers if speaker in ROLES or speaker in map(plain, roles)]
+    columns = Columns(**found, by_opener=False)
     is_linked = columns.parent or _repeats(sample, columns.chat)
-    if 2 * len(known) > len(speakers) and (is_linked or len(set(known)) > 1):
+    # In rows that are not linked, a flag such as is_human is a label.
+    flags = [names[one] for one in (*ROLE_FLAGS, "direction") if one in names and is_linked]
+    for role in filter(None, [columns.role, *flags]):
+        speakers = [plain(as_text(_speaker(row, role))) for row in sample]
+        known = [speaker for speaker in speakers if speaker in ROLES or speaker in map(plain, roles)]
+        if 2 * len(known) > len(speakers) and (is_linked or len(set(known)) > 1):
+            return replace(columns, role=role)
+    if is_linked and 1 < len({as_text(row.get(columns.role)) for row in sample}) <= _FEW_SPEAKERS < len(
+        sample
+    ):
         return columns
     # A forum's posts have parents too, but many authors.
-    return columns if is_linked and 1 < len(set(speakers)) <= _FEW_SPEAKERS < len(speakers) else None
+    author = columns.role or first_named(_AUTHORS, names.values()) or ""
+    is_answered = _links(sample, columns.id, columns.parent)
+    return replace(columns, role=author, by_opener=True) if is_answered else None
+
+
+def _reply_link(sample: list[dict[str, Any]], names: dict[str, str], usual_id: str) -> tuple[str, str]:
+    """The column of ids, and the one that names the id which a row replies to. Ids are known by their values."""
+    parents = [name for key, name in names.items() if _PARENT.fullmatch(key)][:_TRIED_COLUMNS]
+    ids = [name for key, name in names.items() if key.endswith("id") and name not in parents][:_TRIED_COLUMNS]
+    pairs = [(own, parent) for own in filter(None, [usual_id, *ids]) for parent in parents]
+    linked = [
+        pair
+        for pair in pairs
+        if _links(sample, *pair) and (pair[0] == usual_id or not _repeats(sample, pair[0]))
+    ]
+    return next(iter(linked), (usual_id, parents[0] if usual_id and parents else ""))
+
+
+def _links(sample: list[dict[str, Any]], own: str, parent: str) -> bool:
+    """Whether some row replies to another."""
+    parents = {_key(row.get(parent)) for row in sample if parent} - set(_NO_PARENT)
+    return any(_key(row.get(own)) in parents for row in sample)
+
+
+def _key(cell: Any) -> str:
+    """pandas writes the ids of a column with blanks as 7.0."""
+    return as_text(cell).strip().removesuffix(".0")
+
+
+def _speaker(row: dict[str, Any], column: str) -> Any:
+    cell = row.get(column)
+    if plain(column) == "direction":
+        return _DIRECTIONS.get(plain(as_text(cell)), cell)
+    return flagged_role(column, cell) or cell
 
 
 def _repeats(sample: list[dict[str, Any]], name: str) -> bool:
@@ -88,9 +133,9 @@ def _repeats(sample: list[dict[str, Any]], name: str) -> bool:
 
 
 def joined(
-    rows: Iterable[Row], columns: Columns, counts: Counter[str], noticed: dict[str, Any]
+    rows: Iterable[Row], columns: Columns, name: str, counts: Counter[str], noticed: dict[str, Any]
 ) -> Iterator[Row]:
-    """Each chat has the line of its first message.
+    """Each chat is in the column `name`, and has the line of its first message.
 
     `counts` gains the messages that are in none, and `noticed` what the findings say of the others.
     """
@@ -124,7 +169,7 @@ def joined(
             store.execute("CREATE INDEX replies ON rows (chat, parent)")
             for turns in _branches(store) if columns.parent else _groups(store):
                 counts["passed_over"] -= len(turns)
-                yield _chat(turns, columns, noticed)
+                yield _chat(_by_opener(turns) if columns.by_opener else turns, columns, name, noticed)
     except sqlite3.OperationalError as error:
         raise StudioError(
             f"The messages could not be joined into chats: {error}.", "Free some space for temporary files."
@@ -135,18 +180,14 @@ def _turn(row: Row, columns: Columns) -> Turn:
     content = row.value.get(columns.content)
     return {
         **row.value,
-        "role": row.value.get(columns.role),
+        "role": _speaker(row.value, columns.role),
         "content": as_text(content) if isinstance(content, Number) else content,
     }
 
 
 def _about(row: Row, columns: Columns, number: int) -> dict[str, Any]:
     """The message's keys, its place in the file, and any fault that costs its chat."""
-    # pandas writes the ids of a column with blanks as 7.0.
-    chat, own, parent = (
-        as_text(row.value.get(name)).strip().removesuffix(".0")
-        for name in (columns.chat, columns.id, columns.parent)
-    )
+    chat, own, parent = (_key(row.value.get(name)) for name in (columns.chat, columns.id, columns.parent))
     about = {
         "chat": ascii((row.sheet, chat if columns.link else number)),
         "id": ascii(own),
@@ -204,20 +245,29 @@ def _branches(store: sqlite3.Connection) -> Iterator[list[Turn]]:
         yield best_branch(root, replies)
 
 
-def _chat(turns: list[Turn], columns: Columns, noticed: dict[str, Any]) -> Row:
+def _by_opener(turns: list[Turn]) -> list[Turn]:
+    """Up to the last answer. Without authors, the user and the assistant take turns."""
+    opener = turns[0]["role"]
+    asks = [turn["role"] == opener if opener else at % 2 == 0 for at, turn in enumerate(turns)]
+    end = max((at for at, is_user in enumerate(asks) if not is_user), default=0) + 1
+    return [turn | {"role": "user" if asks[at] else "assistant"} for at, turn in enumerate(turns[:end])]
+
+
+def _chat(turns: list[Turn], columns: Columns, column: str, noticed: dict[str, Any]) -> Row:
     about = turns[0][""]
     if faults := [turn[""]["fault"] for turn in turns if "fault" in turn[""]]:
         return Row(about["line"], BadRow(faults[0], subject=as_text(turns[0]["content"])), about["sheet"])
     spent = {"", *vars(columns).values()}
     messages = []
     others: dict[str, Any] = {}
-    marks = [private_by(fields_of(turn)) for turn in turns]
-    if any(marks):
-        noticed["private"] = max(marks)
-        turns = [turn for turn, mark in zip(turns, marks, strict=True) if not mark]
     varying = noticed.setdefault("varying", [])
     for turn in turns:
         messages.append({"role": turn["role"], "content": turn["content"]})
+        fields = fields_of(turn)
+        if mark := private_by(fields):  # It is left out as any such turn is, and says nothing of its chat.
+            noticed["private"] = mark
+            messages[-1][mark] = fields[mark]
+            continue
         for name, value in turn.items():
             if name in spent or value is None or value == "" or plain(name) in _JUDGEMENTS:
                 continue
@@ -230,4 +280,4 @@ def _chat(turns: list[Turn], columns: Columns, noticed: dict[str, Any]) -> Row:
     thumbs = [name for name in others if plain(name) in THUMB_KEYS]
     for message, turn in zip(messages, turns, strict=True):
         message |= {name: turn[name] for name in thumbs if turn.get(name) not in (None, "", others[name])}
-    return Row(about["line"], {**others, "messages": messages}, about["sheet"])
+    return Row(about["line"], {**others, column: messages}, about["sheet"])

@@ -64,6 +64,10 @@ _ROLES = {
     **dict.fromkeys(("<<sys>>", "[system_prompt]"), "system"),
 }
 _HEADINGS = {"system", "user", "instruction", "input", "context", "question", "response", "answer", "output"}
+_THOUGHT = re.compile(
+    r"(?i)(?<!#)### ?(?:Reasoning|Thinking|Thoughts?|Chain[ -]of[ -]Thought|CoT|Rationale|Explanation|Analysis)"
+    r"(?::|\r?\n)"
+)
 ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 ENDS = (*ENDS_OF_TEXT, *(end for form in FORMS for end in form.ends))
 _STARTS = (
@@ -162,6 +166,7 @@ def ends_in_marker(answer: str) -> bool:
 def _turns(text: str, form: Form) -> list[Message]:
     """None at all if a marker is left over."""
     turns: list[Message] = []
+    before = asked = ""
     for role, written in _sections(text.rstrip().removesuffix("### End"), form):  # Dolly's last line
         content = _trimmed(written, role)
         if any(marker in content for marker in (*form.ends, *_CALLS)):
@@ -170,7 +175,18 @@ def _turns(text: str, form: Form) -> list[Message]:
             turns[-1]["content"] += f"\n\n{content}" if content else ""
         elif content or role == "assistant":
             turns.append({"role": role, "content": content})
+        if role == "assistant" and before == "user" and "###" in form.opener:
+            _move_thought(turns, len(asked))
+        before, asked = role, content
     return turns
+
+
+def _move_thought(turns: list[Message], length: int) -> None:
+    """A heading such as "### Reasoning:" in the question's last section, of this length, starts a thought."""
+    question = turns[-2]["content"] if length else ""
+    if found := _THOUGHT.search(question, max(len(question) - length, 1)):
+        turns[-2]["content"] = question[: found.start()].rstrip()
+        turns[-1]["reasoning_content"] = question[found.end() :].strip()
 
 
 def _sections(text: str, form: Form) -> Iterator[tuple[str, str]]:

@@ -15,6 +15,7 @@ from studio.data.mapping.conditions import OR_EMPTY, Condition, is_empty, score,
 from studio.data.mapping.sample import Sample
 from studio.data.mapping.vocabulary import name_words
 from studio.data.messages import as_text
+from studio.data.messages.marks import THUMBS_DOWN
 from studio.data.rows import quoted
 from studio.data.sources.splits import HELD_OUT, role_of
 from studio.results.data import Finding, Remedy
@@ -48,10 +49,9 @@ _OTHER_MEASURES = word_set(
     "difficulty complexity verbosity sentiment similarity credit risk priority count id length school"
 )
 _POOR = word_set(
-    "bad poor wrong incorrect rejected fail failed invalid spam unhelpful unacceptable outdated obsolete draft "
-    "flagged thumbs_down thumbsdown downvote dislike disliked 👎 "
-    "falsch abgelehnt schlecht mauvais rejeté malo incorrecto rechazado"
-) | {"thumbs down"}
+    "poor wrong incorrect rejected fail failed invalid spam unhelpful unacceptable outdated obsolete draft "
+    "flagged falsch abgelehnt schlecht mauvais rejeté malo incorrecto rechazado"
+).union(THUMBS_DOWN)
 _SPLITS = word_set("split set partition")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from studio.config.data import CONDITION
 from studio.data.mapping.cell_path import CellPath, Cells
 from studio.data.messages import as_text
+from studio.data.messages.marks import THUMBS_DOWN
 from studio.data.rows import BadRow, Fault, quoted
 
 OR_EMPTY = " or empty"
@@ -17,11 +18,8 @@ _YES = (
     "true yes y 1 1.0 +1 up upvote thumbs_up thumbsup good like liked desirable positive 👍 ✓ ✔ ✅ "
     "wahr ja vrai oui verdadero sí sì sim да 是 はい 예"
 )
-_NO = (
-    "false no n 0 0.0 -1 down downvote thumbs_down thumbsdown bad dislike disliked undesirable negative 👎 ✗ ✘ ❌ "
-    "falsch nein nee faux non falso não нет 否 いいえ 아니오"
-)
-_VERDICTS = dict.fromkeys(_YES.split(), "true") | dict.fromkeys(_NO.split(), "false")
+_NO = "false no n 0 0.0 -1 down undesirable negative ✗ ✘ ❌ falsch nein nee faux non falso não нет 否 いいえ 아니오"
+_VERDICTS = dict.fromkeys(_YES.split(), "true") | dict.fromkeys([*_NO.split(), *THUMBS_DOWN], "false")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NOTHING = ("", "-", "n/a", "na", "nan", "none", "null")
 _UNIT = re.compile(r" ?(%|(/|of|out of) ?\d{1,3}|stars?|points?)$")

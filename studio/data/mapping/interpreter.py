@@ -29,6 +29,7 @@ __all__ = ["ColumnsNeeded", "Interpreter"]
 _SAMPLE_ROWS = 200
 _TRIED_LISTS = 8
 Rows = Iterator[tuple[str, Row]]
+AnyMapper = Mapper | Version1Mapper
 
 
 class Interpreter:
@@ -89,9 +90,17 @@ class Interpreter:
             "kind": layout.shape.kind,
             **offered,
             "unused": [name for name in offered["columns"] if name not in used],
+            "copies": self._copies(),
             "findings": list(self._findings.values()),
             **(self._chats.about() if self._chats else {}),
         }
+
+    def _copies(self) -> list[str]:
+        """An unfolded item is in its row twice, as an object and as columns. These are the ones not read."""
+        opened = self._sample.opened.items()
+        return sorted(
+            {one for name, keys in opened for one in (keys - self._used if name in self._used else [name])}
+        )
 
     def _offered(self, mapping: dict[str, str], where: list[str]) -> dict[str, Any]:
         """The choices that are in force, and those that the user could make."""
@@ -156,23 +165,50 @@ class Interpreter:
         return ""
 
     def _main_layout(self) -> Layout:
-        layout = _commonest(self._mapper, self._sample)
+        mapper, layout = self._detected(self._mapper, self._sample)
+        hidden = self._hidden_in(layout)
+        if self._sample.hidden and (hidden or isinstance(layout, str)):
+            visible = Sample(self._sample.rows, self._sample.unfold, self._sample.hidden)
+            other_mapper, other = self._detected(Mapper(self._config, visible), visible)
+            if isinstance(other, Layout) and other.shape.kind != "text":
+                mapper = other_mapper
+                layout = other.noting(_passed_over(hidden, layout)) if isinstance(layout, Layout) else other
+            elif isinstance(layout, Layout):
+                layout = layout.noting(_hidden(hidden, layout))
         if isinstance(layout, Layout):
+            self._mapper = mapper
             return layout
-        chosen = self._mapper.chosen
-        usable = {part: choice for part, choice in chosen.items() if self._sample.has(choice)}
-        likeliest = guess(self._sample, usable)
-        if self._chats and likeliest.is_sure and usable == chosen:
-            mapper = Mapper(self._config, self._sample, likeliest.columns)
-            if isinstance(guessed := _commonest(mapper, self._sample), Layout):
-                self._mapper = mapper
-                return replace(guessed, findings=(_guessed(likeliest.columns, guessed), *guessed.findings))
+        chosen = mapper.chosen
         about = self._offered(chosen, self._config.where or [])
+        if self._chats and (joining := self._chats.way_to_join()):
+            reason = f"{layout} The rows reply to each other, and can be joined into chats."
+            raise ColumnsNeeded(reason, self._sample, about | {"hint": joining}, self._config, joining)
         # A table without a header numbers its columns.
-        is_headless = self._config.header and any(chosen[part].isdecimal() for part in chosen.keys() - usable)
+        is_headless = self._config.header and any(
+            one.isdecimal() and not self._sample.has(one) for one in chosen.values()
+        )
         raise ColumnsNeeded(
             layout, self._sample, about, self._config, {"header": False} if is_headless else None
         )
+
+    def _detected(self, mapper: AnyMapper, sample: Sample) -> tuple[AnyMapper, Layout | str]:
+        """By the names of the columns, or else by what they hold."""
+        layout = _commonest(mapper, sample)
+        if isinstance(layout, Layout) or not self._chats or not all(map(sample.has, mapper.chosen.values())):
+            return mapper, layout
+        likeliest = guess(sample, mapper.chosen)
+        guessing = Mapper(self._config, sample, likeliest.columns)
+        if likeliest.is_sure and isinstance(guessed := _commonest(guessing, sample), Layout):
+            return guessing, replace(
+                guessed, findings=(_guessed(likeliest.columns, guessed), *guessed.findings)
+            )
+        return mapper, layout
+
+    def _hidden_in(self, layout: Layout | str) -> list[str]:
+        """The hidden columns that examples would be made from, though the user did not name them."""
+        parts = layout.parts if isinstance(layout, Layout) else {}
+        paths = (path for part in parts if part not in self._mapper.chosen for path in parts[part].paths)
+        return sorted(self._sample.hidden.intersection(path.column for path in paths))
 
     def _require_conditions(self) -> None:
         """A misspelt column would keep every row, or none. With "or empty", the first file may lack it."""
@@ -225,7 +261,7 @@ def _sample(rows: list[tuple[str, Row]], unfold: str = "") -> Sample:
     return Sample([row.value for _, row in rows if isinstance(row.value, dict)], unfold)
 
 
-def _commonest(mapper: Mapper | Version1Mapper, sample: Sample) -> Layout | str:
+def _commonest(mapper: AnyMapper, sample: Sample) -> Layout | str:
     """The layout of most of the first rows, or why they have none."""
     whole = mapper.whole()
     examples = {tuple(row): row for row in reversed(sample.rows)}
@@ -258,6 +294,18 @@ def _guessed(parts: dict[str, str], layout: Layout) -> Finding:
     return Finding(
         "guessed_columns", "warning", text, remedies=(Remedy("That is right", {"columns": layout.choices}),)
     )
+
+
+def _passed_over(hidden: list[str], layout: Layout) -> Finding:
+    text = f"Hidden in the sheet, and so not used: {', '.join(map(quoted, hidden))}."
+    remedy = Remedy("Use the hidden columns", {"columns": layout.choices})
+    return Finding("hidden_columns", "info", text, remedies=(remedy,))
+
+
+def _hidden(hidden: list[str], layout: Layout) -> Finding:
+    text = f"Hidden in the sheet, but trained on: {', '.join(map(quoted, hidden))}. If that is wrong, choose others."
+    remedy = Remedy("That is right", {"columns": layout.choices})
+    return Finding("hidden_columns", "warning", text, remedies=(remedy,))
 
 
 def _relabelled(example: Example, relabel: dict[str, str]) -> Example:

@@ -9,7 +9,10 @@ from typing import Any
 from studio.config import DataConfig
 from studio.data import columns
 from studio.data.flags import as_flags
+from studio.data.mapping import vocabulary
 from studio.data.mapping.guess import guess
+from studio.data.mapping.known.choices import options_in
+from studio.data.mapping.known.entry import series
 from studio.data.mapping.known.ranked import rival_answers
 from studio.data.mapping.layouts import Layout
 from studio.data.mapping.mapper import Mapper
@@ -47,7 +50,7 @@ class ColumnsNeeded(StudioError):
             remedy = f"Correct it, or go on with: {as_flags(changes, config)}"
         elif (hint := next(_hints(sample, config), None)) and (rivals := _rivals(sample, hint, config)):
             remedy = (
-                f"{' and '.join(map(quoted, rivals))} seem to be rival answers, and nothing says which is best. "
+                f"{_listed(rivals[:-1])} and {quoted(rivals[-1])} seem to be rival answers, and nothing says which is best. "
                 "Choose the one to train as the response, or two as chosen and rejected. If a column names the "
                 f"winner, chosen can be {{{','.join(rivals[:2])}|best by COLUMN = ONE, COLUMN = OTHER}}, "
                 "and rejected the same with worst."
@@ -97,9 +100,11 @@ def _hints(sample: Sample, config: DataConfig) -> Iterator[dict[str, Any]]:
 
 def _rivals(sample: Sample, hint: dict[str, Any], config: DataConfig) -> list[str]:
     """Answers side by side, if the hint would train one of them on the strength of its coming first."""
-    rivals = list(rival_answers(sample).values())
+    numbered = (one for stem, one in series(sample).items() if vocabulary.suggests(stem, "response"))
+    groups = [list(one.values()) for one in (rival_answers(sample), *numbered)] + [options_in(sample)]
     picked = {hint["columns"].get(part) for part in ("response", "messages") if part not in config.columns}
-    return rivals if picked & set(rivals) else []
+    asked = hint["columns"].get("prompt")
+    return next((one for one in groups if len(one) > 1 and picked & set(one) and asked not in one), [])
 
 
 def _respelt(choice: str, sample: Sample) -> str:

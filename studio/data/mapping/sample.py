@@ -1,10 +1,10 @@
 """The first rows of the data, from which the meaning of all of them is judged."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 from studio.data import columns
@@ -13,6 +13,7 @@ from studio.data.mapping.formats import structure
 from studio.data.mapping.templates import find_template
 from studio.data.messages import as_text, turns_in
 from studio.data.messages.providers import is_spoken
+from studio.data.readers.grid import Hidden
 from studio.data.rows import BadRow
 
 _SHOWN_COLUMNS = 200
@@ -29,9 +30,13 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 class Sample:
-    """`names` can all be read. `columns` leaves out the items that were unfolded, whose keys are columns too."""
+    """`names` can all be read. `columns` leaves out the items that were unfolded, whose keys are columns too.
 
-    def __init__(self, rows: list[Cells], unfold: str = "") -> None:
+    It also leaves out those that are `passed_over`, so that they are used only if the user names them.
+    """
+
+    def __init__(self, rows: list[Cells], unfold: str = "", passed_over: Collection[str] = ()) -> None:
+        self._passed_over = passed_over
         self.rows = rows
         self.unfold = unfold
         self.names = tuple(dict.fromkeys(name for row in rows for name in row))
@@ -39,7 +44,7 @@ class Sample:
 
     def for_row(self, row: Cells) -> "Sample":
         """The same evidence, about the columns of one row."""
-        sample = Sample([row], self.unfold)
+        sample = Sample([row], self.unfold, self._passed_over)
         if row.keys() <= set(self.names):
             sample.rows = self.rows
             sample._values = self._values
@@ -47,13 +52,24 @@ class Sample:
 
     @cached_property
     def columns(self) -> list[str]:
+        left_out = {*self.opened, *self._passed_over}
+        return [name for name in self.names if name not in left_out][:_DETECTED_COLUMNS]
+
+    @cached_property
+    def opened(self) -> dict[str, set[str]]:
+        """The unfolded items that are objects, and their keys."""
         path = CellPath.find(self.unfold, self.names) if self.unfold else None
-        opened = [columns.find(str(step), self.names) for step in (path.column, *path.steps)] if path else []
-        return [
-            name
-            for name in self.names
-            if name not in opened or not any(isinstance(row.get(name), dict) for row in self.rows)
-        ][:_DETECTED_COLUMNS]
+        names = [columns.find(str(step), self.names) for step in (path.column, *path.steps)] if path else []
+        found: dict[str, set[str]] = {}
+        for name, row in product(filter(None, names), self.rows):
+            if isinstance(row.get(name), dict):
+                found.setdefault(name, set()).update(row[name])
+        return found
+
+    @cached_property
+    def hidden(self) -> set[str]:
+        """The columns that a spreadsheet hides."""
+        return {name for row in self.rows for name in row if isinstance(name, Hidden)}
 
     @cached_property
     def nameable(self) -> list[str]:

@@ -13,6 +13,7 @@ from studio.data.mapping.sample import Sample
 from studio.data.mapping.shapes import SHAPES
 from studio.data.mapping.templates import Field, Template, find_template
 from studio.data.messages import read_messages
+from studio.data.readers.json_rows import cells_as_in_version1
 
 _MAX_COLUMNS = 200
 _SHAPES = [replace(shape, accepts=()) for shape in SHAPES]
@@ -33,7 +34,8 @@ class Version1Mapper:
         return self._layout(self._names, False)
 
     def example(self, row: Cells, layout: Layout) -> Example:
-        return layout.shape.build(layout.read(row), self._read)
+        with cells_as_in_version1():
+            return layout.shape.build(layout.read(row), self._read)
 
     def _detect(self, names: tuple[str, ...], lenient: bool) -> Layout | str:
         def find(part: str, choice: str) -> Template | str:

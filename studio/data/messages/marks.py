@@ -10,7 +10,8 @@ _WEIGHT_KEYS = ("weight", "lossweight", "loss", "lossmask", "steplossmask", "los
 _TRAINED_KEYS = (*_WEIGHT_KEYS, "train", "training", "trainable", "hasloss")
 _UNTRAINED_KEYS = ("masked", "ignore")
 THUMB_KEYS = ("rating", "feedback", "thumbs", "thumb", "vote", "label", "annotation")
-_THUMBS_DOWN = ("false", "thumbsdown", "down", "downvote", "dislike", "disliked", "bad", "👎")
+# Words that can only be a thumb down. "No" and "down" may say something else.
+THUMBS_DOWN = ("thumbs_down", "thumbs down", "thumbsdown", "downvote", "dislike", "disliked", "bad", "👎")
 _GRADE_KEYS = ("rating", "score", "reward", "mask")
 _PRIVATE_KEYS = ("private", "isprivate", "internal", "isinternal")
 _PUBLIC_KEYS = ("public", "ispublic")
@@ -76,4 +77,4 @@ def _is_thumb_down(mark: Any) -> bool:
     """A number may be on any scale, so only words and -1 count."""
     if isinstance(mark, dict):
         mark = first(fields_of(mark), (*THUMB_KEYS, "value", "type"))
-    return plain(as_text(mark)[:20]) in _THUMBS_DOWN or as_text(mark) == "-1"
+    return plain(as_text(mark)[:20]) in (*THUMBS_DOWN, "false", "down") or as_text(mark) == "-1"

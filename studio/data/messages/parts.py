@@ -1,6 +1,7 @@
 """A message's content as a list of parts, in the spellings of OpenAI, Anthropic, Gemini, Bedrock and others."""
 
 import re
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from studio.data.columns import plain
@@ -19,6 +20,7 @@ _KINDS = {spelling: kind for kind, spellings in _SPELLINGS.items() for spelling 
 _MEDIA = re.compile("(input|output)?(image|audio|video|file|document|inlinedata|attachment)(s|url|data)?")
 _REMARKS = {"thought", "thoughtsignature", "cachecontrol", "videometadata", "mediaresolution"}
 _TEXT_KEYS = ("text", "value", "content", "thinking", "reasoning", "reasoningtext", "summary", "refusal")
+_CLOSING = ".,;:!?)。、，"
 _ID_KEYS = ("tooluseid", "toolcallid", "callid", "id")
 
 
@@ -80,8 +82,21 @@ def _wraps_parts(fields: dict[str, Any]) -> bool:
 def text_in(body: Any) -> str:
     """However deep it lies. Mistral's thought, for one, is itself a list of parts."""
     if isinstance(body, list):
-        return "".join(map(text_in, body))
+        return joined(body)
     return text_in(first(fields_of(body), _TEXT_KEYS)) if isinstance(body, dict) else as_text(body)
+
+
+def joined(bodies: list[Any]) -> str:
+    """Each text starts a line, unless it goes on with the one before, as those around a citation do."""
+    texts = list(filter(None, map(text_in, bodies)))
+    if any(isinstance(body, dict) and body.get("citations") for body in bodies):
+        return "".join(texts)
+    later = (text if _goes_on(before, text) else f"\n{text}" for before, text in pairwise(texts))
+    return "".join([*texts[:1], *later])
+
+
+def _goes_on(before: str, text: str) -> bool:
+    return before[-1].isspace() or text[0].isspace() or text[0] in _CLOSING
 
 
 def call_in(body: Any) -> Any:
@@ -118,5 +133,5 @@ def returned(content: Any) -> str:
         if part.kind == "media" and isinstance(part.body, dict) and part.body.keys() & {"source", "data"}:
             raise not_text(part.name)
     if all(part.kind == "text" or part.name == "json" for part in parts):
-        return "".join(text_in(part.body) if part.kind == "text" else as_text(part.body) for part in parts)
+        return joined([part.body if part.kind == "text" else as_text(part.body) for part in parts])
     return as_text(content)

@@ -1,8 +1,7 @@
 """Other programs' spellings of a list of turns, turned into OpenAI's."""
 
-import ast
 import re
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 from studio.data.columns import plain
@@ -18,10 +17,11 @@ from studio.data.messages import (
     parts,
     unpacked,
 )
-from studio.data.messages.marks import MASK_KEYS, is_untrained, is_yes, private_by, require_whole
+from studio.data.messages.marks import MASK_KEYS, is_no, is_untrained, is_yes, private_by, require_whole
+from studio.data.messages.python_calls import python_calls
 from studio.data.messages.thoughts import split_thought
-from studio.data.readers.json_rows import parse, parse_cell
-from studio.data.rows import MAX_MESSAGES, BadRow
+from studio.data.readers.json_rows import parse
+from studio.data.rows import MAX_MESSAGES
 
 _THOUGHT_KEYS = ("reasoningcontent", "reasoning", "thinking", "thought", "toolplan", "thinkingblocks")
 _CONTENT_KEYS = (*CONTENT_KEYS, "mes", "utterance", "body", "refusal")
@@ -38,8 +38,12 @@ _SPEAKERS = {
     **dict.fromkeys(("assistantmessage", "assistantresponse", "botresponse"), "assistant"),
 }
 _OTHER_ROLES = {"environment": "tool", "end-user": "user"}
+# Whether each flag is set on the user's messages.
+ROLE_FLAGS = {
+    **dict.fromkeys(("isuser", "ishuman", "iscustomer", "inbound", "isinbound", "incoming"), True),
+    **dict.fromkeys(("isbot", "isagent", "isassistant", "outbound", "isoutbound", "outgoing"), False),
+}
 _ORDER = ("system", "user", "assistant")
-_PYTHON_CALL = re.compile(r"\s*[\w.]+\(")
 _LABELLED = re.compile(r"(\w+): ?(.*)", re.DOTALL)
 
 
@@ -67,6 +71,19 @@ def is_spoken(turn: Any) -> bool:
     return isinstance(turn, dict) and bool(role_of(turn) and first(fields_of(turn), _CONTENT_KEYS))
 
 
+def flagged_role(key: str, value: Any) -> str | None:
+    """The role that a flag such as `is_user` gives."""
+    if plain(key) not in ROLE_FLAGS or not (is_yes(value) or is_no(value)):
+        return None
+    return "user" if is_yes(value) == ROLE_FLAGS[plain(key)] else "assistant"
+
+
+def are_unattributed(turns: Any) -> bool:
+    """Whether these are texts that nothing but their order gives a speaker."""
+    are_texts = isinstance(turns, list) and all(isinstance(turn, str) for turn in turns)
+    return are_texts and bool(turns) and not _attributed(turns)
+
+
 def _speaker(fields: Turn) -> Any:
     speaker = first(fields, ROLE_KEYS)
     if isinstance(speaker, dict):
@@ -83,14 +100,20 @@ def _transposed(lists: dict[str, Any]) -> Any:
 
 
 def _from_texts(texts: list[str]) -> list[Any]:
-    """Each is a message in JSON, or starts with its speaker, or else the user and the assistant take turns."""
+    """Unless they say who speaks, the user and the assistant take turns."""
+    by_turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return _attributed(texts) or by_turns
+
+
+def _attributed(texts: list[str]) -> list[Any]:
+    """The turns, if each text is a message in JSON or starts with its speaker."""
     parsed = [parse(text) for text in texts if text.startswith("{")]
     if len(parsed) == len(texts) and all(isinstance(turn, dict) for turn in parsed):
         return parsed
     labelled = [found.groups() for text in texts if (found := _LABELLED.match(text))]
     if len(labelled) == len(texts) and all(plain(speaker) in ROLES for speaker, _ in labelled):
         return [{"role": speaker, "content": text} for speaker, text in labelled]
-    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return []
 
 
 def _with_roles(turn: Any) -> list[Any]:
@@ -106,8 +129,8 @@ def _with_roles(turn: Any) -> list[Any]:
         return [{"role": "assistant", "content": [turn]}]
     if "parts" in fields:  # Gemini's default
         return [{**turn, "role": "user"}]
-    if (is_user := first(fields, ("isuser", "ishuman"))) is not None:
-        return [{**turn, "role": "user" if is_yes(is_user) else "assistant"}]
+    if role := next(filter(None, starmap(flagged_role, fields.items())), None):
+        return [{**turn, "role": role}]
     if fields.keys() == {"type", "data"} and isinstance(fields["data"], dict):  # LangChain's
         return [{**fields["data"], "role": fields["type"]}]
     is_answered = any(_SPEAKERS.get(key) == "assistant" for key in fields.keys() - {"model"})
@@ -174,37 +197,16 @@ def _split_call(content: Any) -> tuple[str, Any]:
 
 def _calls(written: Any) -> Any:
     """From objects, from their JSON, or from lines such as weather(city="Oslo")."""
-    calls = _python_calls(written) if isinstance(written, str) else None
+    calls = python_calls(written) if isinstance(written, str) else None
     calls = calls or unpacked(written)
     if not calls or not isinstance(calls, list | dict):
         return calls
     return list(map(parts.call_in, calls if isinstance(calls, list) else [calls]))
 
 
-def _python_calls(text: str) -> list[Turn] | None:
-    if not _PYTHON_CALL.match(text):
-        return None
-    try:
-        lines = [line.value for line in ast.parse(text.strip()).body if isinstance(line, ast.Expr)]
-        calls = [call for call in lines if isinstance(call, ast.Call) and not call.args]
-        found = [
-            {
-                "name": ast.unparse(call.func),
-                "arguments": {one.arg: ast.literal_eval(one.value) for one in call.keywords},
-            }
-            for call in calls
-        ]
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        found = []
-    as_json = parse_cell(repr(found))
-    if not found or len(found) < len(lines) or isinstance(as_json, BadRow):
-        raise BadRow("A tool call is not a function with named, literal arguments.")
-    return as_json
-
-
 def _from_parts(fields: Turn, found: list[parts.Part]) -> Turn:
     parts.require_text(found)
-    turn = {**fields, "content": "".join(parts.text_in(part.body) for part in found if part.kind == "text")}
+    turn = {**fields, "content": parts.joined([part.body for part in found if part.kind == "text"])}
     if thought := _paragraphs([part.body for part in found if part.kind == "thought"]):
         turn["reasoningcontent"] = thought
     if calls := [parts.call_in(part.body) for part in found if part.kind == "call"]:

@@ -31,6 +31,7 @@ class Source:
     version1: bool
     labels: dict[Path, Labels]
     download_bytes: int  # what a preview has left to fetch
+    notes: list[Finding]  # what was found as the files were chosen
 
     def scan(self, folder: Path, limit: int | None, monitor: Monitor) -> None:
         readers = self._readers()
@@ -39,8 +40,8 @@ class Source:
         try:
             interpreter = self._interpret(self._rows(readers, monitor))
         except ColumnsNeeded as needed:
-            # A wrong encoding or header is often why the columns make no sense.
-            doubts = "".join(f" {note.text}" for note in _notes(readers) if note.level != "info")
+            # A wrong file, encoding or header is often why the columns make no sense.
+            doubts = "".join(f" {note.text}" for note in self.notes + _notes(readers) if note.level != "info")
             needed.reason += doubts
             needed.cause += doubts
             needed.about = {**needed.about, "encodings": _encodings(readers)}
@@ -86,13 +87,10 @@ class Source:
             for count, row in enumerate(reader):
                 if count % 500 == 0:
                     monitor.progress("Reading the data", done + reader.position, self._size, "bytes")
-                if isinstance(row.value, list):  # A bare list of messages
-                    row = row._replace(value={"messages": row.value})
-                elif isinstance(row.value, str):
-                    row = row._replace(value={"text": row.value})
-                elif labels:
+                row = row.with_columns()
+                if labels:
                     row = row._replace(value=with_names(row.value, labels))
-                yield f"{name}, sheet {row.sheet}" if row.sheet else name, row
+                yield row.origin(name), row
             done += reader.path.stat().st_size
 
 

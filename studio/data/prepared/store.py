@@ -61,6 +61,16 @@ def write_about(folder: Path, about: dict[str, Any]) -> None:
     (folder / "about.json").write_bytes(_JSON.encode(about).encode(errors="replace"))
 
 
+def digest_of(example: Example) -> int:
+    """The example's `digest` in the index of any dataset that has it."""
+    return int.from_bytes(hashlib.sha256(_encoded(example)).digest()[:8], "little")
+
+
+def prompt_digest_of(example: Example) -> int:
+    """Its `prompt` there."""
+    return int.from_bytes(hashlib.sha256(_asked(example).encode()).digest()[:8], "little")
+
+
 def excerpt(value: Any) -> str:
     return (value.text if isinstance(value, Document) else as_text(value))[:EXCERPT_CHARS]
 

@@ -26,6 +26,10 @@ class Covered(str):
     """The empty place under a merged cell that starts further left."""
 
 
+class Hidden(str):
+    """The name of a column that the sheet hides."""
+
+
 # As Excel, LibreOffice and Google Sheets show them, and write them into a CSV file.
 _ERRORS_BY_LANGUAGE = (
     "#N/A #REF! #VALUE! #DIV/0! #NAME? #NUM! #NULL! #SPILL! #CALC! #ERROR!",

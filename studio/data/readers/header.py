@@ -1,13 +1,13 @@
 """Finds a table's header among titles and data, and names the cells of the rows under it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from studio.config import DataConfig
 from studio.data.columns import plain, recognised
-from studio.data.readers.grid import Cells, Covered, place
+from studio.data.readers.grid import Cells, Covered, Hidden, place
 from studio.data.readers.notes import Notes
 from studio.data.rows import BadRow, Row, counted, quoted
 from studio.results.data import Finding, Remedy
@@ -169,7 +169,13 @@ def _unique(titles: list[str]) -> list[str]:
 
 
 def with_names(
-    rows: Iterator[Cells], config: DataConfig, notes: Notes, sheet: str = "", *, delimited: bool = False
+    rows: Iterator[Cells],
+    config: DataConfig,
+    notes: Notes,
+    sheet: str = "",
+    *,
+    delimited: bool = False,
+    hidden_columns: Sequence[range] = (),
 ) -> Iterator[Row]:
     """The rows under the header, as dicts. In `delimited` text, a cell too many has shifted the others."""
     sample = list(islice(rows, SAMPLE_ROWS))
@@ -180,7 +186,10 @@ def with_names(
     else:
         header = Header(0, [""] * max((len(cells) for _, cells in table), default=0))
     top, titles, _ = header
-    names = _unique(titles)
+    names = [
+        Hidden(name) if any(at in one for one in hidden_columns) else name
+        for at, name in enumerate(_unique(titles))
+    ]
     width = len(names)
     for line, cells in chain(sample, rows):
         if isinstance(cells, BadRow):

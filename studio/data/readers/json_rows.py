@@ -4,7 +4,8 @@ import ast
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import IO, Any
 
 from studio.data.columns import plain
@@ -33,6 +34,7 @@ _NUMPY = re.compile(
     r"""(?:array|np\.\w+)(?=\()|,\s*+dtype=[^)]*+"""
     r"""|(?P<value>'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\w.]++|[\]})])(?P<gap>\s++(?=['"\[{\w-]))?"""
 )
+_READS_NUMPY = ContextVar("reads_numpy", default=True)
 
 # How many of these keys are the names of an example's parts.
 Recognise = Callable[[list[str]], int]
@@ -64,10 +66,20 @@ def parse_cell(text: str) -> Any:
     value = parse(text)
     if isinstance(value, BadRow):
         # NumPy's spelling comes first, since Python would join its ['a' 'b'] into one string.
-        for spelling in (_NUMPY.sub(_without_numpy, text), text):
+        for spelling in (_NUMPY.sub(_without_numpy, text), text) if _READS_NUMPY.get() else (text,):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(json.dumps(ast.literal_eval(spelling.strip())))
     return value
+
+
+@contextmanager
+def cells_as_in_version1() -> Iterator[None]:
+    """That version did not know NumPy's spelling, at whatever depth of a row it stood."""
+    token = _READS_NUMPY.set(False)
+    try:
+        yield
+    finally:
+        _READS_NUMPY.reset(token)
 
 
 def _without_numpy(token: re.Match[str]) -> str:

@@ -1,15 +1,26 @@
 """What a folder or a Hub dataset offers, and the part of it that an address names."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from studio import paths
 from studio.config.address import HUB_DATASET, Address
+from studio.data.columns import guess, recognised
 from studio.data.rows import counted
 from studio.data.sources.card import Card, read_card
 from studio.data.sources.repository import HubRepository, Repository
-from studio.data.sources.splits import HELD_OUT, PROSE_SUFFIXES, TABLE_SUFFIXES, TRAIN, is_held_out, role_of
+from studio.data.sources.splits import (
+    HELD_OUT,
+    PROSE_SUFFIXES,
+    TABLE_SUFFIXES,
+    TRAIN,
+    is_held_out,
+    role_of,
+    suffix_of,
+    visible,
+)
 from studio.data.sources.subsets import Subset, find_subsets, splits_in
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -17,6 +28,8 @@ from studio.files import format_bytes
 
 _CARD_LEVELS = 3  # how far above a file or folder the README of its dataset is looked for
 _LISTED = 12
+_SETTINGS_BYTES = 2**20
+_SETTINGS_FILES = 50
 
 
 class Contents:
@@ -35,7 +48,8 @@ class Contents:
         folder = self.repository.card_folder()
         card = card_beside(folder) if is_file else read_card(folder)
         self.is_published = address.on_hub or card is not None or ".gitattributes" in sizes
-        self.subsets = find_subsets(sizes, card or Card(), published=self.is_published)
+        self._names = sizes.keys() - (set() if address.on_hub else _settings_beside_prose(self.repository))
+        self.subsets = find_subsets(self._names, card or Card(), published=self.is_published)
         if address.inner and address.inner not in self.subsets:
             self.subsets = {address.inner: self._inner(address.inner, is_file)}
 
@@ -107,8 +121,7 @@ class Contents:
         return str(replace(self.address, inner=inner, split=split))
 
     def _inner(self, inner: str, is_file: bool) -> Subset:
-        sizes = self.repository.sizes
-        splits = {TRAIN: [inner]} if is_file else splits_in(inner, sizes, published=self.is_published)
+        splits = {TRAIN: [inner]} if is_file else splits_in(inner, self._names, published=self.is_published)
         if not splits:
             whole = replace(self.address, inner="", split="")
             subset, _, last = inner.rpartition("/")
@@ -144,6 +157,32 @@ def dataset_above(path: Path) -> tuple[Path, Card] | None:
 def listed(names: Iterable[str], most: int = _LISTED) -> str:
     every = list(names)
     return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+
+
+def _settings_beside_prose(repository: Repository) -> set[str]:
+    """JSON files that hold no examples. Taken for tables, they would displace the texts beside them."""
+    names = visible(repository.sizes)
+    small = [
+        name for name in names if name.lower().endswith(".json") and repository.sizes[name] < _SETTINGS_BYTES
+    ]
+    if len(small) > _SETTINGS_FILES or not any(suffix_of(name) in PROSE_SUFFIXES for name in names):
+        return set()
+    return {name for name in small if _is_settings(repository.folder / name)}
+
+
+def _is_settings(file: Path) -> bool:
+    """One object, which is neither an example nor a table, and has no list of rows."""
+    try:
+        value = json.loads(file.read_bytes())
+    except (ValueError, RecursionError, OSError):
+        return False  # The reader says what is wrong with it.
+    if not isinstance(value, dict) or not value:
+        return not value
+    cells = value.values()
+    is_example = recognised(list(value), {}) >= 2 or guess("text", value)
+    is_table = len(value) > 1 and all(isinstance(cell, dict | list) for cell in cells)
+    has_rows = any(isinstance(cell, list) and cell and isinstance(cell[0], dict | list) for cell in cells)
+    return not (is_example or is_table or has_rows)
 
 
 def _on_disk(name: str) -> Address:

@@ -12,6 +12,7 @@ from studio.data.sources.labels import Labels, Names
 from studio.data.sources.repository import HubRepository
 from studio.data.sources.splits import (
     HELD_OUT,
+    PROSE_SUFFIXES,
     TABLE_SUFFIXES,
     TRAIN,
     names_training,
@@ -145,9 +146,23 @@ def _notes(contents: Contents, split: str, *, offer: bool) -> Iterator[Finding]:
     unread = [
         file for file in visible(contents.repository.sizes) if file.startswith(inside) and file not in known
     ]
-    if unread:
+    if _displaces_prose(splits[split], unread, contents.repository.sizes):
+        text = (
+            f"Most of the folder is text, which is not trained on: {listed(unread, 5)}. Only {listed(splits[split], 3)} "
+            "is read. Choose the files to train on, and not their folder."
+        )
+        yield Finding("unread_texts", "warning", text, remedies=remedies)
+    elif unread:
         text = f"Not trained on, from the folder: {listed(unread, 5)}. Name a file to use it."
         yield Finding("unread_files", "info", text, remedies=remedies)
+
+
+def _displaces_prose(files: list[str], unread: list[str], sizes: dict[str, int]) -> bool:
+    """A small table beside much text may be only its index."""
+    if not all(suffix_of(file) in TABLE_SUFFIXES and not names_training(file) for file in files):
+        return False
+    prose = sum(sizes[file] for file in unread if suffix_of(file) in PROSE_SUFFIXES)
+    return prose > sum(sizes[file] for file in files)
 
 
 def _beside_training(files: list[str]) -> Iterator[Finding]:

@@ -48,7 +48,8 @@ def read_sheet(config: DataConfig, monitor: Monitor, limit: int | None = None) -
         if len(rows) == MAX_ROWS:
             raise StudioError(f"There are over {MAX_ROWS:,} rows.", "Split the file.", field="data")
         is_lines = is_lines and isinstance(row.value, str)
-        rows.append(_cells(row.value))
+        value = row.with_columns().value
+        rows.append(value if isinstance(value, BadRow | dict) else {"text": value})
         origins.append(origin)
     columns = list(dict.fromkeys(name for row in rows if isinstance(row, dict) for name in row))
     if not columns:
@@ -73,7 +74,7 @@ def _rows(readers: list[Reader]) -> Iterator[tuple[str, Row]]:
         suffix = reader.path.suffix.lower()
         is_grid = suffix in _DELIMITED + _WORKBOOKS
         for row in _with_blank_rows(reader, suffix in _DELIMITED) if is_grid else reader:
-            origin = f"{name}, sheet {row.sheet}" if row.sheet else name
+            origin = row.origin(name)
             if isinstance(row.value, Document):
                 lines = row.value.text.removesuffix("\n").split("\n")
                 yield from ((origin, row._replace(value=line)) for line in lines)
@@ -92,9 +93,3 @@ def _with_blank_rows(rows: Iterable[Row], is_text: bool) -> Iterator[Row]:
         if isinstance(row.value, dict):
             breaks = sum(str(cell).count("\n") for cell in row.value.values()) if is_text else 0
             expected = Row(row.line + breaks + 1, dict.fromkeys(row.value, ""), row.sheet)
-
-
-def _cells(value: object) -> Cells | BadRow:
-    if isinstance(value, BadRow | dict):
-        return value
-    return {"messages": value} if isinstance(value, list) else {"text": value}

@@ -98,8 +98,7 @@ def blank_row(dataset: "Dataset") -> dict[str, Any]:
     about = dataset.about
     like = dataset.cells(int(dataset.usable.argmax())) or dict.fromkeys(about["columns"] or ["text"], "")
     shared = [about["mapping"].get(part) for part in ("system", "tools")]
-    used = {name: value for name, value in like.items() if name not in about["unused"]}
-    used = _without_copies(used, about)
+    used = {name: value for name, value in like.items() if name not in about["unused"] + about["copies"]}
     # A number here is that row's label or answer. Inside a turn it is a weight, which `blank` keeps.
     own = {name: "" if isinstance(value, int | float) else blank(value) for name, value in used.items()}
     return own | {name: value for name, value in used.items() if name in shared}
@@ -110,16 +109,5 @@ def editable_row(dataset: "Dataset", number: int) -> dict[str, Any]:
     cells = dataset.cells(number)
     if not dataset.usable[number]:
         cells = blank_row(dataset) | cells
-    cells = _without_copies(cells, dataset.about)
+    cells = {name: value for name, value in cells.items() if name not in dataset.about["copies"]}
     return dict(sorted(cells.items(), key=lambda cell: cell[0] in dataset.about["unused"]))
-
-
-def _without_copies(cells: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
-    """An unfolded item is in its row twice: as an object, and as columns. Only one of them is read."""
-    read = " ".join(about["mapping"].values())
-    for name in about["unfold"].split("."):
-        item = cells.get(name)
-        if isinstance(item, dict):
-            copies = item.keys() & about["unused"] if f"{name}." in read else {name}
-            cells = {key: value for key, value in cells.items() if key not in copies}
-    return cells

@@ -1,6 +1,5 @@
 """The edits made in the inspector: their history, and the file that holds them until a run takes a copy."""
 
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,18 +13,16 @@ from studio.data.edits import (
     Edit,
     Edits,
     added,
-    changed,
     merged,
     new_draft,
-    present,
     read_edits,
-    require_few,
     reverted,
     write_edits,
 )
-from studio.errors import StudioError
+from studio.data.mending import left_out, restored, with_cells
 from studio.events import Monitor
-from studio.gui.worker import Lane, Task, Worker
+from studio.gui.in_order import InOrder, Work
+from studio.gui.worker import Lane, Worker
 
 if TYPE_CHECKING:
     from studio.data.dataset import Dataset
@@ -43,16 +40,11 @@ class Mender(QObject):
 
     def __init__(self, worker: Worker, parent: QObject) -> None:
         super().__init__(parent)
-        self._worker = worker
-        self._task: Task | None = None
-        self._waiting: deque[Change | int] = deque()  # a change, or a step through the history
+        self._work = InOrder(worker, Lane.QUICK, self.failed.emit)
         self.start_over(DataConfig(path="."))
 
     def start_over(self, data: DataConfig) -> None:
-        if self._task:
-            self._task.abandon()
-        self._task = None
-        self._waiting.clear()
+        self._work.abandon()
         self._history: list[Edits] = [{}]
         self._step = 0
         self._file = new_draft(data)
@@ -74,27 +66,18 @@ class Mender(QObject):
 
     def is_ahead_of(self, dataset: "Dataset") -> bool:
         """Whether edits were made while `dataset` was being read. Until the first, the dataset's own count."""
-        if len(self._history) == 1 and not self._task:
+        if len(self._history) == 1 and not self._work.is_busy:
             self._history = [dataset.edits]
         return dataset.edits is not self.edits and dataset.edits != self.edits
 
     def change(self, dataset: "Dataset", row: int, cells: dict[str, Any]) -> None:
-        def change(edits: Edits) -> Edits:
-            [blank] = dataset.blank_edits(np.array([row]))
-            own = dataset.own_cells(row)
-            typed = present(edits, blank).cells | cells
-            news = {name: value for name, value in typed.items() if name not in own or own[name] != value}
-            return changed(edits, [blank], cells=news)
-
-        self._queue(change)
+        self._queue(lambda edits: with_cells(edits, dataset, row, cells))
 
     def leave_out(self, dataset: "Dataset", rows: np.ndarray) -> None:
-        self._queue(partial(_set, dataset, rows, keep=False))
+        self._queue(lambda edits: left_out(edits, dataset, rows))
 
-    def restore(self, dataset: "Dataset", left_out: np.ndarray, filtered: np.ndarray) -> None:
-        self._queue(
-            lambda edits: _set(dataset, filtered, _set(dataset, left_out, edits, keep=None), keep=True)
-        )
+    def restore(self, dataset: "Dataset", by_user: np.ndarray, filtered: np.ndarray) -> None:
+        self._queue(lambda edits: restored(edits, dataset, by_user, filtered))
 
     def revert(self, unwanted: list[Edit]) -> None:
         self._queue(lambda edits: reverted(edits, unwanted))
@@ -112,17 +95,13 @@ class Mender(QObject):
         self._queue(1)
 
     def _queue(self, action: Change | int) -> None:
-        self._waiting.append(action)
-        self._next()
+        """`action` is a change, or a step through the history."""
+        self._work.add(partial(self._job, action), partial(self._done, isinstance(action, int)))
 
-    def _next(self) -> None:
-        """One at a time and in order, however quickly they are asked for."""
-        if self._task or not self._waiting:
-            return
+    def _job(self, action: Change | int) -> Work:
         history = self._history
         step = self._step
         file = self._file
-        action = self._waiting.popleft()
 
         def job(_: Monitor) -> tuple[list[Edits], int]:
             after, now = _advanced(history, step, action)
@@ -132,19 +111,11 @@ class Mender(QObject):
                 file.unlink(missing_ok=True)
             return after, now
 
-        done = partial(self._done, isinstance(action, int))
-        self._task = self._worker.submit(job, on_done=done, on_error=self._failed, lane=Lane.QUICK)
+        return job
 
     def _done(self, is_step: bool, result: tuple[list[Edits], int]) -> None:
-        self._task = None
         self._history, self._step = result
         self.saved.emit(str(self._file) if self.edits else None, is_step)
-        self._next()
-
-    def _failed(self, error: StudioError) -> None:
-        self._task = None
-        self.failed.emit(error)
-        self._next()
 
 
 def _advanced(history: list[Edits], step: int, action: Change | int) -> tuple[list[Edits], int]:
@@ -156,8 +127,3 @@ def _advanced(history: list[Edits], step: int, action: Change | int) -> tuple[li
     steps = min(_STEPS, _REMEMBERED_EDITS // max(len(edits), 1))
     history = [*history[: step + 1][-steps:], edits]
     return history, len(history) - 1
-
-
-def _set(dataset: "Dataset", rows: np.ndarray, edits: Edits, **changes: Any) -> Edits:
-    require_few(len(rows))
-    return changed(edits, dataset.blank_edits(rows), **changes)

@@ -25,4 +25,5 @@ ENTRIES: tuple[Callable[[Sample, Columns], Known | None], ...] = (
     names.reasoning,
     names.text_beside_answers,
     lists.turn_mask,
+    lists.unattributed_turns,
 )

@@ -27,7 +27,7 @@ _OPTION_STEMS = (
 )
 
 
-def _options(sample: Sample) -> list[str]:
+def options_in(sample: Sample) -> list[str]:
     """The columns, or the one list, that hold the choices."""
     for stem, members in series(sample).items():
         if stem in _OPTION_STEMS or stem in vocabulary.names("response").split():
@@ -41,7 +41,7 @@ def _options(sample: Sample) -> list[str]:
 
 
 def multiple_choice(sample: Sample, parts: Columns) -> Known | None:
-    if parts.keys() & {"messages", "chosen"} or not (options := _options(sample)):
+    if parts.keys() & {"messages", "chosen"} or not (options := options_in(sample)):
         return None
     found = {part: choice for part, choice in parts.items() if part != "text" and choice not in options}
     prompt = column_for(sample, found, "prompt") or sample.named(

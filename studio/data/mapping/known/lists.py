@@ -1,11 +1,18 @@
 """Lists in a cell: of answers, of questions, or of both."""
 
+from statistics import fmean
+
 from studio.data import columns
+from studio.data.mapping import vocabulary
 from studio.data.mapping.conditions import verdict
+from studio.data.mapping.formats import structure
 from studio.data.mapping.known.entry import Columns, Known, column_for, is_answered, passage_of
 from studio.data.mapping.sample import Sample
+from studio.data.messages.providers import are_unattributed
 from studio.data.rows import quoted
 from studio.results.data import Finding, Remedy
+
+_LONGER = 2  # Texts that are so many times as long as those before them are plainly answers.
 
 
 def intents(sample: Sample, parts: Columns) -> Known | None:
@@ -71,6 +78,35 @@ def turn_mask(sample: Sample, parts: Columns) -> Known | None:
     return Known(
         found, Finding("turn_mask", "info", text, remedies=(Remedy("Train them all", {"columns": parts}),))
     )
+
+
+def unattributed_turns(sample: Sample, parts: Columns) -> Known | None:
+    """Texts are read as the user and the assistant by turns, but MT-Bench's are all the user's."""
+    name = parts.get("messages", "")
+    if "chosen" in parts or not are_unattributed(sample.first(name)):
+        return None
+    chats = [chat for chat in map(structure, sample.values(name)) if are_unattributed(chat)]
+    asked, answered = ([len(text) for chat in chats for text in chat[start::2]] for start in (0, 1))
+    answers = next((other for other in sample.columns if _answers_each(sample, other, name)), None)
+    if not answers and (not answered or fmean(answered) >= _LONGER * fmean(asked)):
+        return None
+    text = (
+        f"The texts in {quoted(name)} don't say who speaks, so every second one is trained as an answer. "
+        "If they are all questions, the model learns to ask, and you need a column with their answers."
+    )
+    remedies = [Remedy("They take turns", {"columns": parts})]
+    if answers:
+        both = f"{{{columns.typeable(name)},{columns.typeable(answers)}|turns}}"
+        found = {part: one for part, one in parts.items() if one != answers} | {"messages": both}
+        remedies.insert(0, Remedy(f"Their answers are in {quoted(answers, 20)}", {"columns": found}))
+    return Known(parts, Finding("unattributed_turns", "warning", text, remedies=tuple(remedies)))
+
+
+def _answers_each(sample: Sample, name: str, questions: str) -> bool:
+    if name == questions or not (vocabulary.suggests(name, "response") or "reference" in columns.plain(name)):
+        return False
+    rows = (map(structure, (row.get(name), row.get(questions))) for row in sample.rows)
+    return any(are_unattributed(one) and are_unattributed(two) and len(one) == len(two) for one, two in rows)
 
 
 def _is_dialogue(sample: Sample) -> bool:

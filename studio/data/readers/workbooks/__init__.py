@@ -82,7 +82,9 @@ def _known_columns(sheet: Sheet, config: DataConfig) -> int:
 
 def _rows(sheet: Sheet, title: str, config: DataConfig, notes: Notes) -> Iterator[Row]:
     hidden: set[int] = set()  # They are dropped last, since the header may be one of them.
-    for row in with_names(_unmerged(sheet, hidden), config, notes, title):
+    for row in with_names(
+        _unmerged(sheet, hidden), config, notes, title, hidden_columns=sheet.hidden_columns
+    ):
         if row.line in hidden and not config.hidden_rows:
             hidden.remove(row.line)
             notes.count(_HIDDEN, place(row.line, title))

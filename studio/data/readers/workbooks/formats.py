@@ -8,6 +8,8 @@ from decimal import ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from functools import lru_cache
 
+from studio.data.typed import Typed
+
 # Each match is text to show, text to skip (padding, colours, conditions), or a code.
 _TOKEN = re.compile(
     r'"(?P<quoted>[^"]*)"|\\(?P<escaped>.)|\[\$(?P<currency>[^-\]]*)[^\]]*\]'
@@ -40,6 +42,11 @@ def built_in(number: int) -> str:
     if 27 <= number <= 36 or 50 <= number <= 58:  # East Asian
         return "h:mm:ss" if 32 <= number <= 35 else "yyyy-mm-dd"
     return BUILTIN_FORMATS.get(number, "General")
+
+
+def number_cell(value: float, number_format: str, from_1904: bool) -> Typed:
+    cell = Typed(shown(value, number_format, from_1904), value, number_format)
+    return cell.since_1904() if from_1904 else cell
 
 
 def shown(value: float, number_format: str, from_1904: bool = False) -> str:

@@ -10,6 +10,7 @@ from zipfile import ZipFile
 
 from studio.data.readers.grid import ERRORS, error_cell
 from studio.data.readers.workbooks.sheet import MAX_COLUMNS, MAX_ROWS, Merge, Sheet, SheetRow, uncalculated
+from studio.data.typed import Typed, boolean_cell, date_cell
 from studio.errors import StudioError
 
 _OFFICE, _STYLE, _TABLE, _TEXT = (
@@ -29,19 +30,28 @@ def sheets(archive: ZipFile, name: str) -> list[Sheet]:
         raise StudioError(f"{name} is protected by a password.", "Save it without one.")
     hidden_styles = set()
     found: list[Sheet] = []
+    hidden_columns: list[range] = []
+    columns = range(0)
     for element in _elements(archive):
         if element.tag == _STYLE + "style":
             if any(part.get(_TABLE + "display") == "false" for part in element):
                 hidden_styles.add(element.get(_STYLE + "name"))
+        elif element.tag == _TABLE + "table-column":
+            columns = range(columns.stop, columns.stop + _count(element, "number-columns-repeated"))
+            if _is_hidden(element):
+                hidden_columns.append(columns)
         elif element.tag == _TABLE + "table":
             hidden = element.get(_TABLE + "style-name") in hidden_styles
-            found.append(Sheet(element.get(_TABLE + "name", ""), hidden, partial(_rows, archive, len(found))))
+            rows = partial(_rows, archive, len(found))
+            found.append(Sheet(element.get(_TABLE + "name", ""), hidden, rows, hidden_columns))
+            hidden_columns = []
+            columns = range(0)
     return found
 
 
 def _elements(archive: ZipFile) -> Iterator[Element]:
-    """Each style, row and sheet, as it ends."""
-    tags = {_STYLE + "style", _TABLE + "table-row", _TABLE + "table"}
+    """Each style, column, row and sheet, as it ends."""
+    tags = {_STYLE + "style", _TABLE + "table-column", _TABLE + "table-row", _TABLE + "table"}
     with archive.open("content.xml") as part:
         for _, element in ElementTree.iterparse(part):
             if element.tag in tags:
@@ -62,7 +72,7 @@ def _rows(archive: ZipFile, sheet: int) -> Iterator[SheetRow]:
             continue
         repeats = _count(row, "number-rows-repeated")
         cells, merges = _cells(row, number)
-        hidden = row.get(_TABLE + "visibility", "visible") != "visible"
+        hidden = _is_hidden(row)
         if cells:
             for copy in range(number, min(number + repeats, max(number, MAX_ROWS) + 1)):
                 yield SheetRow(copy, dict(cells), hidden, merges)
@@ -85,6 +95,10 @@ def _cells(row: Element, number: int) -> tuple[dict[int, str], list[Merge]]:
     return cells, merges
 
 
+def _is_hidden(element: Element) -> bool:
+    return element.get(_TABLE + "visibility", "visible") != "visible"
+
+
 def _count(element: Element, attribute: str) -> int:
     return int(element.get(_TABLE + attribute, 1))
 
@@ -100,12 +114,16 @@ def _cell(cell: Element) -> str:
         return uncalculated(formula.partition("=")[2])
     if kind == "date" and (not text or len(re.findall(r"\d+|[A-Za-z]{3,}", text)) >= 3):
         day, _, time = cell.get(_OFFICE + "date-value", "").partition("T")
-        return f"{day} {time[:8]}".removesuffix(" 00:00:00").rstrip() if ":" in text else day
+        text = f"{day} {time[:8]}".removesuffix(" 00:00:00").rstrip() if ":" in text else day
+    if kind == "date":
+        return date_cell(text, cell.get(_OFFICE + "date-value", ""))
     if kind == "boolean":
-        return cell.get(_OFFICE + "boolean-value", "").upper()
+        return boolean_cell(cell.get(_OFFICE + "boolean-value") == "true")
     if kind in (None, "string"):
         return text or cell.get(_OFFICE + "string-value", "")
-    return text.strip() or cell.get(_OFFICE + "value", "")
+    if value := cell.get(_OFFICE + "value"):
+        return Typed(text.strip() or value, float(value), "0.00%" if kind == "percentage" else "General")
+    return text.strip()
 
 
 def _text(element: Element) -> str:

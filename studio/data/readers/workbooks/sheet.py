@@ -30,6 +30,7 @@ class Sheet(NamedTuple):
     name: str
     hidden: bool
     rows: Callable[[], Iterator[SheetRow]]
+    hidden_columns: Sequence[range]
 
 
 class Uncalculated(BadCell):

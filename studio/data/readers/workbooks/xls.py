@@ -9,9 +9,10 @@ from functools import partial
 from typing import IO, Any
 
 from studio.data.readers.grid import error_cell
-from studio.data.readers.workbooks.formats import built_in, shown
+from studio.data.readers.workbooks.formats import built_in, number_cell
 from studio.data.readers.workbooks.sheet import Merge, Sheet, SheetRow
 from studio.data.rows import MAX_DOCUMENT_BYTES
+from studio.data.typed import boolean_cell
 from studio.errors import StudioError
 
 
@@ -34,7 +35,14 @@ def sheets(stream: IO[bytes], name: str) -> list[Sheet]:
             f"{name} is an Office file that is protected by a password, damaged, or no workbook.",
             "Save it as .xlsx or CSV, without a password.",
         ) from None
-    return [Sheet(sheet.name, bool(sheet.visibility), partial(_rows, sheet)) for sheet in book.sheets()]
+    return [
+        Sheet(sheet.name, bool(sheet.visibility), partial(_rows, sheet), _hidden_columns(sheet))
+        for sheet in book.sheets()
+    ]
+
+
+def _hidden_columns(sheet: Any) -> list[range]:
+    return [range(column, column + 1) for column, about in sheet.colinfo_map.items() if about.hidden]
 
 
 def _rows(sheet: Any) -> Iterator[SheetRow]:
@@ -54,9 +62,11 @@ def _cell(cell: Any, book: Any) -> str:
     match cell.ctype:
         case xlrd.XL_CELL_NUMBER | xlrd.XL_CELL_DATE:
             key = book.xf_list[cell.xf_index].format_key
-            return shown(cell.value, book.format_map[key].format_str or built_in(key), bool(book.datemode))
+            return number_cell(
+                cell.value, book.format_map[key].format_str or built_in(key), bool(book.datemode)
+            )
         case xlrd.XL_CELL_BOOLEAN:
-            return "TRUE" if cell.value else "FALSE"
+            return boolean_cell(bool(cell.value))
         case xlrd.XL_CELL_ERROR:
             return error_cell(xlrd.error_text_from_code.get(cell.value, "#N/A"))
     return re.sub(r"\r\n?", "\n", cell.value)

@@ -5,13 +5,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import takewhile
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 from zipfile import ZipFile
 
 from studio.data.readers.grid import error_cell
-from studio.data.readers.workbooks.formats import built_in, shown
+from studio.data.readers.workbooks.formats import built_in, number_cell
 from studio.data.readers.workbooks.sheet import MAX_COLUMNS, Merge, Sheet, SheetRow, uncalculated
+from studio.data.typed import boolean_cell, date_cell
 
 _MERGE = re.compile(rb"""mergeCell\s+ref=["']([A-Z]{1,3})(\d+):([A-Z]{1,3})(\d+)["']""")
 _ESCAPE = re.compile(r"_x(00[01][0-9A-F]|005F)_", re.IGNORECASE)  # for characters that XML forbids
@@ -48,8 +50,19 @@ class _Workbook:
             kind, path = self._parts.get(link, ("", ""))
             if kind == "worksheet":
                 hidden = sheet.get("state", "visible") != "visible"
-                found.append(Sheet(sheet.get("name", ""), hidden, partial(self._rows, path)))
+                rows = partial(self._rows, path)
+                found.append(Sheet(sheet.get("name", ""), hidden, rows, self._hidden_columns(path)))
         return found
+
+    def _hidden_columns(self, path: str) -> list[range]:
+        """They are listed before the first row."""
+        with self._archive.open(path) as part:
+            elements = (element for _, element in ElementTree.iterparse(part, ["start"]))
+            return [
+                range(int(one.get("min", 1)) - 1, int(one.get("max", 0)))
+                for one in takewhile(lambda one: one.tag != self._namespace + "sheetData", elements)
+                if one.tag == self._namespace + "col" and one.get("hidden") in _TRUE
+            ]
 
     def _is_set(self, tag: str, option: str) -> bool:
         return any(element.get(option) in _TRUE for element in self._root.iter(self._namespace + tag))
@@ -102,13 +115,15 @@ class _Workbook:
             case "s":
                 return self._strings[int(value)]
             case "n":
-                return shown(float(value), self._formats.get(cell.get("s", "0"), "General"), self._from_1904)
+                return number_cell(
+                    float(value), self._formats.get(cell.get("s", "0"), "General"), self._from_1904
+                )
             case "b":
-                return "TRUE" if value in _TRUE else "FALSE"
+                return boolean_cell(value in _TRUE)
             case "e":
                 return error_cell(value)
             case "d":
-                return value.replace("T", " ").removesuffix("Z").removesuffix(" 00:00:00")
+                return date_cell(value.replace("T", " ").removesuffix("Z").removesuffix(" 00:00:00"), value)
         return _unescaped(value)
 
     def _lacks_value(self, kind: str, value: str | None) -> bool:

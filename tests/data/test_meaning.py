@@ -1,0 +1,238 @@
+"""Files whose likeliest reading is not what their author meant. Each is read rightly, or warns."""
+
+import json
+import zipfile
+
+import openpyxl
+import pytest
+
+from studio.config import DataConfig
+from studio.data.messages.python_calls import python_calls
+from studio.data.rows import BadRow
+from studio.errors import StudioError
+from tests.data.remedies import mended, only, texts, warnings
+
+STORY = "It rained for a week. Then the river rose, and we left the valley for good."
+
+
+@pytest.fixture
+def data(write):
+    return lambda content, name="data.jsonl", **settings: DataConfig(path=write(content, name), **settings)
+
+
+def test_a_list_of_questions_is_not_silently_a_dialogue(data, capsys):
+    turns = ["Write a note about the rain.", "Make it shorter."]
+    config = data([{"question_id": 1, "turns": turns}])
+    assert texts(mended(config, "unattributed_turns", capsys, "They take")) == [tuple(turns)]
+
+    rows = [
+        {"question_id": 1, "turns": turns},
+        {"question_id": 2, "turns": turns, "reference": [STORY, "Rain."]},
+    ]
+    config = mended(data(rows), "unattributed_turns", capsys, "Their answers")
+    assert texts(config) == [(turns[0], STORY, turns[1], "Rain.")]
+
+
+@pytest.mark.parametrize("turns", [["What happened?", STORY], ["User: What happened?", "Assistant: Rain."]])
+def test_texts_that_plainly_take_turns_get_no_warning(data, turns):
+    assert warnings(data([{"id": 1, "turns": turns}])) == []
+
+
+@pytest.mark.parametrize(
+    ("header", "customer", "company"),
+    [
+        ("tweet_id,author_id,inbound,text,response_tweet_id,in_response_to_tweet_id", "True", "False"),
+        ("mail_id,author_id,direction,body,next_id,reply_to_mail_id", "inbound", "outbound"),
+        ("post_id,author,is_agent,text,next_id,parent_post_id", "0", "1"),
+    ],
+)
+def test_messages_are_joined_by_the_ids_that_they_reply_to(data, header, customer, company):
+    rows = f"""{header}
+2,Acme,{company},Restart it.,3,1.0
+1,70,{customer},It froze.,2,
+3,70,{customer},No luck.,4,2.0
+4,Acme,{company},Send it in.,,3.0
+5,71,{customer},Where is my box?,6,
+6,Acme,{company},On its way.,,5.0
+"""
+    config = data(rows, "support.csv")
+    expected = [("It froze.", "Restart it.", "No luck.", "Send it in."), ("Where is my box?", "On its way.")]
+    assert (texts(config), warnings(config)) == (expected, [])
+
+
+def test_a_flag_in_rows_that_are_not_linked_is_a_label(data):
+    rows = [{"text": f"Essay {n} is about rain.", "is_human": n % 2 == 0} for n in range(6)]
+    assert texts(data(rows))[0] == ("Essay 0 is about rain.", "true")
+
+
+def test_a_forums_posts_are_joined_only_if_asked(data, read, capsys):
+    posts = [(1, None, "ann"), (2, 1, "bob"), (3, 2, "ann"), (4, 3, "cy"), (5, None, "di"), (6, 5, "ed")]
+    rows = [{"id": n, "parent_id": to, "author": by, "body": f"Post {n}."} for n, to, by in posts]
+    with pytest.raises(StudioError, match="--map messages=body"):
+        read(data(rows).path)
+    rows = [row | {"forum": "rain"} for row in rows]
+    config = mended(data(rows), "replies_as_text", capsys, "Join")
+    assert texts(config) == [("Post 1.", "Post 2.", "Post 3.", "Post 4."), ("Post 5.", "Post 6.")]
+    assert [turn["role"] for turn in read(config.path, columns=config.columns)[0].messages] == [
+        "user",
+        "assistant",
+    ] * 2
+    config = mended(data(rows), "replies_as_text", capsys, "It is plain")
+    assert len(read(config.path, columns=config.columns)) == 6
+
+
+def sheet(path, rows, hidden):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.active.column_dimensions[hidden].hidden = True
+    book.save(path)
+    return DataConfig(path=str(path))
+
+
+@pytest.mark.parametrize("visible", ["Reply", "Final answer", "Answer"])
+def test_a_visible_column_wins_over_a_hidden_one(tmp_path, visible):
+    rows = [["Question", "Answer", visible], *([f"Why {n}?", n, f"It is new, {n}."] for n in range(4))]
+    config = sheet(tmp_path / "data.xlsx", rows, "B")
+    assert texts(config)[0] == ("Why 0?", "It is new, 0.")
+    assert texts(config.changed(only(config, "hidden_columns").remedies[0].changes))[0] == ("Why 0?", "0")
+
+
+def test_a_hidden_column_that_nothing_replaces_is_a_warning(tmp_path, capsys):
+    config = sheet(tmp_path / "data.xlsx", [["Question", "Answer"], ["Why?", "So."]], "B")
+    assert texts(mended(config, "hidden_columns", capsys)) == [("Why?", "So.")]
+
+
+def test_an_ods_file_hides_columns_too(tmp_path):
+    def row(*cells):
+        return "".join(
+            [
+                "<t:table-row>",
+                *(f"<t:table-cell><x:p>{c}</x:p></t:table-cell>" for c in cells),
+                "</t:table-row>",
+            ]
+        )
+
+    names = "urn:oasis:names:tc:opendocument:xmlns"
+    content = (
+        f'<t:table xmlns:t="{names}:table:1.0" xmlns:x="{names}:text:1.0">'
+        '<t:table-column t:number-columns-repeated="2"/><t:table-column t:visibility="collapse"/>'
+        f"{row('id', 'Question', 'Answer', 'Reply')}{row(1, 'Why?', 'Old.', 'New.')}</t:table>"
+    )
+    with zipfile.ZipFile(tmp_path / "data.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "")
+        archive.writestr("content.xml", content)
+    assert texts(DataConfig(path=str(tmp_path / "data.ods"))) == [("Why?", "New.")]
+
+
+@pytest.mark.parametrize(
+    ("parts", "expected"),
+    [
+        ([{"text": "Summarise this"}, {"text": "It rained."}], "Summarise this\nIt rained."),
+        ([{"text": "It says "}, {"text": "rain"}, {"text": ""}, {"text": "."}], "It says rain."),
+        ([{"text": "文中说"}, {"text": "下雨", "citations": [{"document_index": 0}]}], "文中说下雨"),
+    ],
+)
+def test_text_parts_do_not_run_together(data, parts, expected):
+    content = [{"type": "text", **part} for part in parts]
+    messages = [{"role": "user", "content": content}, {"role": "assistant", "content": content}]
+    assert texts(data([{"messages": messages}])) == [(expected, expected)]
+
+
+@pytest.mark.parametrize(
+    ("text", "asked", "thought", "said"),
+    [
+        ("### Question: Q\n### Reasoning: R\n### Answer: A", "Q", "R", "A"),
+        ("### Instruction:\nQ\n\n### Input:\nI\n\n### Thought\nR\n\n### Response:\nA", "Q\n\nI", "R", "A"),
+        (
+            "### Instruction:\nQ\n### Analysis:\nR\n### Input:\nI\n### Response:\nA",
+            "Q\n### Analysis:\nR\n\nI",
+            None,
+            "A",
+        ),
+        ("### Question: Q\n### Answer: A\n### Reasoning: R", "Q", None, "A\n### Reasoning: R"),
+    ],
+)
+def test_a_section_of_reasoning_before_the_answer_is_its_thought(write, read, text, asked, thought, said):
+    [example] = read(write([{"text": text}]))
+    question, answer = example.messages
+    assert (question["content"], answer.get("reasoning_content"), answer["content"]) == (asked, thought, said)
+
+
+def test_a_stray_json_file_does_not_displace_a_folders_texts(write, read, tmp_path):
+    write("It rained.", "notes/a.txt")
+    write(json.dumps({"title": "My notes", "tags": ["rain"], "made": {"year": 2024}}), "notes/meta.json")
+    assert [one.text for one in read(str(tmp_path / "notes"))] == ["It rained."]
+    write(json.dumps([{"question": "Why?", "answer": "So."}]), "notes/qa.json")
+    config = DataConfig(path=str(tmp_path / "notes"))
+    assert (texts(config), warnings(config)) == ([("Why?", "So.")], [])
+    write(STORY, "notes/b.txt")
+    assert warnings(config) == ["unread_texts"]
+
+
+def test_a_refused_index_names_the_texts_that_it_displaced(write, read, tmp_path):
+    write(STORY, "notes/a.txt")
+    write(json.dumps([{"file": "a.txt", "bytes": 75}]), "notes/index.json")
+    with pytest.raises(StudioError, match=r"not trained on: a\.txt"):
+        read(str(tmp_path / "notes"))
+
+
+def test_calls_in_a_python_list_are_calls(write, read):
+    parameters = {"type": "dict", "properties": {"from": {"type": "string"}}}
+    tools = [{"name": "Rain (daily) API", "parameters": parameters}, {"name": "clock", "parameters": {}}]
+    system = (
+        f"Help out. It is 10:00.These functions are yours:\n{json.dumps(tools)}. \n"
+        "Write calls as [f(key=value)]\n\nAdd no other text.\nBe brief."
+    )
+    said = [
+        '[Rain (daily) API(from="Oslo, (NO)", day-list=[1, 2], exact=true), clock()]',
+        "No.",
+        "[clock(9)]",
+    ]
+    rows = [
+        {
+            "system": system,
+            "conversations": [{"from": "user", "value": "Q"}, {"from": "assistant", "value": one}],
+        }
+        for one in said
+    ]
+    calling, declining = read(write(rows))
+    for example in (calling, declining):
+        assert example.messages[0]["content"] == "Help out. It is 10:00.\nBe brief."
+        assert [tool["function"]["name"] for tool in example.tools] == ["Rain (daily) API", "clock"]
+    assert calling.messages[2]["content"] == ""
+    assert [call["function"] for call in calling.messages[2]["tool_calls"]] == [
+        {"name": "Rain (daily) API", "arguments": {"from": "Oslo, (NO)", "day-list": [1, 2], "exact": True}},
+        {"name": "clock", "arguments": {}},
+    ]
+    [example] = read(write([{"tools": tools, "prompt": "Q", "response": "[clock()]"}]))
+    assert example.messages[1]["tool_calls"][0]["function"]["name"] == "clock"
+
+
+def test_a_list_in_a_system_prompt_that_nothing_calls_stays(data):
+    system = 'Our staff: [{"name": "Ann"}]'
+    assert texts(data([{"system": system, "prompt": "Who?", "response": "[Ann]"}])) == [
+        (system, "Who?", "[Ann]")
+    ]
+
+
+@pytest.mark.parametrize(
+    "text", ["f(a=1", "f(1)", "f(a=b)", "f(a=1) and so on", "f(a=" + "(" * 10**5, "f(a='"], ids=range(6)
+)
+def test_a_call_that_is_not_literal_is_refused(text):
+    with pytest.raises(BadRow):
+        python_calls(text)
+
+
+@pytest.mark.parametrize("stem", ["answer", "option_", "Antwort "])
+def test_no_hint_picks_the_first_of_several_answers(data, stem):
+    rows = [
+        {"question": f"Why is it day {n}?"}
+        | {f"{stem}{k}": f"Because of reason {k}, {n}." for k in (1, 2, 3)}
+        for n in range(5)
+    ]
+    with pytest.raises(StudioError, match="rival answers") as refusal:
+        texts(data(rows))
+    assert "--map" not in str(refusal.value)
+    assert texts(data(rows, columns={"response": f"{stem}2"}))[0][1] == "Because of reason 2, 0."
