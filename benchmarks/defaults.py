@@ -1,14 +1,16 @@
 """How well a run with nothing set learns its task, on rows that it has not seen.
 
     python -m benchmarks.defaults labels banking77.csv --kinds 8 --rows 60 --draws 1 2 3
-    python -m benchmarks.defaults json --rows 100
+    python -m benchmarks.defaults json --rows 100 --arms fitted base
     python -m benchmarks.defaults text gsm8k.jsonl --rows 100 --arms fitted fixed,precision=fp32 learning_rate=5e-4,epochs=2
 
-An arm names the defaults, `fitted` or `fixed` (release 1's), or settings of [training] and [data]. A draw is the seed
-that picks the rows, and for labels also the labels. `--rows` counts each label's. Each run prints one line of JSON.
+An arm names the defaults, `fitted` or `fixed` (release 1's), or settings of [training] and [data]. The arm `base` is the
+model without training. A draw is the seed that picks the rows, and for labels also the labels. `--rows` counts each
+label's. Each run prints one line of JSON.
 
-Answers are scored without being generated: greedy decoding gives the expected answer exactly when each of its
-tokens, and the end token, is the likeliest after those before it. One forward pass shows that.
+`exact` is scored without generating: greedy decoding gives the expected answer exactly when each of its tokens, and the
+end token, is the likeliest after those before it. One forward pass shows that. It would be unfair to a base that has
+not seen how answers are spaced, so `told` is the base's accuracy as a verdict measures it: told the task, and held to it.
 """
 
 import argparse
@@ -28,8 +30,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 from studio import jobs
-from studio.config import DataConfig, RunConfig
-from studio.data.examples import Conversation
+from studio.config import DataConfig, EvaluateConfig, RunConfig
+from studio.data.examples import Conversation, to_record
 from studio.engine import hardware
 from studio.engine.forward.network import Network
 from studio.engine.model import loader
@@ -37,9 +39,9 @@ from studio.events import Evaluation, Event, Monitor
 from studio.models.lookup import resolve
 from studio.runs.folder import RunFolder
 
-Row = tuple[str, str]  # a prompt and its answer
+Row = tuple[str, str | dict]  # a prompt, and its answer or the call that it needs
 
-UNSEEN = {"labels": 30, "json": 100, "text": 50}  # for labels, of each
+UNSEEN = {"labels": 30, "json": 100, "tools": 60, "text": 50}  # for labels, of each
 LONGEST_TEXT = 500  # characters of a row, which keeps a run to minutes on a CPU
 SCORED_AT_ONCE = 32
 
@@ -107,6 +109,46 @@ def booking(rng: random.Random) -> Row:
     return " ".join(filter(None, sentences)), json.dumps(answer)
 
 
+TOOLS = {"book": ("name", "day", "guests"), "cancel": ("name", "day"), "hours": ("day",)}
+CANCELLED = ("We can't make it on {0}.", "Please drop our table for {0}.", "{0} is off, but keep {1}.")
+HOURS = ("When do you close on {0}?", "Are you open for lunch on {0}?", "You were shut on {1}. And on {0}?")
+
+
+def request(rng: random.Random) -> Row:
+    """A booking, a cancellation or a question about opening hours."""
+    text, answer = booking(rng)
+    fields = json.loads(answer)
+    tool = rng.choice(list(TOOLS))
+    if tool != "book":
+        day, other_day = rng.sample(DAYS, 2)
+        fields["day"] = day[:3].lower()
+        text = rng.choice(HOURS if tool == "hours" else CANCELLED).format(day, other_day)
+    if tool == "cancel":
+        text += " " + rng.choice(NAMED).format(fields["name"])
+    return text, {"name": tool, "arguments": {name: fields[name] for name in TOOLS[tool]}}
+
+
+def definition(tool: str) -> dict[str, Any]:
+    properties = {name: {"type": "integer" if name == "guests" else "string"} for name in TOOLS[tool]}
+    parameters = {"type": "object", "properties": properties}
+    return {"type": "function", "function": {"name": tool, "parameters": parameters}}
+
+
+def conversation(row: Row) -> Conversation:
+    prompt, answer = row
+    asked = {"role": "user", "content": prompt}
+    if isinstance(answer, str):
+        return Conversation([asked, {"role": "assistant", "content": answer}])
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": answer}]}
+    return Conversation([asked, call], [definition(tool) for tool in TOOLS])
+
+
+def written(rows: Sequence[Row], path: Path) -> str:
+    lines = [json.dumps(to_record(conversation(row))) + "\n" for row in rows]
+    path.write_text("".join(lines), encoding="utf-8")
+    return str(path)
+
+
 def draw(task: str, path: Path, kinds: int, rows: int, seed: int) -> tuple[list[Row], list[Row]]:
     """The rows that a user has, and others to score on."""
     rng = random.Random(seed)
@@ -114,8 +156,9 @@ def draw(task: str, path: Path, kinds: int, rows: int, seed: int) -> tuple[list[
         return draw_labels(path, kinds, rows, rng)
     if task == "text":
         return draw_text(path, rows, rng)
-    unseen = [booking(rng) for _ in range(UNSEEN["json"])]
-    return [booking(rng) for _ in range(rows)], unseen
+    make = booking if task == "json" else request
+    unseen = [make(rng) for _ in range(UNSEEN[task])]
+    return [make(rng) for _ in range(rows)], unseen
 
 
 def word_counts_accuracy(given: Sequence[Row], unseen: Sequence[Row]) -> float:
@@ -126,14 +169,13 @@ def word_counts_accuracy(given: Sequence[Row], unseen: Sequence[Row]) -> float:
 
 
 @torch.no_grad()
-def score(source: Path, unseen: Sequence[Row]) -> dict[str, float]:
+def score(source: Path | str, unseen: Sequence[Row]) -> dict[str, float]:
     """The share of answers that greedy decoding gets exactly, with no constraint, and the loss for a token."""
     model = resolve(str(source), Monitor())
     dtype = loader.compute_dtype(model, hardware.CPU, Monitor())
     network = Network(loader.load(model, hardware.CPU, dtype, Monitor()), dtype)
     encoder = loader.load_encoder(model, 2048)
-    chats = [[{"role": "user", "content": ask}, {"role": "assistant", "content": say}] for ask, say in unseen]
-    examples = [encoder.encode(Conversation(chat))[0] for chat in chats]
+    examples = [encoder.encode(conversation(row))[0] for row in unseen]
     right = 0
     losses = []
     for start in range(0, len(examples), SCORED_AT_ONCE):
@@ -143,6 +185,14 @@ def score(source: Path, unseen: Sequence[Row]) -> dict[str, float]:
         right += int((misses == 0).sum())
         losses.append(torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none"))
     return {"exact": round(right / len(examples), 4), "loss": round(torch.cat(losses).mean().item(), 4)}
+
+
+def untrained(model: str, task: str, unseen: Sequence[Row], folder: Path) -> dict[str, float]:
+    if task == "text":
+        return score(model, unseen)
+    data = {"path": written(unseen, folder / "unseen.jsonl"), "task": task}
+    config = EvaluateConfig.parse({"source": model, "device": "cpu", "data": data, "tell": True})
+    return {"told": round(jobs.evaluate(config).report.score.value, 4)}
 
 
 def settings_of(arm: str) -> dict[str, str]:
@@ -158,15 +208,12 @@ def settings_of(arm: str) -> dict[str, str]:
 
 def train(model: str, given: Sequence[Row], arm: str, folder: Path) -> dict[str, Any]:
     """Trains into `folder`/run, and says what the run did."""
-    data = folder / "rows.jsonl"
-    lines = [json.dumps({"prompt": prompt, "response": answer}) + "\n" for prompt, answer in given]
-    data.write_text("".join(lines), encoding="utf-8")
     config = RunConfig.parse(
         {
             "model": model,
             "device": "cpu",
             "output_dir": str(folder / "run"),
-            "data": {"path": str(data)},
+            "data": {"path": written(given, folder / "rows.jsonl")},
             "evaluation": {"verdict": False, "samples": 0},
         }
     )
@@ -204,7 +251,7 @@ def runs(arguments: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
     parser.add_argument("--draws", type=int, nargs="+", default=[1])
     parser.add_argument("--arms", nargs="+", default=["fitted", "fixed"])
     asked = parser.parse_args(arguments)
-    if asked.task != "json" and not asked.file:
+    if asked.task in ("labels", "text") and not asked.file:
         parser.error(f"{asked.task} needs a file")
     for seed in asked.draws:
         given, unseen = draw(asked.task, asked.file, asked.kinds, asked.rows, seed)
@@ -219,6 +266,9 @@ def runs(arguments: Sequence[str] | None = None) -> Iterator[dict[str, Any]]:
             case |= {"labels": asked.kinds, "tf_idf": round(word_counts_accuracy(given, unseen), 4)}
         for arm in asked.arms:
             with tempfile.TemporaryDirectory() as folder:
+                if arm == "base":
+                    yield case | {"arm": arm} | untrained(asked.model, asked.task, unseen, Path(folder))
+                    continue
                 run = train(asked.model, given, arm, Path(folder))
                 scores: dict[str, Any] = score(Path(folder, "run"), unseen)
                 if run["result_step"] != run["steps"]:  # Was keeping an earlier checkpoint right?
