@@ -99,6 +99,8 @@ def run_name(source: str) -> str | None:
                 return name
             if path in run.checkpoints():
                 return f"{name}, step {checkpoint_step(path):,}"
+            if path in (run.initial, run.initial_adapter):
+                return f"{name}, {path.name}"
     return None
 
 

@@ -82,6 +82,11 @@ class RunHistory:
     def latest(self, key: str) -> float | None:
         return self.curves[key][1][-1] if key in self.curves else None
 
+    def validation_loss(self, step: int | None) -> float | None:
+        """At `step` or, if it has none, the latest."""
+        steps, losses = self.curves.get("eval_loss", ((), ()))
+        return losses[steps.index(step)] if step is not None and step in steps else self.latest("eval_loss")
+
     @property
     def step(self) -> int:
         return int(self.curves["loss"][0][-1]) if "loss" in self.curves else 0

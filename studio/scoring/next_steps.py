@@ -8,7 +8,7 @@ from studio.results.scores import NextStep, TaskReport, percent
 from studio.scoring.usability import ENOUGH_ROWS
 
 _WEAK_LABELS = 5
-_MOST_HELD_OUT = 0.3
+LARGEST_SHARE = 0.2
 _MOST_EPOCHS = 20  # Past these, more of the same rows teaches nothing.
 
 
@@ -38,7 +38,10 @@ def next_steps(verdict: Verdict, training: Training, target: float) -> tuple[Nex
     steps = []
     is_marked = bool(report and report.scores.accuracy)
     is_open = verdict.base is not None and verdict.outcome in ("unknown", "unchanged")
-    if verdict.scores.examples < ENOUGH_ROWS and (is_marked or (is_open and verdict.outcome == "unknown")):
+    rows = (
+        report.score.rows if report and is_marked else verdict.scores.examples
+    )  # Time can limit the second.
+    if rows < ENOUGH_ROWS and (is_marked or (is_open and verdict.outcome == "unknown")):
         steps.append(_more_to_judge(training))
     elif is_open and not is_marked:
         steps += _longer(verdict, training)
@@ -78,6 +81,6 @@ def _more_to_judge(training: Training) -> NextStep:
     # With some to spare, since a split rounds, and keeps rows with one prompt together.
     share = math.ceil(110 * ENOUGH_ROWS / training.examples) / 100 if training.examples else 1
     reason = f"It takes at least {ENOUGH_ROWS} held-out rows to tell."
-    if share > _MOST_HELD_OUT:
+    if share > LARGEST_SHARE:
         return NextStep("more_rows", "Add more rows", reason)
     return NextStep("hold_out_more", "Hold out more rows", reason, {"data.validation_split": share})

@@ -47,6 +47,7 @@ class RunView(Page):
         self._drawn: object = None
         self._logged = self._sampled = 0
         self._state = ""
+        self._result_step: int | None = None
 
         self.pause_button = Button("Pause", trainer.toggle_pause, icon="pause")
         self.stop_button = Button("Stop", trainer.stop, icon="stop", tip="Saves a checkpoint to resume from.")
@@ -225,6 +226,7 @@ class RunView(Page):
         folder = RunFolder(history.path) if history.path and state not in _UNREADABLE else None
         has_weights = bool(folder and not active and (folder.final.exists() or folder.checkpoints()))
         resumable = bool(folder and can_resume(folder, state))
+        self._result_step = folder.result_step() if folder and state in ("judging", "finished") else None
         self.badge.set(*state_badge(state))
         self.pause_button.setVisible(active and state != "judging")
         self.pause_button.setEnabled(state not in ("preparing", "stopping"))
@@ -301,9 +303,12 @@ class RunView(Page):
             self.bar.set(history.step, history.total_steps or 1)
         left = history.seconds_left() if state in ("running", "pausing", "paused") else None
         self.stats["Time"].name.setText("Time left" if left else "Training time")
+        is_earlier = self._result_step not in (None, history.step)
+        kept = f", step {self._result_step:,}" if is_earlier else ""
+        self.stats["Validation loss"].name.setText(f"Validation loss{kept}")
         figures: dict[str, tuple[float | None, Callable[[float], str]]] = {
             "Loss": (history.latest("loss"), "{:.3f}".format),
-            "Validation loss": (history.latest("eval_loss"), "{:.3f}".format),
+            "Validation loss": (history.validation_loss(self._result_step), "{:.3f}".format),
             "Tokens a second": (history.speed(), "{:,.0f}".format),
             "Time": (left or history.latest("elapsed_s"), format_duration),
         }
