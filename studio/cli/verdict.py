@@ -109,6 +109,7 @@ def _task_values(report: TaskReport | None, target: float | None) -> dict[str, A
         "accuracy": _value(scores.accuracy),
         "interval": report.score.interval,
         "valid": _value(scores.valid),
+        "unheld_accuracy": _value(scores.unheld_accuracy),
         "unheld_valid": _value(scores.unheld_valid),
         "overlap": scores.overlap,
         "macro_f1": scores.macro_f1,

@@ -5,12 +5,18 @@ import numpy as np
 _FEWEST_TO_SPARE_ONE = 10
 
 
-def hold_out(keys: list[np.ndarray], share: float, seed: int, labels: np.ndarray | None = None) -> np.ndarray:
+def hold_out(
+    keys: list[np.ndarray],
+    share: float,
+    seed: int,
+    labels: np.ndarray | None = None,
+    allowed: np.ndarray | None = None,
+) -> np.ndarray:
     """Marks about `share` of the items, at random. Items with the same key stay on the same side.
 
     `keys` are tried in turn, strictest first: where every item has the same prompt, only exact copies
     can be kept together. The choice depends on the contents and the seed, not on the order of the file.
-    With `labels`, the split is stratified.
+    With `labels`, the split is stratified. With `allowed`, only those items are marked, even if that makes fewer.
     """
     count = len(keys[0])
     wanted = min(max(round(count * share), int(share > 0 and count >= _FEWEST_TO_SPARE_ONE)), count - 1)
@@ -22,6 +28,8 @@ def hold_out(keys: list[np.ndarray], share: float, seed: int, labels: np.ndarray
                 np.argsort(_turns(_group_labels(group, labels)[order], sizes[order]), kind="stable")
             ]
         order = order[sizes[order] <= min(2 * wanted, count - 1)]  # A huge group would swamp the rest.
+        if allowed is not None:
+            order = order[~np.isin(order, group[~allowed])]
         before = np.cumsum(sizes[order]) - sizes[order]
         held = np.isin(group, order[before < wanted][: len(sizes) - 1])
         if held.any():

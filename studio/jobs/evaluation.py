@@ -41,18 +41,11 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
     monitor = monitor or Monitor()
     run = _run_for(config)
     # First, so that bad data is refused before any download
-    data = read_as_run(config.data, run, monitor) if config.data else None
+    data = read_as_run(config.data, run, monitor, source=config.source) if config.data else None
     device = hardware.pick_device(config.device)
     names = filter(None, [config.source, config.against])
     found = [resolve(name, monitor, trust=config.trust_remote_code) for name in names]
     model, *others = with_bits(found, config.base_bits)
-    for other in others:
-        if loader.load_tokenizer(other).get_vocab() != loader.load_tokenizer(model).get_vocab():
-            raise StudioError(
-                f"{model.name} and {other.name} have different tokens, so their losses cannot be compared.",
-                "Measure each alone, and compare their answers.",
-                field="against",
-            )
     if data:
         tested = sources.from_file(data, model, run, monitor)
     else:
@@ -62,6 +55,13 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
         raise StudioError(
             "The run held out no rows.", "Give a file to measure it on, with --data.", field="data"
         )
+    for other in others:
+        if loader.load_tokenizer(other).get_vocab() != tested.examples.encoder.tokenizer.get_vocab():
+            raise StudioError(
+                f"{model.name} and {other.name} have different tokens, so their losses cannot be compared.",
+                "Measure each alone, and compare their answers.",
+                field="against",
+            )
     judge = _judge_for(tested, config.judge, Trust(config.trust_remote_code), monitor)
     count = partial(_answer_count, config.answers, None, bool(judge))
     exam = Exam.of(tested.examples, tested.task, count, limit=config.limit, system_prompt=model.system_prompt)
@@ -70,7 +70,6 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
         base=next(iter(others), None),
         judge=judge,
         training=tested.training,
-        learnt=tested.learnt,
         instruction=config.instruction,
         tell=config.tell,
     )
@@ -126,7 +125,6 @@ def give_verdict(
         base=base,
         judge=judge,
         training=tested.training,
-        learnt=tested.learnt,
         instruction=settings.instruction,
     )
     measured, gains = examine(evaluator, exam, entrants)

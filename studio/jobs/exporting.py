@@ -7,6 +7,7 @@ from pathlib import Path
 from studio import files, paths, staging
 from studio.config.export import ExportConfig
 from studio.engine import hardware
+from studio.engine.evaluate.seen_rows import hand_on
 from studio.engine.export import text as export_text
 from studio.engine.export.card import model_card
 from studio.engine.export.check import SKIPPED, Reference
@@ -81,6 +82,7 @@ def _export(context: ExportContext, out: Path) -> ExportResult:
     reference = Reference(context, text) if text and config.check else None
     with files.new_folder(out) as folder:
         written = writer.write(folder, text)
+        hand_on([context.model], folder, context.monitor)
         context.release()  # The check needs the room.
         models = [
             Exported(

@@ -6,6 +6,7 @@ from itertools import pairwise
 from studio import files
 from studio.config.compress import MergeConfig
 from studio.engine.compress import merger, merging
+from studio.engine.evaluate.seen_rows import hand_on
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs.outputs import new_model_folder, resolve_for
@@ -33,6 +34,7 @@ def merge(config: MergeConfig, monitor: Monitor | None = None) -> MergeResult:
     if base:
         monitor.log(f"Changes are measured from {base.name}.")
     with files.new_folder(out) as folder:
+        hand_on([*models, base] if base else models, folder, monitor)
         return merger.merge_models(config.changed({"out": str(out)}), models, base, folder, monitor)
 
 

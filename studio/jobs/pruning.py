@@ -4,6 +4,7 @@ from studio import files
 from studio.config.compress import PruneConfig
 from studio.engine import hardware
 from studio.engine.compress import oneshot
+from studio.engine.evaluate.seen_rows import hand_on
 from studio.events import Monitor
 from studio.jobs.outputs import absolute, new_model_folder, resolve_for
 from studio.results.compress import PruneResult
@@ -24,6 +25,7 @@ def prune(config: PruneConfig, monitor: Monitor | None = None) -> PruneResult:
             files.new_folder(out) as folder,
         ):
             result = oneshot.prune(config, model, folder, monitor)
+            hand_on([model], folder, monitor)
             if result.data:
                 result.recovery(distill=False).save(folder / "recover-sft.toml")
                 result.recovery(distill=True).save(folder / "recover-distill.toml")

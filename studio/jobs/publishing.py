@@ -14,6 +14,7 @@ from studio import files
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.results.export import METADATA, ExportResult, modelfile_name
+from studio.runs.checkpoint import SEEN_ROWS
 
 _OLLAMA_NAME = re.compile(r"(\w[\w-]{0,79}/)?\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _SIGN_IN = "Sign in with a token that can write, under Settings or with `hf auth login`."
@@ -116,7 +117,9 @@ def upload(
     if result.verdict == "failed":
         raise StudioError("This export failed its check.", "It was not uploaded.")
     repo = prepare_upload(repo, overwrite, monitor)
-    paths = [result.folder / name for name in files.read_json(result.folder / METADATA)["files"]]
+    listed = files.read_json(result.folder / METADATA)["files"]
+    # With the digests of the rows, anyone could confirm a guess at one.
+    paths = [result.folder / name for name in listed if name != SEEN_ROWS]
     paths = [inner for path in paths for inner in (path.iterdir() if path.is_dir() else [path])]
     total = sum(path.stat().st_size for path in paths)
     readers: list[_Counted] = []

@@ -17,6 +17,7 @@ from studio.engine.train import compression, resuming, setup
 from studio.engine.train.loop import Loop
 from studio.engine.train.resuming import Checkpoint
 from studio.engine.train.samples import SampleHook
+from studio.engine.train.seen import SeenHook, inherit
 from studio.engine.train.session import Session
 from studio.errors import Cancelled, Damaged, StudioError, explain
 from studio.events import Event, Monitor, Progress, RunStarted
@@ -207,8 +208,10 @@ def _train(
     monitor: Monitor,
     control: Monitor,
 ) -> RunResult:
+    if processes.is_leader and not checkpoint:  # The others wait for it in `open_session`.
+        inherit(folder, config.model, trust, monitor)
     session = setup.open_session(config, folder, trust, checkpoint, processes, monitor)
-    hooks = compression.hooks(session)
+    hooks = [*compression.hooks(session), SeenHook(session)]
     if processes.is_leader and not session.sharded:
         hooks.append(SampleHook(session))
     loop = Loop(session, hooks, control)

@@ -106,7 +106,7 @@ def with_inherited_split(config: RunConfig) -> RunConfig:
 def _split_of(model: str, data: DataConfig) -> dict[str, Any]:
     run = RunFolder.holding(model)
     if not run:  # An export does not name its data.
-        return {"split_seed": provenance_of(_folder_of(model)).split_seed}
+        return {"split_seed": provenance_of(folder_of(model)).split_seed}
     earlier = run.config()
     if not is_same_data(data, earlier.data):
         return {}
@@ -134,7 +134,7 @@ def is_same_data(one: DataConfig, other: DataConfig) -> bool:
 def fixed_tuning(name: str) -> dict[str, Any]:
     """The settings that an adapter on this computer keeps when it is trained further."""
     try:
-        adapter = Adapter.at(_folder_of(name))
+        adapter = Adapter.at(folder_of(name))
     except (StudioError, OSError):  # If it is at fault, the run will say so.
         return {}
     return adapter.tuning() if adapter else {}
@@ -147,7 +147,7 @@ def base_of(name: str) -> str | None:
         if run:
             kept = [path for path in (run.initial_adapter, run.initial) if path.is_dir()]
             return str(kept[0]) if kept else run.config().model
-        folder = _folder_of(name)
+        folder = folder_of(name)
         adapter = Adapter.at(folder)
         parent = provenance_of(folder).parent
         if adapter:
@@ -170,22 +170,17 @@ def identity_of(name: str) -> str:
 def known_of(name: str) -> Provenance:
     """What the files on this computer say of a model. Nothing is downloaded or checked."""
     try:
-        return provenance_of(_folder_of(name))
+        return provenance_of(folder_of(name))
     except (StudioError, OSError):  # Loading it will say what is wrong.
         return Provenance()
 
 
 def short_name(name: str) -> str:
-    last = Path(name).name or name
-    with suppress(StudioError, OSError):  # Loading it will say what is wrong.
-        run = RunFolder.around(name)
-        if run:
-            is_result = paths.expand(name).absolute() in (run.path, run.final)
-            return run.status().name if is_result else f"{run.status().name}, {last}"
-    return last
+    return catalog.run_name(name) or Path(name).name or name
 
 
-def _folder_of(name: str) -> Path:
+def folder_of(name: str) -> Path:
+    """Where a model's files are, if it is on this computer."""
     run = RunFolder(name)
     if run.exists():
         return next(iter(run.weight_folders()), run.path)

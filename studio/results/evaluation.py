@@ -64,11 +64,14 @@ class Answer:
 
 @dataclass(frozen=True)
 class Scores:
-    """None marks what does not apply to the data, or was not measured."""
+    """None marks what does not apply to the data, or was not measured.
+
+    They are of a model as it is: nothing holds its answers to the task, and a base is not told the task.
+    """
 
     loss: float | None
     perplexity: float | None
-    exact_match: float | None  # the accuracy of answers that nothing holds to the labels or the schema
+    exact_match: float | None  # of the text, where nearly all the expected answers are short
     preference_accuracy: float | None
     stop_rate: float | None
     general_loss: float
@@ -142,7 +145,8 @@ class Verdict:
 
     @property
     def basis(self) -> str:
-        counts = ((self.scores.examples, "example"), (self.scores.answered, "answer"))
+        answers = len(self.report.rows) if self.report else self.scores.answered
+        counts = ((self.scores.examples, "example"), (answers, "answer"))
         parts = [f"{count:,} {noun}{'' if count == 1 else 's'}" for count, noun in counts if count]
         when = "" if self.step is None else f" at step {self.step:,}"
         limit = ", which is as far as its time allowed" if self.out_of_time else ""

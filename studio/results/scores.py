@@ -171,7 +171,7 @@ class TaskReport:
     rows: tuple[MarkedRow, ...]  # in random order
     baselines: tuple[Baseline, ...] = ()
     instruction: str = ""  # what the measured model was told
-    trained_on: int = 0  # rows whose prompt the model was trained on, which flatter the score
+    trained_on: int | None = 0  # rows that the model has learnt, which flatter the score; None if unknown
     judge: str | None = None  # the model that marked the rows
     judge_fooled: Share | None = None  # the answers to other questions that it marked right
     run: str | None = None  # the folder of the run whose data a next run would start from

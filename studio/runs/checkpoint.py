@@ -14,6 +14,7 @@ FORMAT_VERSION = 2
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
 PROVENANCE = "trained_model.json"
+SEEN_ROWS = "seen_rows.digests"  # safetensors, named so that no loader takes it for weights
 TEMPLATES = "additional_chat_templates"  # the folder for a tokenizer's templates other than its default
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt", ".py")
 

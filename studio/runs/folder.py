@@ -42,6 +42,7 @@ _OWN = (
     SCORE_FILE,
     "checkpoints",
     "final",
+    "inherited_rows.digests",
     "initial",
     "initial-adapter",
     "kept-examples",
@@ -73,6 +74,7 @@ class RunFolder:
         # The run's own copies of the whole model and of the adapter that it started from, where it needs them
         self.initial = self.path / "initial"
         self.initial_adapter = self.path / "initial-adapter"
+        self.inherited_rows = self.path / "inherited_rows.digests"  # those that this model had seen
         self.examples = self.path / "kept-examples"
         self.exports = self.path / ownership.EXPORTS
 

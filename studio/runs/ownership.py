@@ -7,7 +7,7 @@ from pathlib import Path
 from studio import checksums, files
 from studio.errors import Damaged, StudioError
 from studio.results.export import METADATA
-from studio.runs.checkpoint import OPTIMIZER, PROVENANCE, STATE, TEMPLATES, is_editable
+from studio.runs.checkpoint import OPTIMIZER, PROVENANCE, SEEN_ROWS, STATE, TEMPLATES, is_editable
 
 EXPORTS = "exports"
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
@@ -19,6 +19,7 @@ _MODEL_FILES = {
     STATE,
     OPTIMIZER,
     PROVENANCE,
+    SEEN_ROWS,
     TEMPLATES,
     checksums.MANIFEST,
     "adapter_config.json",

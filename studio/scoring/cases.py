@@ -1,13 +1,12 @@
 """An example as a test case: what is asked, and the answer that is expected."""
 
-import hashlib
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools, is_answer, to_record
+from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools, is_answer
 from studio.data.messages.tagged_calls import with_calls
 from studio.data.messages.thoughts import split_thought
+from studio.data.prepared.store import digest_of, prompt_digest_of
 from studio.results.evaluation import Call
 
 
@@ -48,6 +47,12 @@ class Case:
         """All that comes before the answer, but for a system prompt."""
         return "\n".join(message["content"] for message in self.context if message["role"] != "system")
 
+    def prompt_digest(self, system_prompt: str | None) -> int:
+        """That of a training row that asks the same, with this system prompt in place of any of its own."""
+        turns = [message for message in self.context if message["role"] != "system"]
+        system = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        return prompt_digest_of(Conversation(system + turns))
+
     def with_system(self, prompt: str | None) -> "Case":
         """A model that was trained with a system prompt is used with it, also where a file has none."""
         if not prompt or self.context[0]["role"] == "system":
@@ -77,6 +82,4 @@ def taken_apart(message: Message) -> tuple[str, str, tuple[Call, ...]]:
 
 
 def key_of(example: Example) -> str:
-    """The example's `digest` in the index of any dataset that has it, in hexadecimal."""
-    record = json.dumps(to_record(example), ensure_ascii=False, default=str) + "\n"
-    return hashlib.sha256(record.encode(errors="replace")).digest()[:8][::-1].hex()
+    return f"{digest_of(example):016x}"

@@ -36,6 +36,7 @@ class Marker:
         self.task = task
         checkable = sum(map(_has_one_answer, cases))
         self.can_mark = task.has_one_right_answer or 0 < _NEARLY_ALL * len(cases) <= checkable
+        self.are_short = 0 < _NEARLY_ALL * len(cases) <= sum(_is_short(case.expected) for case in cases)
         # Spellings of one label count as its commonest.
         self._spellings = {folded(label): label for label in reversed(task.labels)}
         self._labels = {_plain(label): self.label(label) for label in task.labels}
@@ -117,9 +118,17 @@ def _text(case: Case, answer: Answer) -> Mark:
     return Mark(_plain(answer.text) == _plain(case.text))
 
 
+def is_exact(case: Case, answer: Answer) -> bool:
+    """Whatever the task: whether it stops, and has the expected words but for case, spacing and a full stop."""
+    return answer.ending == "stop" and _plain(answer.shown) == _plain(case.expected)
+
+
 def _has_one_answer(case: Case) -> bool:
-    is_short = len(case.text.split()) <= _SHORT_WORDS and len(case.text) <= _SHORT_CHARS
-    return bool(case.calls or is_short or _final(case.text))
+    return bool(case.calls or _is_short(case.text) or _final(case.text))
+
+
+def _is_short(text: str) -> bool:
+    return len(text.split()) <= _SHORT_WORDS and len(text) <= _SHORT_CHARS
 
 
 def _final(text: str) -> str:

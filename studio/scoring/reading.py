@@ -3,30 +3,59 @@
 from contextlib import suppress
 
 from studio.config import DataConfig
+from studio.data.columns import pieces
 from studio.data.dataset import Dataset
+from studio.data.mapping.refusal import ColumnsNeeded
+from studio.data.rows import quoted
 from studio.data.sources.locate import for_measuring
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.models.lineage import known_of
 from studio.runs.folder import RunFolder
+
+_PREDICT = "To have the model answer rows that have no answers yet, use `whetstone predict`."
 
 
 def read_as_run(
-    data: DataConfig, run: RunFolder | None, monitor: Monitor, limit: int | None = None
+    data: DataConfig, run: RunFolder | None, monitor: Monitor, limit: int | None = None, *, source: str = ""
 ) -> DataConfig:
     """With no columns set, a file that has the run's is read as the run's own was, templates and all.
 
-    It is tried on the first `limit` rows, or on all.
+    Without a run, the record of the model `source` has them. It is tried on the first `limit` rows, or on all.
     """
     data = for_measuring(data, monitor).changed({"validation_split": 0, "validation_path": None})
     trained = run.config().data if run else None
     if trained and not data.relabel:
         data = data.changed({"relabel": trained.relabel})
-    if trained and trained.columns and not data.columns:
+    task = known_of(source).task if source else None
+    recorded = task.columns if task else {}
+    columns = trained.columns if trained else recorded
+    if columns and not data.columns:
         with suppress(StudioError):  # It has other columns.
-            return _readable(data.changed({"columns": trained.columns}), monitor, limit)
-    return _readable(data, monitor, limit)
-
-
-def _readable(data: DataConfig, monitor: Monitor, limit: int | None) -> DataConfig:
-    Dataset.open(data, monitor, limit=limit).require_examples("data.path")
+            _opened(data.changed({"columns": columns}), monitor, limit)
+            return data.changed({"columns": columns})
+    try:
+        dataset = _opened(data, monitor, limit)
+    except ColumnsNeeded as error:
+        if data.columns:
+            raise
+        answers = recorded.get("response", "")
+        if not answers or all(name in error.names for name in pieces(answers, ())[1::2]):
+            raise StudioError(error.cause, f"{_PREDICT} {error.remedy}", field=error.field) from None
+        # The usual hint would name the likeliest column for the answers, and there may be none.
+        raise StudioError(
+            f"The file has no {quoted(answers)}, which held the right answers in training.",
+            f"{_PREDICT} If another column has them, use --map prompt=COLUMN --map response=COLUMN.",
+            field=error.field,
+        ) from None
+    if dataset.kind == "text" and dataset.about["columns"] and "response" in recorded and not data.columns:
+        monitor.warn(
+            f"These rows have no answers to mark, so only their loss as plain text is measured. {_PREDICT}"
+        )
     return data
+
+
+def _opened(data: DataConfig, monitor: Monitor, limit: int | None) -> Dataset:
+    dataset = Dataset.open(data, monitor, limit=limit)
+    dataset.require_examples("data.path")
+    return dataset

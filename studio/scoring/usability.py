@@ -32,13 +32,15 @@ def shortfalls(report: TaskReport, target: float) -> list[str]:
 
 
 def is_usable(report: TaskReport, target: float) -> bool | None:
-    """None if nothing marks the rows, or too few of them are new to rule it in."""
+    """None if nothing marks the rows, or too few of them are known to be new to rule it in."""
     accuracy = report.scores.accuracy
     if not accuracy or _is_fooled(report):
         return None
     if accuracy.total < ENOUGH_ROWS or _has_seen_many(report):
         return False if accuracy.interval[1] < target else None
-    return not shortfalls(report, target)
+    if shortfalls(report, target):
+        return False
+    return None if report.trained_on is None else True
 
 
 def led_by_task(verdict: Verdict, target: float) -> Verdict:
@@ -56,12 +58,13 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
         return replace(verdict, headline=headline, sentences=(fact, *compared, *verdict.sentences, limit))
 
     usable = is_usable(report, target)
+    is_unproven = report.trained_on is None and is_usable(replace(report, trained_on=0), target)
     low, high = map(percent, accuracy.interval)
     judged = ", says the judge" if report.judge else ""
     sentences = [f"It gets {accuracy.count:,} of {counted(accuracy.total, f'{held}row')} right{judged}."]
     sentences += shortfalls(report, target) if usable is False else []
     sentences += [f"That meets the target of {percent(target)}."] if usable else []
-    if not (_has_seen_many(report) or _is_fooled(report)):  # The interval allows only for chance.
+    if not (_has_seen_many(report) or _is_fooled(report) or is_unproven):  # It allows only for chance.
         sentences.append(f"On new rows like these, expect {low} to {high}.")
     if usable is None and accuracy.total < ENOUGH_ROWS:
         sentences.append(f"It takes at least {ENOUGH_ROWS} rows to tell whether it is usable.")
@@ -69,23 +72,23 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
         sentences.append(f"It was trained on {report.trained_on:,} of these rows, which flatters the score.")
     sentences += [*compared, *_unheld(report)]
     finding = {True: "ready to use", False: "not usable yet", None: "too few new rows to tell"}[usable]
+    if is_unproven:
+        finding = "ready to use, if these rows are new to it"
+        sentences.insert(1, "Nothing says which rows this model was trained on, so they may be among them.")
     if _is_fooled(report):
         finding = "the judge cannot be relied on"
         sentences.append(
             f"The judge also passes {report.judge_fooled} of answers to other questions. Try a larger one."
         )
     verdict = replace(verdict, usable=usable, headline=f"{accuracy} right: {finding}")
-    if verdict.outcome != "overfitted":
-        return replace(verdict, sentences=tuple(sentences))
-    if (
-        usable
-    ):  # A model that grows surer pays more for each mistake, so its loss can rise while it makes fewer.
-        return replace(verdict, sentences=tuple(sentences), outcome="improved", use_step=None)
-    return replace(verdict, sentences=(*sentences, verdict.sentences[0]))
+    # A model that grows surer pays more for each mistake, so its loss can rise while it makes fewer.
+    if verdict.outcome == "overfitted" and not usable:
+        sentences.append(verdict.sentences[0])
+    return replace(verdict, sentences=tuple(sentences))
 
 
 def _has_seen_many(report: TaskReport) -> bool:
-    return report.trained_on > MOST_SEEN * report.score.rows
+    return (report.trained_on or 0) > MOST_SEEN * report.score.rows
 
 
 def _is_fooled(report: TaskReport) -> bool:

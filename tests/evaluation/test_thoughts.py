@@ -143,7 +143,7 @@ def test_calls_are_scored_by_name_and_arguments(tmp_path):
     rows = [{"messages": [user(f"Q{n}"), message], "tools": TOOLS} for n, message in enumerate(expected)]
     data = {"path": str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))}
     verdict = jobs.evaluate(EvaluateConfig.parse({"source": str(model), "data": data, "device": "cpu"}))
-    assert verdict.scores.exact_match == 0.5
+    assert verdict.report.scores.accuracy.value == 0.5
 
 
 @pytest.mark.parametrize(

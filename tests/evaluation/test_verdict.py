@@ -57,7 +57,7 @@ def test_a_run_that_learns_is_said_to_have_improved(run_config, tmp_path, tiny_m
     assert verdict.sentences[0] == "It gets 9 of 10 held-out rows right."
     assert (base_of(str(result.run_dir)), short_name(str(result.run_dir / "checkpoints" / "step-20"))) == (
         str(tiny_model),
-        "run, step-20",
+        "run, step 20",
     )
 
 
@@ -127,7 +127,8 @@ def test_out_of_time_both_models_are_scored_on_the_same_few_examples(run_config,
     verdict = judge(result.run_dir)
     assert 0 < verdict.scores.examples == verdict.base.examples < 200
     assert verdict.scores.tokens == verdict.base.tokens
-    assert verdict.scores.answered == 100
+    assert len(verdict.report.rows) == 100
+    assert verdict.scores.answered == verdict.base.answered
     assert verdict.basis.endswith("as far as its time allowed.")
 
 

@@ -60,6 +60,16 @@ def test_an_upload_is_private_whole_and_leaves_no_token_behind(hub, tiny_model, 
     )
 
 
+def test_the_digests_of_the_training_rows_are_not_uploaded(hub, run_config, tmp_path):
+    run = jobs.train(run_config({"training.max_steps": 1, "evaluation.samples": 0})).run_dir
+    out = tmp_path / "out"
+    assert (
+        main(["export", str(run), "--format", "adapter", "--no-check", "--out", str(out), "--upload", "a"])
+        == 0
+    )
+    assert {path.name for path in out.iterdir()} - hub.repos["me/a"]["files"].keys() == {"seen_rows.digests"}
+
+
 def test_an_upload_replaces_nothing_unasked_and_is_public_only_when_asked(hub, exported):
     assert publishing.upload(exported, "me/tiny", Monitor(), public=True) == f"{hub.url}/me/tiny"
     assert not hub.repos["me/tiny"]["private"]

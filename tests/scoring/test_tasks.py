@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from transformers import AutoModelForCausalLM
 
 from studio import checksums, jobs
-from studio.config import EvaluateConfig, ExportConfig, PredictConfig, RunConfig
+from studio.config import EvaluateConfig, ExportConfig, MergeConfig, PredictConfig, PruneConfig, RunConfig
 from studio.engine.evaluate import evaluator
 from studio.engine.export.formats.merged_model import MergedModel
 from studio.engine.generate.predictions import Predictor
@@ -23,6 +23,7 @@ from studio.events import Monitor
 from studio.jobs import corrections
 from studio.results.evaluation import Verdict
 from studio.results.scores import TaskScore
+from studio.runs.checkpoint import SEEN_ROWS
 from studio.runs.folder import RunFolder
 from studio.scoring import classifier
 from tests import tiny
@@ -122,7 +123,7 @@ def test_only_the_base_is_told_the_task_and_the_user_can_say_how(run, asked, cap
     )
     assert result["base"]["exact_match"] == 0 < result["baselines"][0]["value"]  # It is held to the labels.
     as_json(capsys, "eval", run, "--instruction", "Pick.")
-    assert all("user\nPick.\n\nBox" in prompt for prompt in asked[-1])
+    assert all("user\nPick.\n\nBox" in prompt for prompt in asked[-3] + asked[-4])
     assert Verdict.load(run).report.baselines[0].instruction == "Pick."
     code, said = whetstone(capsys, "eval", run, "--instruction", "z" * 600)
     assert code == 0 and "too long for the base model" in said and "told the task" not in said
@@ -169,6 +170,119 @@ def test_a_score_on_the_training_rows_is_not_green(run, monkeypatch):
     verdict = jobs.evaluate(EvaluateConfig.parse({"source": str(run), "data": data}))
     assert (verdict.usable, verdict.report.trained_on) == (None, 160 - Verdict.load(run).report.score.rows)
     assert not any("expect" in sentence for sentence in verdict.sentences)
+
+
+def derive(kind, run, out):
+    if kind == "pruned":
+        return jobs.prune(PruneConfig(source=str(run), out=str(out), method="magnitude", sparsity=0.05)).path
+    if kind == "merged":
+        return jobs.merge(MergeConfig(sources=[str(run)] * 2, out=str(out), method="linear")).path
+    config = ExportConfig(source=str(run), format=kind, out=str(out), check=False)
+    return jobs.export(config.changed({"quants": ["Q8_0"]} if kind == "gguf" else {})).models[0].path
+
+
+def as_version_1(run):
+    for folder in (run / "final", *RunFolder(run).checkpoints()):
+        for name in (SEEN_ROWS, checksums.MANIFEST):
+            (folder / name).unlink()
+    shutil.rmtree(run / "kept-examples")
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "gguf", "pruned", "merged", "from version 1"])
+def test_a_model_made_from_a_run_knows_its_training_rows_without_the_run(kind, run, tmp_path):
+    trained_on = RunFolder(run).config().data.path
+    learnt = 160 - Verdict.load(run).report.score.rows
+    if kind == "from version 1":
+        as_version_1(run)
+    made = derive(kind.replace("from version 1", "safetensors"), run, tmp_path / "made")
+    shutil.rmtree(run)
+
+    def measured(path):
+        # A merged model has lost the template, so only the cells give its rows away.
+        columns = {"prompt": "text", "response": "queue"} if kind == "merged" else {}
+        data = {"path": str(path), "columns": columns}
+        return jobs.evaluate(EvaluateConfig.parse({"source": str(made), "data": data}))
+
+    verdict = measured(trained_on)
+    assert verdict.report.trained_on == learnt and not verdict.usable
+    assert b"Box" not in (tmp_path / "made" / SEEN_ROWS).read_bytes()
+    if kind == "safetensors":
+        new = measured(sheet(tmp_path / "new.csv", tickets(40, 200)))
+        assert (new.usable, new.report.trained_on, new.report.rows[0].prompt[:4]) == (True, 0, "Box ")
+        (made / SEEN_ROWS).unlink()
+        unknown = measured(trained_on)
+        assert unknown.headline == "100% right: ready to use, if these rows are new to it"
+        assert unknown.tone != "success"
+
+
+def test_a_learnt_prompt_is_known_in_another_file_and_under_another_system_prompt(run, tmp_path):
+    held = {row.prompt for row in Verdict.load(run).report.rows}
+    rows = [{"system": "Hi", "prompt": f"box  {text}", "completion": label} for text, label in tickets(20)]
+    data = {"path": str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))}
+    report = jobs.evaluate(EvaluateConfig.parse({"source": str(run), "data": data})).report
+    assert report.trained_on == sum(f"Box {text}" not in held for text, _ in tickets(20)) > 0
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda stored: stored[:-9], "is damaged"),
+        (lambda stored: stored.replace(b'"1"', b'"2"', 1), "version 2"),
+    ],
+)
+def test_a_record_of_rows_that_cannot_be_read_is_not_taken_for_an_empty_one(
+    damage, message, run, tmp_path, capsys
+):
+    record = derive("safetensors", run, tmp_path / "made") / SEEN_ROWS
+    record.write_bytes(damage(record.read_bytes()))
+    code, said = whetstone(capsys, "eval", record.parent, "--data", sheet(tmp_path / "t.csv", tickets(3)))
+    assert code == 2 and message in said
+
+
+def test_the_figures_of_release_1_are_of_the_models_as_they_are(run, tiny_model, tmp_path, capsys):
+    """Nothing holds either to the labels, the base is told nothing, and both answer the same rows."""
+    rows = tickets(6, 200)
+    flags = ["--data", sheet(tmp_path / "t.csv", rows), "--instruction", "z" * 40]
+    for source, base in ((run / "final", tiny_model), (tiny_model, run / "final")):
+        result = as_json(
+            capsys,
+            "eval",
+            source,
+            "--against",
+            base,
+            *flags,
+            "--map",
+            "prompt=Box {text}",
+            "--map",
+            "response=queue",
+        )
+        samples = result["samples"]
+        for scores, model, key in ((result, source, "answer"), (result["base"], base, "base_answer")):
+            stock = list(stock_answers(model, [sample["prompt"] for sample in samples]))
+            assert all(
+                one[key].startswith(answer.strip()[:3]) for one, answer in zip(samples, stock, strict=True)
+            )
+            right = sum(answer == one["expected"] for one, answer in zip(samples, stock, strict=True))
+            assert (scores["exact_match"], scores["answered"]) == (right / 6, 6)
+            assert scores["stop_rate"] == sum(not one[key].endswith("…") for one in samples) / 6
+    assert result["base"]["exact_match"] == 1 > result["baselines"][0]["value"]
+
+
+def test_exact_match_is_of_short_texts_whatever_marks_the_task(tiny_model, tmp_path, capsys):
+    rows = [
+        {"prompt": f"{n} + 1?", "completion": f"One more than {n} is next.\n#### {n + 1}"} for n in range(3)
+    ]
+    result = as_json(capsys, "eval", tiny_model, "--data", tiny.write_jsonl(tmp_path / "d.jsonl", rows))
+    assert (result["accuracy"], result["exact_match"]) == (0, None)
+
+
+def test_a_sheet_with_no_answers_is_sent_to_predict(run, tmp_path, capsys):
+    (tmp_path / "plain.csv").write_text("id,text\n1,4 +++\n2,5 ---\n")
+    code, said = whetstone(capsys, "eval", run, "--data", tmp_path / "plain.csv")
+    assert code == 0 and "no answers to mark" in said and "whetstone predict" in said
+    (tmp_path / "odd.csv").write_text("ref,ticket,desk\n1,4 +++,Oslo\n2,5 ---,Rome\n")
+    code, said = whetstone(capsys, "eval", run, "--data", tmp_path / "odd.csv")
+    assert code == 2 and "no 'queue'" in said and "whetstone predict" in said and "=desk" not in said
 
 
 def test_rows_that_an_earlier_run_taught_the_model_are_not_new(run, tmp_path):
@@ -265,7 +379,7 @@ def test_an_export_that_has_lost_a_label_says_so(run, tmp_path, monkeypatch):
 def test_json_is_held_to_its_schema_and_scored_unheld_too(tiny_model, tmp_path, capsys):
     rows = [{"prompt": f"Box {n}", "completion": json.dumps({"full": n % 2 == 0})} for n in range(6)]
     result = as_json(capsys, "eval", tiny_model, "--data", tiny.write_jsonl(tmp_path / "d.jsonl", rows))
-    assert (result["task"], result["valid"], result["unheld_valid"], result["exact_match"]) == (
+    assert (result["task"], result["valid"], result["unheld_valid"], result["unheld_accuracy"]) == (
         "json",
         1,
         0,

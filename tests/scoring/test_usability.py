@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from studio.config import RunConfig
+from studio.planning.defaults import DataFacts, applied, choose
 from studio.results.evaluation import Scores, Verdict
 from studio.results.scores import TaskScore
 from studio.results.task import Task
@@ -55,7 +57,7 @@ def test_a_router_that_is_mostly_wrong_is_not_green_however_its_loss_fell():
 def test_a_router_that_does_its_job_is_not_scolded_for_its_losses():
     found = verdict(EVEN, "bab" + EVEN[3:], outcome="overfitted")
     assert (found.headline, found.tone, found.next_steps) == ("94% right: ready to use", "success", ())
-    assert (found.outcome, found.use_step) == ("improved", None)
+    assert (found.outcome, found.use_step) == ("overfitted", 10)  # They are of the loss alone.
     assert not {"It overfitted.", "It forgot."} & set(found.sentences)
     assert min(figure.change for figure in found.figures()) == 0
 
@@ -79,6 +81,8 @@ def test_an_overfitted_model_that_is_not_usable_is_not_told_to_train_longer():
         (verdict(EVEN[:29], EVEN[:29]), None, "at least 30 rows"),
         (verdict(EVEN[:12], "a" * 12), False, "6 of 12"),
         (verdict(EVEN, EVEN, trained_on=6), None, "trained on 6 of these rows"),
+        (verdict(EVEN, EVEN, trained_on=None), None, "they may be among them"),
+        (verdict(EVEN, "a" * 50, trained_on=None), False, "under the target"),
     ],
 )
 def test_the_rule_for_green(found, usable, words):
@@ -104,6 +108,18 @@ def test_too_few_rows_are_mended_from_the_data_if_it_has_enough():
     more = verdict(EVEN[:20], EVEN[:20]).next_steps[0]
     assert (more.kind, more.changes) == ("hold_out_more", {"data.validation_split": 0.09})
     assert kinds(verdict(EVEN[:8], EVEN[:8], examples=40))[0] == "more_rows"
+
+
+def test_the_verdict_never_offers_to_hold_out_more_than_review_says_can_be_spared():
+    config = RunConfig.parse({"model": "any", "data": {"path": "rows.csv"}})
+    for examples in range(40, 400, 5):
+        spared = applied(
+            config, choose(config, DataFacts("labels", examples, 2), 10**8)
+        ).data.validation_split
+        step = verdict(EVEN[:8], EVEN[:8], examples=examples).next_steps[0]
+        if spared * examples < 30:
+            assert step.kind == "more_rows", examples
+        assert step.changes.get("data.validation_split", 0) <= 0.2
 
 
 def test_a_verdict_keeps_its_rows_and_its_score_can_be_read_alone(tmp_path):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -18,10 +19,10 @@ from studio.engine.model import embeddings, loader
 from studio.engine.model.layers import context_length
 from studio.events import Monitor
 from studio.models.trained import TrainedModel
-from studio.results.evaluation import Scores
+from studio.results.evaluation import Answer, Scores
 from studio.results.scores import MarkedRow
 from studio.scoring import prompts
-from studio.scoring.figures import share
+from studio.scoring.marks import is_exact
 
 BASELINE_ROWS = 32  # With a limit on time, a baseline answers so many at once, and at least these.
 _ANSWER_ROOM = 16  # tokens
@@ -32,24 +33,22 @@ class Measured:
     """`rows` is empty if the answers are not scored."""
 
     losses: Losses
-    predictions: list[Prediction]
     rows: list[MarkedRow]
-    instruction: str  # what the model was told
-    unheld: int  # The first so many rows show what it says when nothing holds it.
+    instruction: str  # what the model was told for those
+    answers: list[Answer]  # Its own: nothing holds them, and a baseline is told nothing.
 
-    def scores(self, examples: int) -> Scores:
-        """With the losses of the first `examples`. Its shares are of answers that nothing holds."""
+    def scores(self, exam: Exam, examples: int, answered: int) -> Scores:
+        """On the first so many of each."""
         scores = measure.scores(self.losses, examples)
         if not self.rows:
             return scores
-        rows = self.rows[: self.unheld]
-        right = share(row.right if row.unheld_right is None else row.unheld_right for row in rows)
-        stopped = sum((one.unheld or one.answer).ending == "stop" for one in self.predictions[: len(rows)])
+        answers = self.answers[:answered]
+        exact = sum(map(is_exact, exam.cases, answers)) / answered
         return replace(
             scores,
-            exact_match=right.value if right else None,
-            stop_rate=stopped / len(rows),
-            answered=len(rows),
+            exact_match=exact if exam.marker.are_short else None,
+            stop_rate=sum(answer.ending == "stop" for answer in answers) / answered,
+            answered=answered,
         )
 
 
@@ -66,25 +65,22 @@ class Evaluator:
         self, exam: Exam, model: TrainedModel, name: str, instruction: str = "", *, is_baseline: bool = False
     ) -> Measured:
         told = exam.told(instruction)
-        is_hurried = is_baseline and math.isfinite(self.baseline_s)
         with self._loaded(model, told.highest_token()) as network:
             longest = max((len(question.ids) for question in told.asked), default=0)
             if instruction and longest + _ANSWER_ROOM > context_length(network.model.config):
                 self.monitor.warn(f"The prompt that tells the task is too long for {name}, and is left out.")
                 told = exam
                 instruction = ""
-            with network.autocast():
-                if is_hurried:
-                    predictions = self._answers_in_time(told, network, f"Asking {name}")
-                else:
-                    predictions = told.answers(
-                        network.model, self.monitor, f"Asking {name}", confidence=not is_baseline
-                    )
+            deadline = time.monotonic() + self.baseline_s if is_baseline else math.inf
+            ask = partial(self._answers, network, f"Asking {name}", deadline, confidence=not is_baseline)
+            is_asked_twice = is_baseline and bool(instruction)
+            predictions = ask(told, unheld=not is_asked_twice)
+            own = ask(exam.unheld(), unheld=False) if is_asked_twice else predictions
             label = f"Measuring {name}"
             losses = measure.losses(exam.examples, exam.order, network, self.monitor, label, self.loss_s)
-            del network  # so that its memory can be released
-        unheld = BASELINE_ROWS if is_hurried else len(predictions)
-        return Measured(losses, predictions, exam.marked(predictions), instruction, unheld)
+            del network, ask  # so that its memory can be released
+        answers = [one.unheld or one.answer for one in own]
+        return Measured(losses, exam.marked(predictions), instruction, answers)
 
     def judged(self, rows: Sequence[MarkedRow], judge: TrainedModel) -> list[MarkedRow]:
         """Each row as the judge marks it. It is held to yes or no, so that every row gets a mark."""
@@ -100,15 +96,18 @@ class Evaluator:
                 judged[one.index] = replace(rows[one.index], right=one.answer.text == "Yes", note=note)
         return judged
 
-    def _answers_in_time(self, exam: Exam, network: Network, label: str) -> list[Prediction]:
-        """Only the first are asked unheld too: a model that was not tuned strays on most rows, at twice the cost."""
-        deadline = time.monotonic() + self.baseline_s
+    def _answers(
+        self, network: Network, label: str, deadline: float, exam: Exam, *, confidence: bool, unheld: bool
+    ) -> list[Prediction]:
+        count = len(exam.asked)
+        size = BASELINE_ROWS if math.isfinite(deadline) else max(count, 1)
         found: list[Prediction] = []
-        for start in range(0, len(exam.asked), BASELINE_ROWS):
-            part = range(start, min(start + BASELINE_ROWS, len(exam.asked)))
-            found += exam.answers(
-                network.model, self.monitor, label, confidence=False, unheld=not start, part=part
-            )
+        for start in range(0, count, size):
+            part = range(start, min(start + size, count))
+            with network.autocast():
+                found += exam.answers(
+                    network.model, self.monitor, label, confidence=confidence, unheld=unheld, part=part
+                )
             if time.monotonic() > deadline:
                 break
         return found

@@ -76,6 +76,10 @@ class Exam:
     def told(self, instruction: str) -> "Exam":
         return replace(self, asked=[one.told(instruction, self.examples.encoder) for one in self.asked])
 
+    def unheld(self) -> "Exam":
+        """The same questions, with nothing to hold their answers to the task."""
+        return replace(self, marker=Marker(Task(), self.cases))
+
     def highest_token(self) -> int:
         losses = (side.ids.max() for index in self.order for side in self.examples[index])
         labels = self.examples.encoder.tokenizer(

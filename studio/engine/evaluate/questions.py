@@ -21,6 +21,7 @@ class Question:
     thought_tokens: int = 0  # expected before the answer
     thinks: bool | None = None
     case: Case | None = None  # None for plain text, and for a prompt with no expected answer
+    example: int = 0  # the number of the one that the case is from
 
     def told(self, instruction: str, encoder: Encoder) -> "Question":
         if not (self.case and instruction):
@@ -71,6 +72,7 @@ def from_example(
         _thought_tokens(encoder, case.thought, thinks),
         thinks,
         case,
+        index,
     )
 
 

@@ -1,6 +1,5 @@
 """Gives a model and its baselines one exam, and puts the results together."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -11,8 +10,9 @@ from studio.data.rows import counted
 from studio.engine.evaluate import measure
 from studio.engine.evaluate.evaluator import Evaluator, Measured
 from studio.engine.evaluate.exam import Exam
+from studio.engine.evaluate.seen_rows import seen_by
 from studio.engine.text.corpus import Examples
-from studio.events import Monitor
+from studio.models.seen import SeenRows, among
 from studio.models.trained import TrainedModel
 from studio.results.evaluation import Answer, Comparison, Verdict
 from studio.results.scores import Baseline, MarkedRow, TaskReport
@@ -24,7 +24,6 @@ from studio.scoring.prompts import instruction_for
 
 SHOWN = 8
 DECOYS = 16
-_CHUNK_ROWS = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +34,6 @@ class Entrants:
     base: TrainedModel | None = None
     judge: TrainedModel | None = None
     training: Examples | None = None  # the run's, in random order
-    learnt: Sequence[Examples] = ()  # what `model` was trained on
     instruction: str = "auto"
     tell: bool = False  # whether `model` is given the instruction too
 
@@ -55,10 +53,11 @@ def examine(evaluator: Evaluator, exam: Exam, entrants: Entrants) -> tuple[Verdi
         same_examples = replace(exam, order=exam.order[: len(own.losses.logprobs)])
         other = evaluator.measure(same_examples, base, "the base model", instruction, is_baseline=True)
     examples = len((other or own).losses.logprobs)
+    answered = len((other or own).answers)
     verdict = Verdict(
-        own.scores(examples),
+        own.scores(exam, examples, answered),
         _samples(exam, own, other),
-        other.scores(examples) if other else None,
+        other.scores(exam, examples, answered) if other else None,
         out_of_time=examples < len(exam.order),
         report=_report(evaluator, exam, entrants, own, other) if own.rows else None,
     )
@@ -94,6 +93,8 @@ def _report(
         evaluator.monitor.progress("Training the word-count classifier")
         baselines += _classifier(exam, entrants.training, own_rows)
     judge = entrants.judge.name if entrants.judge else None
+    model = entrants.model
+    seen = seen_by(str(model.folder), model.trust, evaluator.monitor)
     return TaskReport(
         task=exam.task,
         score=task_score(exam.task, own_rows, judge),
@@ -101,24 +102,16 @@ def _report(
         rows=tuple(own_rows),
         baselines=tuple(baselines),
         instruction=own.instruction,
-        trained_on=_trained_on(exam, entrants.learnt, evaluator.monitor),
+        trained_on=_trained_on(exam, model, seen) if seen else None,
         judge=judge,
         judge_fooled=fooled,
     )
 
 
-def _trained_on(exam: Exam, learnt: Sequence[Examples], monitor: Monitor) -> int:
-    asked = Counter(case.asks for case in exam.cases)
-    if len(asked) == 1 < asked.total():  # One prompt for all the rows, as "Tell a joke", gives nothing away.
-        return 0
-    seen = set()
-    for examples in learnt:
-        for start in range(0, len(examples), _CHUNK_ROWS):
-            monitor.progress("Looking for rows that it was trained on", start, len(examples), "rows")
-            chunk = map(examples.example, range(start, min(start + _CHUNK_ROWS, len(examples))))
-            cases = cases_in(chunk, prefers_calls=exam.task.kind == "tools")
-            seen |= asked.keys() & {case.asks for case in cases}
-    return sum(asked[prompt] for prompt in seen)
+def _trained_on(exam: Exam, model: TrainedModel, seen: SeenRows) -> int:
+    digests = exam.examples.digests[[question.example for question in exam.asked if question.case]]
+    as_trained = np.array([case.prompt_digest(model.system_prompt) for case in exam.cases], np.uint64)
+    return int(among(np.column_stack([digests, as_trained]), seen.learnt).sum())
 
 
 def _decoys(rows: Sequence[MarkedRow]) -> list[MarkedRow]:
@@ -141,8 +134,6 @@ def _classifier(exam: Exam, examples: Examples, own_rows: Sequence[MarkedRow]) -
 
 
 def _samples(exam: Exam, own: Measured, other: Measured | None) -> tuple[Comparison, ...]:
-    before = [one.answer.shown for one in other.predictions[:SHOWN]] if other else [None] * SHOWN
-    rows = zip(exam.asked, own.predictions, before, strict=False)
-    return tuple(
-        Comparison(asked.prompt, asked.expected, one.answer.shown, base) for asked, one, base in rows
-    )
+    before = [answer.shown for answer in other.answers[:SHOWN]] if other else [None] * SHOWN
+    rows = zip(exam.asked, own.answers, before, strict=False)
+    return tuple(Comparison(asked.prompt, asked.expected, answer.shown, base) for asked, answer, base in rows)

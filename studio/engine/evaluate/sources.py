@@ -1,7 +1,5 @@
 """The rows that a model is measured on, from a file or from a run, with their task."""
 
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from studio.config import DataConfig
@@ -10,8 +8,8 @@ from studio.engine.evaluate.tasks import task_of_run, task_on
 from studio.engine.model import loader
 from studio.engine.text.corpus import Examples, prepare
 from studio.engine.text.encoder import Encoder
-from studio.engine.text.kept import Kept, LoadedExamples, is_whole, read
-from studio.engine.text.run_examples import run_examples
+from studio.engine.text.kept import Kept, LoadedExamples
+from studio.engine.text.run_examples import ALL_TOKENS, run_examples
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models.lookup import resolve
@@ -20,8 +18,6 @@ from studio.results.scores import Origin, TaskReport
 from studio.results.task import Task
 from studio.runs.folder import RunFolder
 from studio.scoring.cases import key_of
-
-_ALL_TOKENS = 2**62
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,6 @@ class TestData:
     run: RunFolder | None = None
     training: Examples | None = None  # the run's
     data: DataConfig | None = None  # of a file
-    learnt: tuple[Examples, ...] = ()  # what the model was trained on, in its own run and in earlier ones
     is_own: bool = False  # whether the model's own run held the examples out
 
     @property
@@ -54,18 +49,19 @@ def from_file(data: DataConfig, model: TrainedModel, run: RunFolder | None, moni
     training = None
     if run and kind != "text":
         try:
-            kept, trained = _kept(run, model, monitor, whole=True)
+            kept, trained = _kept(run, model, monitor, encoder)
             training = kept.train
         except StudioError as error:
-            monitor.warn(f"The run's training rows cannot be compared with these. {error.cause}")
+            monitor.warn(
+                f"The run's training rows cannot be read, so there is no classifier to compare with. {error.cause}"
+            )
     if trained and data.task not in ("auto", trained.kind):
         trained = None
     # A model's own task needs no finding in the rows, which may be too few for that.
     reading = data.changed({"task": "auto"}) if trained and trained.has_one_right_answer else data
     split = prepare(reading, encoder, monitor, pairs=kind == "pairs", seed=0)
-    learnt = (*filter(None, [training]), *_learnt_before(run, encoder))
     task = task_on(split.train, split.task, trained)
-    return TestData(split.train, task, "file", run, training, data, learnt)
+    return TestData(split.train, task, "file", run, training, data)
 
 
 def from_run(run: RunFolder, model: TrainedModel, monitor: Monitor) -> TestData:
@@ -77,41 +73,27 @@ def from_run(run: RunFolder, model: TrainedModel, monitor: Monitor) -> TestData:
         held_out = _encoded_again(held_out, encoder)
     own = model.run or RunFolder.holding(model.name)
     is_own = bool(own and own.path.resolve() == run.path.resolve())
-    learnt = list(_learnt_before(own, kept.train.encoder))
-    if own and not is_own:
-        learnt.append(_kept(own, model, monitor, whole=True)[0].train)
-    elif own and data.validation_path:  # A split leaves no prompt on both sides.
-        learnt.append(kept.train)
     origin: Origin = "validation file" if data.validation_path else "split"
-    return TestData(held_out, task, origin, run, kept.train, learnt=tuple(learnt), is_own=is_own)
-
-
-def _learnt_before(run: RunFolder | None, encoder: Encoder) -> Iterator[Examples]:
-    """What the runs that `run` builds on have kept of their training examples. Their data may be long gone."""
-    seen = set()
-    with suppress(StudioError, OSError):  # An earlier run that cannot be read has nothing to compare.
-        while run and (run := RunFolder.holding(run.config().model)) and run.path not in seen:
-            seen.add(run.path)
-            if is_whole(run.examples):
-                yield read(run.examples, encoder).train
+    return TestData(held_out, task, origin, run, kept.train, is_own=is_own)
 
 
 def _is_of(run: RunFolder, model: TrainedModel) -> bool:
     return bool(model.run and model.run.path.resolve() == run.path.resolve())
 
 
-def _kept(run: RunFolder, model: TrainedModel, monitor: Monitor, *, whole: bool = False) -> tuple[Kept, Task]:
+def _kept(
+    run: RunFolder, model: TrainedModel, monitor: Monitor, encoder: Encoder | None = None
+) -> tuple[Kept, Task]:
+    """`encoder` is the model's, if one is at hand and the examples need not be encoded as the run did."""
     own = model if _is_of(run, model) else resolve(str(run.path), monitor, weights=False, trust=model.trust)
     data = run.config().data
-    encoder = loader.load_encoder(
-        own, data.max_length, data.train_on, data.thinking if own.thinking else None
-    )
-    kept = run_examples(own, encoder, monitor)
-    task = task_of_run(own, kept, monitor)
+    if not encoder or own is not model:
+        thinking = data.thinking if own.thinking else None
+        encoder = loader.load_encoder(own, data.max_length, data.train_on, thinking)
     # The classifier must learn from the same rows, and a run keeps only a sample.
-    if whole or task.kind == "labels":
-        kept = replace(kept, train=run_examples(own, encoder, monitor, training_tokens=_ALL_TOKENS).train)
-    return kept, task
+    may_be_labels = not own.task or own.task.kind == "labels"
+    kept = run_examples(own, encoder, monitor, training_tokens=ALL_TOKENS if may_be_labels else 0)
+    return kept, task_of_run(own, kept, monitor)
 
 
 def _encoded_again(examples: Examples, encoder: Encoder) -> LoadedExamples:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +22,7 @@ from studio.engine.text.token_cache import tokenize
 from studio.engine.text.tokens import EncodedExample, Tokens
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.models.seen import SeenRows, among
 from studio.results.task import Task
 
 _SCAN_TOKENS = 2**22
@@ -40,6 +41,10 @@ class Examples(Protocol):
     @property
     def lengths(self) -> np.ndarray:
         """The tokens of each, both sides of a pair summed."""
+
+    @property
+    def digests(self) -> np.ndarray:
+        """By which each is known again, [examples, 2]: one of its whole row, and one of its prompt."""
 
     def __len__(self) -> int: ...
 
@@ -82,6 +87,23 @@ class Corpus:
     def answers(self) -> np.ndarray:
         """A digest of each example's last answer."""
         return self.dataset.index["answer"][self.rows]
+
+    @property
+    def digests(self) -> np.ndarray:
+        if self.kind == "text":
+            return np.stack([self.prompts] * 2, axis=1)
+        index = self.dataset.index
+        cells = index["key"][self.rows]  # They stay the same under any template. An added row has none.
+        return np.stack([np.where(cells, cells, index["digest"][self.rows]), self.prompts], axis=1)
+
+    @property
+    def prompts(self) -> np.ndarray:
+        """A digest of what each asks. The windows of one long document differ, so that some can be held out."""
+        prompts = self.dataset.index["prompt"][self.rows]
+        if self.kind != "text":
+            return prompts
+        inside = self.starts[:, 0] - self.tokens.starts[np.searchsorted(self.tokens.rows, self.rows)]
+        return prompts + inside.astype(np.uint64)
 
     def occurring(self, ids: Collection[int]) -> set[int]:
         found: set[int] = set()
@@ -139,9 +161,17 @@ class Split:
         return self.train.occurring(ids) | (self.validation.occurring(ids) if self.validation else set())
 
 
-def prepare(data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool, seed: int) -> Split:
+def prepare(
+    data: DataConfig,
+    encoder: Encoder,
+    monitor: Monitor,
+    *,
+    pairs: bool,
+    seed: int,
+    seen: SeenRows | None = None,
+) -> Split:
     """Reads, tokenizes and splits. The length limit is the encoder's, which may be below the setting."""
-    return with_held_out(read(data, encoder, monitor, pairs=pairs), data, seed, monitor)
+    return with_held_out(read(data, encoder, monitor, pairs=pairs), data, seed, monitor, seen)
 
 
 def read(data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool) -> Split:
@@ -149,18 +179,21 @@ def read(data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool) -
     version1 = encoder.thinking is None
     dataset = Dataset.open(data, monitor, version1=version1)
     held = Dataset.open(data, monitor, validation=True, version1=version1) if data.validation_path else None
-    train = _corpus(data, dataset, held, encoder, monitor, pairs, "data.path")
-    task = Answers(dataset, data.task).task_of(np.isin(np.arange(len(dataset)), train.rows))
+    train, answers = _corpus(data, dataset, held, encoder, monitor, pairs, "data.path")
+    task = answers.task_of(np.isin(np.arange(len(dataset)), train.rows))
     validation = None
     if held is not None:
-        validation = _corpus(data, held, None, encoder, monitor, pairs, "data.validation_path")
+        validation, _ = _corpus(data, held, None, encoder, monitor, pairs, "data.validation_path")
     return Split(train, validation, dataset.shape, task)
 
 
-def with_held_out(whole: Split, data: DataConfig, seed: int, monitor: Monitor) -> Split:
+def with_held_out(
+    whole: Split, data: DataConfig, seed: int, monitor: Monitor, seen: SeenRows | None = None
+) -> Split:
+    """`seen` is of the model that is to be trained."""
     if whole.validation or not data.validation_split:
         return whole
-    train, validation = _split(whole.train, data, seed)
+    train, validation = _split(whole.train, data, seed, seen, monitor)
     if validation is None:
         monitor.log("Validation is off: there are too few different examples to spare one.")
     return replace(whole, train=train, validation=validation)
@@ -174,7 +207,7 @@ def _corpus(
     monitor: Monitor,
     pairs: bool,
     field: str,
-) -> Corpus:
+) -> tuple[Corpus, Answers]:
     dataset.require_examples(field)
     if mismatch := goal_mismatch(dataset.kind, pairs):
         raise StudioError(*mismatch, field=field)
@@ -204,7 +237,7 @@ def _corpus(
             else "See `whetstone data --model` for every row.",
             field="data.max_length" if too_short else field,
         )
-    return corpus
+    return corpus, selection.answers
 
 
 def _windows(tokens: Tokenized, used: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -221,13 +254,28 @@ def _windows(tokens: Tokenized, used: np.ndarray, limit: int) -> tuple[np.ndarra
     return tokens.rows[np.searchsorted(tokens.starts, starts, "right") - 1], starts[:, None], sizes[:, None]
 
 
-def _split(corpus: Corpus, data: DataConfig, seed: int) -> tuple[Corpus, Corpus | None]:
-    index = corpus.dataset.index
-    keys = [index["prompt"][corpus.rows], index["digest"][corpus.rows]]
-    if corpus.dataset.kind == "text":  # One long document must still give validation some of its windows.
-        inside = corpus.starts[:, 0] - corpus.tokens.starts[np.searchsorted(corpus.tokens.rows, corpus.rows)]
-        keys = [keys[0] + inside.astype(np.uint64)]
-    held = hold_out(keys, data.validation_split, seed, corpus.answers if data.stratify is True else None)
+def _split(
+    corpus: Corpus, data: DataConfig, seed: int, seen: SeenRows | None, monitor: Monitor
+) -> tuple[Corpus, Corpus | None]:
+    keys = [corpus.prompts]
+    if corpus.kind != "text":
+        keys.append(corpus.dataset.index["digest"][corpus.rows])
+    draw = partial(
+        hold_out, keys, data.validation_split, seed, corpus.answers if data.stratify is True else None
+    )
+    held = draw()
+    if seen:
+        # A prompt that it has learnt to answer gives away no preference between two answers.
+        digests = corpus.digests[:, :1] if corpus.kind == "pairs" else corpus.digests
+        learnt = among(digests, seen.learnt)
+        if learnt[held].any():
+            # Not just any that it has not learnt: those would be the new rows, which it is meant to learn.
+            unlearnt = draw(allowed=(held | among(digests, seen.held_out)) & ~learnt)
+            if unlearnt.any():
+                held = unlearnt
+                monitor.log("Examples that the starting model has learnt are not held out.")
+            else:
+                monitor.warn("The starting model has learnt the held-out examples, so they will flatter it.")
     if not held.any():
         return corpus, None
     # Shuffled, so that its first few are a fair sample of a sorted file.

@@ -11,6 +11,7 @@ import numpy as np
 
 from studio import checksums, files
 from studio.data.examples import Conversation, Document, Example, Message, Pair, from_record, to_record
+from studio.data.prepared.store import digest_of, prompt_digest_of
 from studio.engine.text.corpus import Corpus, Examples, Split
 from studio.engine.text.encoder import Encoder
 from studio.engine.text.tokens import EncodedExample, Tokens
@@ -43,6 +44,10 @@ class LoadedExamples:
     @cached_property
     def lengths(self) -> np.ndarray:
         return np.array([sum(map(len, encoded)) for _, encoded in self.rows], np.int64)
+
+    @cached_property
+    def digests(self) -> np.ndarray:
+        return np.array([(digest_of(one), prompt_digest_of(one)) for one, _ in self.rows], np.uint64)
 
     @property
     def kind(self) -> str:

@@ -13,6 +13,8 @@ from studio.models.lineage import is_same_data
 from studio.models.trained import TrainedModel
 from studio.runs.folder import CONFIG
 
+ALL_TOKENS = 2**62
+
 
 def run_examples(
     model: TrainedModel, encoder: Encoder, monitor: Monitor, *, training_tokens: int = 0

@@ -152,7 +152,7 @@ class VerdictView(QWidget):
         self.chat_button.set(f"Chat with step {verdict.use_step}", "chats-circle")
         self.export_button.set(f"Export step {verdict.use_step}", "export")
         for button in (self.chat_button, self.export_button):
-            button.setVisible(bool(verdict.use_step))
+            button.setVisible(bool(verdict.use_step) and not verdict.usable)
         mistakes = self._mistakes()
         self.rows_button.set(
             f"See the {counted(mistakes, 'mistake')}" if mistakes else "See every answer", "target"
