@@ -65,6 +65,9 @@ class EvaluateConfig(Section):
     held_out: str | None = setting(
         None, "Held-out rows of", "Without data, the run whose held-out rows to use. Empty: the model's own."
     )
+    corrected: bool = setting(
+        False, "Use my corrections", "Score rows against the answers that you have corrected them to."
+    )
     against: str | None = setting(None, "Compare with", "A model with the same tokens, such as the base.")
     limit: Count | None = setting(
         None, "Examples", "Measure this many, picked at random. Empty: all.", advanced=True

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Literal
 
 from studio.config.evaluation import EvaluateConfig, EvaluationConfig, VerdictConfig
+from studio.data.rows import counted
 from studio.engine import hardware
 from studio.engine.evaluate import sources
 from studio.engine.evaluate.evaluator import Evaluator
@@ -16,6 +17,7 @@ from studio.engine.evaluate.verdict import conclude
 from studio.engine.model import loader
 from studio.errors import Damaged, StudioError
 from studio.events import Evaluation, Monitor, Step
+from studio.jobs import corrections, drafts
 from studio.models.lookup import parent_of, resolve
 from studio.models.trained import UNVERIFIED, TrainedModel, with_bits
 from studio.models.trust import Trust
@@ -41,7 +43,8 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
     monitor = monitor or Monitor()
     run = _run_for(config)
     # First, so that bad data is refused before any download
-    data = read_as_run(config.data, run, monitor, source=config.source) if config.data else None
+    data = drafts.corrected(config.data) if config.data and config.corrected else config.data
+    data = read_as_run(data, run, monitor, source=config.source) if data else None
     device = hardware.pick_device(config.device)
     names = filter(None, [config.source, config.against])
     found = [resolve(name, monitor, trust=config.trust_remote_code) for name in names]
@@ -51,6 +54,8 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
     else:
         assert run
         tested = sources.from_run(run, model, monitor)
+        if config.corrected and tested.origin == "split":
+            tested = tested.corrected(corrections.corrected_examples(run.config().data, monitor))
     if not tested.examples:
         raise StudioError(
             "The run held out no rows.", "Give a file to measure it on, with --data.", field="data"
@@ -201,6 +206,10 @@ def _assessed(verdict: Verdict, tested: TestData, model: TrainedModel, target: f
         verdict = replace(verdict, report=tested.named_in(verdict.report))
         if not tested.has_pairs and not verdict.is_broken:
             verdict = led_by_task(verdict, target)
+    if verdict.report and tested.old_keys:
+        count = sum(row.key in tested.old_keys.values() for row in verdict.report.rows)
+        note = f"This counts your corrections of {counted(count, 'row')}. Mending only its mistakes flatters a model."
+        verdict = replace(verdict, sentences=(*verdict.sentences, note)) if count else verdict
     if not model.run:
         return verdict
     steps = [event for event in model.run.history() if isinstance(event, Step)]

@@ -180,8 +180,8 @@ class TaskReport:
 
     @property
     def can_correct(self) -> bool:
-        """A validation file has no edits, and a call is not a text to retype."""
-        return self.origin != "validation file" and self.task.kind != "tools"
+        """A validation file has no edits."""
+        return self.origin != "validation file"
 
     @property
     def can_add(self) -> bool:

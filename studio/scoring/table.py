@@ -33,6 +33,7 @@ def _records(
         record = {name: getattr(row, name) for name in _COLUMNS}
         record["wrong_fields"] = ", ".join(name for name, is_right in row.fields.items() if not is_right)
         record["corrected_to"] = corrections.get(row.key, Correction()).answer
+        record["key"] = row.key  # which names the row to `whetstone edits`
         for baseline in report.baselines:
             if places[row.key] < len(baseline.answers):
                 column = "classifier" if baseline.kind == "classifier" else "base_answer"

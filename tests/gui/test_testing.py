@@ -218,13 +218,13 @@ def test_json_is_shown_by_field_and_free_text_by_overlap(showing, settle):
     assert result.breakdown.findings.isVisible() and not result.rows.marks[False].isVisible()
 
 
-def test_only_a_whole_answer_in_words_can_become_the_expected_one(showing):
+def test_only_a_whole_answer_can_become_the_expected_one(showing):
     row = MarkedRow(key="0", prompt="Q", expected="a", answer="b", right=False)
     for task, changes, offered in (
         (Task(), {}, (True, True)),
         (Task(), {"answer": Answer("b", 1, "length").shown}, (False, True)),
         (Task("json"), {"valid": False}, (False, True)),
-        (Task("tools"), {}, (False, False)),
+        (Task("tools"), {}, (True, True)),
     ):
         detail = showing(verdict_on(task, [replace(row, **changes)])).detail
         assert (detail.accept_button.isVisible(), detail.other_button.isVisible()) == offered

@@ -234,12 +234,6 @@ def asked_next(run):
     return case
 
 
-@pytest.fixture
-def calls_can_be_corrected(monkeypatch):
-    monkeypatch.setattr("studio.results.scores.TaskReport.can_correct", True)
-
-
-@pytest.mark.usefixtures("calls_can_be_corrected")
 @pytest.mark.parametrize("layout", CALLING)
 def test_a_call_is_corrected_as_a_test_shows_it(layout, tmp_path):
     run, tested = calling(tmp_path, layout)
@@ -261,7 +255,6 @@ def test_a_call_is_corrected_as_a_test_shows_it(layout, tmp_path):
     assert asked_next(run) == before and not list(paths.edits_dir().glob("*"))
 
 
-@pytest.mark.usefixtures("calls_can_be_corrected")
 @pytest.mark.parametrize(
     ("typed", "cause"),
     [

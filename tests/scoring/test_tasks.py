@@ -327,6 +327,13 @@ def test_a_held_out_row_leads_back_to_its_line(run):
     again = jobs.evaluate(config).report
     assert [(one.prompt, one.expected) for one in again.rows if not one.right] == [(row.prompt, "pink")]
 
+    held = jobs.evaluate(EvaluateConfig(source=str(run), corrected=True))
+    assert [(one.key, one.expected) for one in held.report.rows if not one.right] == [(row.key, "pink")]
+    assert len(held.report.rows) == len(report.rows) and "corrections of 1 row" in " ".join(held.sentences)
+    assert held.scores.loss > Verdict.load(run).scores.loss
+    corrections.undo_row(held.report, next(one for one in held.report.rows if not one.right), Monitor())
+    assert not corrections.made(report, Monitor())
+
 
 def test_any_model_is_measured_on_a_runs_held_out_rows(run, tiny_model, asked, capsys):
     result = as_json(capsys, "eval", tiny_model, "--held-out", run, "--tell")

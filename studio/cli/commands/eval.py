@@ -19,7 +19,17 @@ from studio.results.scores import TaskReport
 from studio.runs.folder import RunFolder
 
 _VERDICT_SETTINGS = ("instruction", "judge", "target_accuracy", "trust_remote_code")
-_SETTINGS = (*_VERDICT_SETTINGS, "held_out", "against", "tell", "limit", "answers", "device", "base_bits")
+_SETTINGS = (
+    *_VERDICT_SETTINGS,
+    "held_out",
+    "corrected",
+    "against",
+    "tell",
+    "limit",
+    "answers",
+    "device",
+    "base_bits",
+)
 _DATA_SETTINGS = ("max_length", "thinking")
 
 
@@ -29,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="FILE", help="The examples to measure it on.")
     data_flags.add_arguments(parser)
     parser.add_argument("--held-out", metavar="RUN", help=helps["held_out"])
+    parser.add_argument("--corrected", action="store_true", default=None, help=helps["corrected"])
     parser.add_argument("--out", metavar="FILE", help="Save every row with its mark: .csv, .xlsx or .jsonl.")
     parser.add_argument("--overwrite", action="store_true", help="Replace that file, if there is one.")
     parser.add_argument("--max-length", type=int, metavar="N", help="Tokens past this many are cut off.")
@@ -72,7 +83,7 @@ def _measure(args: argparse.Namespace, monitor: Monitor) -> Verdict:
     given = {name: value for name in _SETTINGS if (value := getattr(args, name)) is not None}
     reading = {name: value for name in _DATA_SETTINGS if (value := getattr(args, name)) is not None}
     if args.data is not None:
-        data = DataConfig.parse({"path": args.data}).changed(data_flags.changes(args) | reading)
+        data = DataConfig.parse({"path": _absolute(args.data)}).changed(data_flags.changes(args) | reading)
         given["data"] = data.model_dump(exclude_unset=True)
     elif args.reading or reading:
         flags = [flag for flag, _ in args.reading] + [f"--{name.replace('_', '-')}" for name in reading]
@@ -80,6 +91,12 @@ def _measure(args: argparse.Namespace, monitor: Monitor) -> Verdict:
     if given.keys() <= set(_VERDICT_SETTINGS) and RunFolder(args.source).exists():
         return jobs.judge(VerdictConfig.parse({"run_dir": args.source, **given}), monitor)
     return jobs.evaluate(EvaluateConfig.parse({"source": args.source, **given}), monitor)
+
+
+def _absolute(name: str) -> str:
+    """A file's corrections are known by its full path. A Hub name stays as it is."""
+    path = paths.expand(name)
+    return str(path.absolute()) if path.exists() else name
 
 
 def _checked_out(args: argparse.Namespace) -> Path:

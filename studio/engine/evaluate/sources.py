@@ -1,9 +1,11 @@
 """The rows that a model is measured on, from a file or from a run, with their task."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from studio.config import DataConfig
 from studio.data.dataset import Dataset
+from studio.data.examples import Example
 from studio.engine.evaluate.tasks import task_of_run, task_on
 from studio.engine.model import loader
 from studio.engine.text.corpus import Examples, prepare
@@ -29,16 +31,34 @@ class TestData:
     training: Examples | None = None  # the run's
     data: DataConfig | None = None  # of a file
     is_own: bool = False  # whether the model's own run held the examples out
+    old_keys: dict[str, str] = field(default_factory=dict)  # of corrected examples, by their new ones
 
     @property
     def has_pairs(self) -> bool:
         return bool(self.examples and self.examples.kind == "pairs")
 
+    def corrected(self, by_key: Mapping[str, Example]) -> "TestData":
+        """With these in place of the examples that have their keys."""
+        if not by_key or not self.examples:
+            return self
+        old = self.examples
+        rows = []
+        old_keys = {}
+        for index, example in enumerate(map(old.example, range(len(old)))):
+            key = key_of(example)
+            if key not in by_key:
+                rows.append((example, old[index]))
+            elif key_of(by_key[key]) not in old_keys:  # A long conversation is several examples.
+                old_keys[key_of(by_key[key])] = key
+                rows += [(by_key[key], encoded) for encoded in old.encoder.encode(by_key[key])]
+        return replace(self, examples=LoadedExamples(old.encoder, rows), old_keys=old_keys)
+
     def named_in(self, report: TaskReport) -> TaskReport:
         """So that each row leads back to its data."""
         run = str(self.run.path) if self.run else None
         data = self.data.model_dump(mode="json", exclude_unset=True) if self.data else None
-        return replace(report, origin=self.origin, run=run, data=data)
+        rows = tuple(replace(row, key=self.old_keys.get(row.key, row.key)) for row in report.rows)
+        return replace(report, rows=rows, origin=self.origin, run=run, data=data)
 
 
 def from_file(data: DataConfig, model: TrainedModel, run: RunFolder | None, monitor: Monitor) -> TestData:

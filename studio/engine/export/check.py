@@ -15,7 +15,8 @@ from studio.engine.export.context import ExportContext
 from studio.engine.export.effect import TopTokens, training_effect
 from studio.engine.export.grading import Findings, grade
 from studio.engine.export.task_check import TaskCheck
-from studio.engine.export.text import ExportText, Passage
+from studio.engine.export.text import ExportText
+from studio.engine.generate.batching import padded_batches
 from studio.engine.gguf.vocabulary import PROBE
 from studio.engine.model import embeddings, sidecars
 from studio.engine.model.merged import running_in_fp32
@@ -57,7 +58,7 @@ class Reference:
     def __init__(self, context: ExportContext, text: ExportText) -> None:
         self._context = context
         self._text = text
-        self._batches = list(_batches(text.checked))
+        self._batches = list(padded_batches(text.checked, lambda one: len(one.tokens), _BATCH_TOKENS))
         self._top: list[TopTokens] = []
         self._trained: list[_Prediction] = []
         coarse = []
@@ -204,14 +205,3 @@ def _controls(context: ExportContext) -> tuple[list[TrainedModel], str]:
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None  # JSON has no other numbers.
-
-
-def _batches(passages: list[Passage]) -> Iterator[list[Passage]]:
-    batch: list[Passage] = []
-    for passage in passages:
-        width = max(len(one.tokens) for one in [*batch, passage])
-        if batch and width * (len(batch) + 1) > _BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(passage)
-    yield batch

@@ -19,7 +19,6 @@ from studio.gui.test.setup import RowsPicker, Setup
 from studio.gui.verdict.bars import as_measured
 from studio.gui.widgets import Banner, Button, Label, Page, ProgressPanel, SourcePicker, ask
 from studio.gui.worker import Lane, Task, Worker
-from studio.jobs import drafts
 from studio.jobs.job import Job
 from studio.models.lineage import base_of, known_of
 from studio.results.evaluation import Verdict
@@ -123,16 +122,13 @@ class TestView(Page):
         self.banner.clear()
         data = self.setup.data
         rows: dict[str, Any] = {"data": data} if data else {"held_out": self.rows.value()}
-        config = self.setup.form.parse(source=self.source.value(), **rows)
+        config = self.setup.form.parse(source=self.source.value(), corrected=True, **rows)
         if not config:
             self._show_options()
             return
 
-        def test(monitor: Monitor) -> Verdict:
-            corrected = config.changed({"data": drafts.corrected(data)}) if data else config
-            return Job("evaluate", corrected)(monitor)
-
-        self.progress.run(test, on_event=self._note, on_done=self._tested, on_error=self._failed)
+        job = Job("evaluate", config)
+        self.progress.run(job, on_event=self._note, on_done=self._tested, on_error=self._failed)
 
     def showEvent(self, event: QShowEvent) -> None:
         if not self.source.value():

@@ -10,6 +10,7 @@ from studio.config.address import title_of
 from studio.config.settings import Settings
 from studio.data.rows import counted
 from studio.gui import theme
+from studio.gui.verdict.answers import empty
 from studio.gui.widgets import Button, Card, Label, row
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.form import choice_label
@@ -139,10 +140,7 @@ class ReasonsCard(Card):
         self.hide()
 
     def show_choices(self, choices: Sequence[Choice]) -> None:
-        while item := self._table.takeAt(0):
-            if old := item.widget():
-                old.hide()
-                old.deleteLater()
+        empty(self._table)
         told = [choice for choice in choices if choice.reason and choice.key != "data.task"]
         for place, choice in enumerate(told):
             self._table.addWidget(Label(choice.title, "muted"), place, 0, _TOP)
