@@ -8,7 +8,7 @@ from typing import Any
 
 from studio.cli.answers import paragraph, print_answers, printable
 from studio.results.evaluation import Verdict
-from studio.results.scores import Share, TaskReport, percent
+from studio.results.scores import JudgeTrial, Share, TaskReport, percent
 
 _ACCURACIES = (0.9, 0.95, 0.99)
 _SAMPLES = 3
@@ -123,8 +123,13 @@ def _task_values(report: TaskReport | None, target: float | None) -> dict[str, A
             {name: value for name, value in vars(baseline).items() if name != "answers"}
             for baseline in report.baselines
         ],
+        "judge_trial": _trial(report.judge_trial) if report.judge_trial else None,
         "rows_fingerprint": report.score.fingerprint,
     }
+
+
+def _trial(trial: JudgeTrial) -> dict[str, Any]:
+    return {**asdict(trial), "passed": trial.is_passed}
 
 
 def _cutoff(report: TaskReport, accuracy: float) -> dict[str, float] | None:

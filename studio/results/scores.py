@@ -11,6 +11,7 @@ from studio.results.task import Task
 FORMAT_VERSION = 1
 SCORE_FILE = "score.json"
 Z_95 = 1.959963984540054
+_JUDGE_ERRORS = 0.25  # the most that a judge may make, of either kind
 
 Metric = Literal["accuracy", "overlap"]
 Standing = Literal["worse", "level", "better"]
@@ -163,6 +164,19 @@ class Baseline:
     detail: str = ""  # a sentence on how it was made
 
 
+@dataclass(frozen=True)
+class JudgeTrial:
+    """What a judge passes, of answers that are known to be right and known to be wrong."""
+
+    name: str
+    right: Share  # the expected answers
+    wrong: Share  # those of other rows
+
+    @property
+    def is_passed(self) -> bool:
+        return max(1 - self.right.value, self.wrong.value) <= _JUDGE_ERRORS
+
+
 @dataclass(frozen=True, kw_only=True)
 class TaskReport:
     task: Task
@@ -173,7 +187,7 @@ class TaskReport:
     instruction: str = ""  # what the measured model was told
     trained_on: int | None = 0  # rows that the model has learnt, which flatter the score; None if unknown
     judge: str | None = None  # the model that marked the rows
-    judge_fooled: Share | None = None  # the answers to other questions that it marked right
+    judge_trial: JudgeTrial | None = None  # If that failed it, nothing is marked by it, and `judge` is None.
     run: str | None = None  # the folder of the run whose data a next run would start from
     origin: Origin = "file"  # The first two are that run's.
     data: dict[str, Any] | None = None  # for a file, the `DataConfig` that it was read with

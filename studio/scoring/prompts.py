@@ -1,11 +1,14 @@
 """What a model is told: the task, if it was not tuned for it, or how to judge an answer."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import replace
 
 from studio.results.scores import MarkedRow
 from studio.results.task import Task
 
 JUDGING = Task("labels", ("Yes", "No"))
+_CONTROL_ROWS = 16
 _JUDGED_CHARS = 4000  # of each text
 
 
@@ -30,6 +33,20 @@ def question_for_judge(row: MarkedRow) -> str:
         f"Reference answer:\n{_clipped(row.expected)}\n\n"
         f"Answer to check:\n{_clipped(row.answer)}\n\n"
         "Is the answer to check correct, going by the reference answer? Its wording may differ. Say Yes or No."
+    )
+
+
+def controls_for_judge(rows: Sequence[MarkedRow]) -> tuple[list[MarkedRow], list[MarkedRow]]:
+    """Some rows with their expected answer, and the same with another row's or, if that is no other, the question."""
+    rows = rows[:_CONTROL_ROWS]
+    others = [*rows[1:], *rows[:1]]
+    pairs = zip(rows, others, strict=True)
+    return (
+        [replace(row, answer=row.expected) for row in rows],
+        [
+            replace(row, answer=row.prompt if row.expected == other.expected else other.expected)
+            for row, other in pairs
+        ],
     )
 
 

@@ -10,7 +10,6 @@ ENOUGH_ROWS = 30
 BALANCE = 0.1  # how far the mean recall may be under the target
 MOST_INVALID = 0.05  # of the answers that nothing holds
 MOST_SEEN = 0.1  # of the rows, in training
-MOST_FOOLED = 0.25  # of the wrong answers that a judge is tried on
 _NAMED = 2
 _ALLOWED = {"labels": "the labels", "json": "the schema"}
 
@@ -34,7 +33,7 @@ def shortfalls(report: TaskReport, target: float) -> list[str]:
 def is_usable(report: TaskReport, target: float) -> bool | None:
     """None if nothing marks the rows, or too few of them are known to be new to rule it in."""
     accuracy = report.scores.accuracy
-    if not accuracy or _is_fooled(report):
+    if not accuracy:
         return None
     if accuracy.total < ENOUGH_ROWS or _has_seen_many(report):
         return False if accuracy.interval[1] < target else None
@@ -55,7 +54,11 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
         fact = f"On {counted(report.score.rows, f'{held}row')}, its answers overlap the expected ones by {overlap}."
         limit = "Whether they are good enough shows only in reading them, or to a judge model."
         headline = verdict.headline or f"{overlap} overlap with the expected answers"
-        return replace(verdict, headline=headline, sentences=(fact, *compared, *verdict.sentences, limit))
+        return replace(
+            verdict,
+            headline=headline,
+            sentences=(fact, *compared, *verdict.sentences, *(_of_the_judge(report) or [limit])),
+        )
 
     usable = is_usable(report, target)
     is_unproven = report.trained_on is None and is_usable(replace(report, trained_on=0), target)
@@ -64,22 +67,17 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
     sentences = [f"It gets {accuracy.count:,} of {counted(accuracy.total, f'{held}row')} right{judged}."]
     sentences += shortfalls(report, target) if usable is False else []
     sentences += [f"That meets the target of {percent(target)}."] if usable else []
-    if not (_has_seen_many(report) or _is_fooled(report) or is_unproven):  # It allows only for chance.
+    if not (_has_seen_many(report) or is_unproven):  # It allows only for chance.
         sentences.append(f"On new rows like these, expect {low} to {high}.")
     if usable is None and accuracy.total < ENOUGH_ROWS:
         sentences.append(f"It takes at least {ENOUGH_ROWS} rows to tell whether it is usable.")
     if report.trained_on:
         sentences.append(f"It was trained on {report.trained_on:,} of these rows, which flatters the score.")
-    sentences += [*compared, *_unheld(report)]
+    sentences += [*compared, *_unheld(report), *_of_the_judge(report)]
     finding = {True: "ready to use", False: "not usable yet", None: "too few new rows to tell"}[usable]
     if is_unproven:
         finding = "ready to use, if these rows are new to it"
         sentences.insert(1, "Nothing says which rows this model was trained on, so they may be among them.")
-    if _is_fooled(report):
-        finding = "the judge cannot be relied on"
-        sentences.append(
-            f"The judge also passes {report.judge_fooled} of answers to other questions. Try a larger one."
-        )
     verdict = replace(verdict, usable=usable, headline=f"{accuracy} right: {finding}")
     # A model that grows surer pays more for each mistake, so its loss can rise while it makes fewer.
     if verdict.outcome == "overfitted" and not usable:
@@ -91,8 +89,17 @@ def _has_seen_many(report: TaskReport) -> bool:
     return (report.trained_on or 0) > MOST_SEEN * report.score.rows
 
 
-def _is_fooled(report: TaskReport) -> bool:
-    return bool(report.judge_fooled and report.judge_fooled.value > MOST_FOOLED)
+def _of_the_judge(report: TaskReport) -> list[str]:
+    trial = report.judge_trial
+    if not trial:
+        return []
+    right = trial.right
+    wrong = trial.wrong
+    fact = (
+        f"In a trial, the judge passed {right.count} of {counted(right.total, 'right answer')} "
+        f"and {wrong.count} of {counted(wrong.total, 'wrong one')}"
+    )
+    return [f"{fact}." if trial.is_passed else f"{fact}, so its marks are not used. Try a larger one."]
 
 
 def _compared(baseline: Baseline, report: TaskReport) -> str:

@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QApplication
 
 from studio import __version__, paths
 from studio.config.settings import Settings
+from studio.events import Evaluation
 from studio.gui import theme
 from studio.gui.widgets import PathPicker
 from studio.gui.window import Window
@@ -70,6 +71,20 @@ def test_a_run_in_another_process_is_followed(window, qtbot, settle, stored):
         assert not page.stop_button.isVisible() and not page.resume_button.isVisible()
         Recorder(folder.path, 3).record(step(4, 0.5))
         qtbot.waitUntil(lambda: page.stats["Loss"].value.text() == "0.500")
+
+
+def test_the_header_has_the_validation_loss_of_the_step_that_was_kept(window, settle, stored):
+    folder = RunFolder(stored("Peaked"))
+    recorder = Recorder(folder.path, 3)
+    for number, loss in ((4, 0.25), (5, 0.75)):
+        recorder.record(step(number, 0.5))
+        recorder.record(Evaluation(number, loss))
+    recorder.close()
+    folder.save_artifact({"step": 4})
+    window.open_run(folder.path)
+    settle()
+    stat = window.screens.run.stats["Validation loss"]
+    assert (stat.name.text(), stat.value.text()) == ("Validation loss, step 4", "0.250")
 
 
 def test_rename_clone_continue_and_export_a_checkpoint(window, settle, dialogs, stored):

@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -17,11 +18,11 @@ from studio import checksums, jobs
 from studio.config import EvaluateConfig, ExportConfig, MergeConfig, PredictConfig, PruneConfig, RunConfig
 from studio.engine.evaluate import evaluator
 from studio.engine.export.formats.merged_model import MergedModel
-from studio.engine.generate.predictions import Predictor
+from studio.engine.generate.predictions import Prediction, Predictor
 from studio.engine.text import kept
 from studio.events import Monitor
 from studio.jobs import corrections
-from studio.results.evaluation import Verdict
+from studio.results.evaluation import Answer, Verdict
 from studio.results.scores import TaskScore
 from studio.runs.checkpoint import SEEN_ROWS
 from studio.runs.folder import RunFolder
@@ -396,7 +397,7 @@ def test_json_is_held_to_its_schema_and_scored_unheld_too(tiny_model, tmp_path, 
 
 
 @pytest.mark.parametrize("word", ["Yes", "No"])
-def test_a_judge_marks_free_text(word, tiny_model, tmp_path, asked, capsys):
+def test_a_judge_that_always_says_the_same_marks_nothing(word, tiny_model, tmp_path, asked, capsys):
     judge = tiny.model(max_position_embeddings=2048, tie_word_embeddings=False)
     for weight in judge.parameters():
         weight.data.fill_(weight.dim() == 1)
@@ -408,10 +409,39 @@ def test_a_judge_marks_free_text(word, tiny_model, tmp_path, asked, capsys):
     command = ["eval", tiny_model, "--data", tiny.write_jsonl(tmp_path / "d.jsonl", rows)]
     alone = as_json(capsys, *command)
     judged = as_json(capsys, *command, "--judge", tmp_path / "judge")
-    assert (alone["task"], alone["accuracy"], judged["accuracy"]) == ("text", None, word == "Yes")
-    assert ("cannot be relied on" in judged["headline"]) == (word == "Yes")
-    assert judged["overlap"] == alone["overlap"]
+    assert (alone["task"], alone["accuracy"], judged["accuracy"], judged["usable"]) == (
+        "text",
+        None,
+        None,
+        None,
+    )
+    passed = 3 * (word == "Yes")
+    assert (
+        f"passed {passed} of 3 right answers and {passed} of 3 wrong ones, so its" in judged["sentences"][-1]
+    )
+    assert (judged["headline"], judged["rows_fingerprint"]) == (alone["headline"], alone["rows_fingerprint"])
     assert any("Box 2?" in prompt and "the 2th box" in prompt for prompt in asked[-1])
+
+
+def test_a_judge_that_passes_its_trial_marks_free_text(tiny_model, tmp_path, monkeypatch, capsys):
+    predict = Predictor.predict
+
+    def comparing(self, prompts):
+        """Says whether the answer is the reference, or the question is of box 0."""
+        if len(prompts) and "Reference" not in TOKENIZER.decode(prompts[0].ids):
+            yield from predict(self, prompts)
+            return
+        for index, prompt in enumerate(prompts):
+            question, reference, answer = re.split("\n\n[^\n]*\n?", TOKENIZER.decode(prompt.ids))[:3]
+            is_right = reference == answer or ("Box 0?" in question and "shelf" not in answer)
+            yield Prediction(index, Answer("Yes" if is_right else "No", 1, "stop"), 1.0)
+
+    monkeypatch.setattr(Predictor, "predict", comparing)
+    rows = [{"prompt": f"Box {n}?", "completion": f"It is the {n}th box on a shelf."} for n in range(4)]
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", rows)
+    judged = as_json(capsys, "eval", tiny_model, "--data", data, "--judge", tiny_model)
+    assert (judged["accuracy"], judged["judge_trial"]["passed"]) == (0.25, True)
+    assert judged["sentences"][0] == "It gets 1 of 4 rows right, says the judge."
 
 
 def test_a_file_that_cannot_take_the_marks_is_refused_before_any_work(run, tmp_path, asked, capsys):

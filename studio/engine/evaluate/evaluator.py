@@ -20,7 +20,7 @@ from studio.engine.model.layers import context_length
 from studio.events import Monitor
 from studio.models.trained import TrainedModel
 from studio.results.evaluation import Answer, Scores
-from studio.results.scores import MarkedRow
+from studio.results.scores import JudgeTrial, MarkedRow, Share
 from studio.scoring import prompts
 from studio.scoring.marks import is_exact
 
@@ -82,19 +82,32 @@ class Evaluator:
         answers = [one.unheld or one.answer for one in own]
         return Measured(losses, exam.marked(predictions), instruction, answers)
 
-    def judged(self, rows: Sequence[MarkedRow], judge: TrainedModel) -> list[MarkedRow]:
-        """Each row as the judge marks it. It is held to yes or no, so that every row gets a mark."""
+    def judged(
+        self, rows: Sequence[MarkedRow], judge: TrainedModel, tried_on: Sequence[MarkedRow]
+    ) -> tuple[list[MarkedRow], JudgeTrial]:
+        """The rows as the judge marks them, or as they are if it fails its trial."""
         encoder = loader.load_encoder(judge, 2**20)
-        chats = ([{"role": "user", "content": prompts.question_for_judge(row)}] for row in rows)
-        asked = [Prompt(encoder.prompt_ids(chat, None, False, hush=True), max_tokens=1) for chat in chats]
-        judged = list(rows)
         with self._loaded(judge, 0) as network, network.autocast():
             predictor = Predictor(network.model, encoder, prompts.JUDGING, self.monitor)
-            for done, one in enumerate(predictor.predict(asked), 1):
-                self.monitor.progress("Asking the judge", done, len(rows), "rows")
-                note = f"The judge says {one.answer.text.lower()}, {one.confidence or 0:.0%} sure."
-                judged[one.index] = replace(rows[one.index], right=one.answer.text == "Yes", note=note)
-        return judged
+
+            def marked(some: Sequence[MarkedRow], label: str) -> list[MarkedRow]:
+                chats = ([{"role": "user", "content": prompts.question_for_judge(row)}] for row in some)
+                asked = [
+                    Prompt(encoder.prompt_ids(chat, None, False, hush=True), max_tokens=1) for chat in chats
+                ]
+                found = list(some)
+                for done, one in enumerate(predictor.predict(asked), 1):
+                    self.monitor.progress(label, done, len(some), "rows")
+                    note = f"The judge says {one.answer.text.lower()}, {one.confidence or 0:.0%} sure."
+                    found[one.index] = replace(some[one.index], right=one.answer.text == "Yes", note=note)
+                return found
+
+            right, wrong = (
+                Share(sum(bool(row.right) for row in marked(some, "Trying the judge")), len(some))
+                for some in prompts.controls_for_judge(tried_on)
+            )
+            trial = JudgeTrial(judge.name, right, wrong)
+            return marked(rows, "Asking the judge") if trial.is_passed else list(rows), trial
 
     def _answers(
         self, network: Network, label: str, deadline: float, exam: Exam, *, confidence: bool, unheld: bool

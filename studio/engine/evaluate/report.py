@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -19,11 +18,10 @@ from studio.results.scores import Baseline, MarkedRow, TaskReport
 from studio.scoring import classifier
 from studio.scoring.baselines import baseline
 from studio.scoring.cases import cases_in
-from studio.scoring.figures import share, task_score, task_scores
+from studio.scoring.figures import task_score, task_scores
 from studio.scoring.prompts import instruction_for
 
 SHOWN = 8
-DECOYS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,11 +75,9 @@ def _report(
     evaluator: Evaluator, exam: Exam, entrants: Entrants, own: Measured, other: Measured | None
 ) -> TaskReport:
     rows = own.rows + (other.rows if other else [])
-    fooled = None
+    trial = None
     if entrants.judge:
-        judged = evaluator.judged([*rows, *_decoys(own.rows)], entrants.judge)
-        fooled = share(row.right for row in judged[len(rows) :])
-        rows = judged[: len(rows)]
+        rows, trial = evaluator.judged(rows, entrants.judge, own.rows)
     own_rows = rows[: len(own.rows)]
     baselines = []
     if other:
@@ -92,7 +88,7 @@ def _report(
     if exam.task.kind == "labels" and entrants.training:
         evaluator.monitor.progress("Training the word-count classifier")
         baselines += _classifier(exam, entrants.training, own_rows)
-    judge = entrants.judge.name if entrants.judge else None
+    judge = trial.name if trial and trial.is_passed else None
     model = entrants.model
     seen = seen_by(str(model.folder), model.trust, evaluator.monitor)
     return TaskReport(
@@ -104,7 +100,7 @@ def _report(
         instruction=own.instruction,
         trained_on=_trained_on(exam, model, seen) if seen else None,
         judge=judge,
-        judge_fooled=fooled,
+        judge_trial=trial,
     )
 
 
@@ -112,12 +108,6 @@ def _trained_on(exam: Exam, model: TrainedModel, seen: SeenRows) -> int:
     digests = exam.examples.digests[[question.example for question in exam.asked if question.case]]
     as_trained = np.array([case.prompt_digest(model.system_prompt) for case in exam.cases], np.uint64)
     return int(among(np.column_stack([digests, as_trained]), seen.learnt).sum())
-
-
-def _decoys(rows: Sequence[MarkedRow]) -> list[MarkedRow]:
-    """The judge's control: rows with the answer to another question."""
-    pairs = pairwise(rows[: DECOYS + 1])
-    return [replace(row, answer=other.expected) for row, other in pairs if row.expected != other.expected]
 
 
 def _classifier(exam: Exam, examples: Examples, own_rows: Sequence[MarkedRow]) -> list[Baseline]:
