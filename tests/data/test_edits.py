@@ -327,3 +327,15 @@ def test_a_run_owns_its_edits(run_config, tmp_path):
     assert run.divided()[1] == []
     assert main(["edits", str(run.path), "--revert", "1"]) == 0  # for the next run
     assert len(read_edits(run.path / "run.edits.json")) == 4
+
+
+def test_a_plain_chat_is_stored_as_json_would_write_it(write):
+    """Its digest is of these bytes, and decides which rows a run holds out."""
+    text = 'a "b" \\ \n\t\x00\x7f \u2028 é 雨 👍'
+    messages = [{"role": "user", "content": text}, {"role": "assistant", "content": text}]
+    [line] = opened(DataConfig(path=write([{"messages": messages}]))).lines()
+    assert line.decode() == json.dumps({"messages": messages}, ensure_ascii=False) + "\n"
+
+
+def test_rows_that_are_left_out_are_no_repeats(data):
+    assert not opened(edit(edit(data, [0], keep=False), [1], keep=False)).has_repeats("digest")

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -218,7 +219,9 @@ def test_a_list_in_a_system_prompt_that_nothing_calls_stays(data):
 
 
 @pytest.mark.parametrize(
-    "text", ["f(a=1", "f(1)", "f(a=b)", "f(a=1) and so on", "f(a=" + "(" * 10**5, "f(a='"], ids=range(6)
+    "text",
+    ["f(a=1", "f(1)", "f(a=b)", "f(a=1) and so on", "f(a=" + "(" * 10**5, "f(a=" + "\\'" * 10**5],
+    ids=range(6),
 )
 def test_a_call_that_is_not_literal_is_refused(text):
     with pytest.raises(BadRow):
@@ -236,3 +239,16 @@ def test_no_hint_picks_the_first_of_several_answers(data, stem):
         texts(data(rows))
     assert "--map" not in str(refusal.value)
     assert texts(data(rows, columns={"response": f"{stem}2"}))[0][1] == "Because of reason 2, 0."
+
+
+def test_a_parent_that_is_no_message_does_not_link_them(data):
+    rows = [
+        {"id": n, "chat_id": 7, "parent_account_id": 1, "role": role, "text": text}
+        for n, (role, text) in enumerate([("user", "Q"), ("assistant", "A")], 1)
+    ]
+    assert (texts(data(rows)), warnings(data(rows))) == ([("Q", "A")], [])
+
+
+def test_a_chat_in_numpys_spelling_is_read_as_one(read):
+    example = read(str(Path(__file__).with_name("cases") / "numpy_chats.csv"))[0]
+    assert [turn["content"] for turn in example.messages] == ["Count.", "What follows 0?", "It is 1."]

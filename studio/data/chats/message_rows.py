@@ -35,13 +35,13 @@ _NAMES = {
         *("datetime", "messageid"),
     ),
 }
-_PARENT = re.compile(r"parent(\w*id)?|(in)?(reply|response)to(\w*id)?")
+_PARENT = re.compile(r"(?:parent|(?:in)?(?:reply|response)to)(\w*?)(?:id)?")
+_MESSAGE_WORDS = ("", "message", "msg", "tweet", "status", "post", "comment", "mail", "email", "utterance")
 _AUTHORS = ("authorid", "userid", "senderid", "username", "user")
 _DIRECTIONS = {"inbound": "user", "incoming": "user", "outbound": "assistant", "outgoing": "assistant"}
 _JUDGEMENTS = ("rank", "deleted", "reviewresult")
 _NO_PARENT = ("", "0", "-1", "null", "none", "nan")
 _FEW_SPEAKERS = 4
-_TRIED_COLUMNS = 8
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:[\d:.+Z-]+)?")
 
 
@@ -96,16 +96,13 @@ def find_columns(sample: list[dict[str, Any]], roles: Mapping[str, str]) -> Colu
 
 
 def _reply_link(sample: list[dict[str, Any]], names: dict[str, str], usual_id: str) -> tuple[str, str]:
-    """The column of ids, and the one that names the id which a row replies to. Ids are known by their values."""
-    parents = [name for key, name in names.items() if _PARENT.fullmatch(key)][:_TRIED_COLUMNS]
-    ids = [name for key, name in names.items() if key.endswith("id") and name not in parents][:_TRIED_COLUMNS]
-    pairs = [(own, parent) for own in filter(None, [usual_id, *ids]) for parent in parents]
-    linked = [
-        pair
-        for pair in pairs
-        if _links(sample, *pair) and (pair[0] == usual_id or not _repeats(sample, pair[0]))
-    ]
-    return next(iter(linked), (usual_id, parents[0] if usual_id and parents else ""))
+    """The column of ids, and the one that names the id which a row replies to, such as parent_post_id."""
+    parents = {found[1]: name for key, name in names.items() if (found := _PARENT.fullmatch(key))}
+    for word in filter(parents.__contains__, _MESSAGE_WORDS):
+        for own in filter(None, [usual_id, *(names.get(f"{one}id") for one in _MESSAGE_WORDS)]):
+            if _links(sample, own, parents[word]):
+                return own, parents[word]
+    return usual_id, (parents.get("") or parents.get("message", "")) if usual_id else ""
 
 
 def _links(sample: list[dict[str, Any]], own: str, parent: str) -> bool:

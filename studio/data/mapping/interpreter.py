@@ -41,7 +41,7 @@ class Interpreter:
         self._chats = None if version1 else Chats(config)
         self._findings: dict[str, Finding] = {}
         self._used: set[str] = set()  # the columns that any row so far was read from
-        self._last: Layout | None = None
+        self._last: tuple[tuple[str, ...] | None, Layout] = None, PROSE
         self._is_prose = False
         first, self.rows = _peeked(rows)
         if not first:
@@ -67,9 +67,12 @@ class Interpreter:
         """Raises a `BadRow` for a row that makes none or, if it is to be `filtered`, fails a condition."""
         if isinstance(value, Document) and self._layout.shape.kind == "text":
             return self._chats.finished(value) if self._chats else value
-        layout = self._layout_of(value)
-        if layout is not self._last:
+        names = tuple(value) if isinstance(value, dict) else None
+        last_names, layout = self._last
+        if names is None or names != last_names:  # Most rows have the columns of the one before.
+            layout = self._layout_of(value)
             self._note(layout)
+            self._last = names, layout
         if self._chats and layout.shape.kind == "pairs":
             self._require_prompt(value, layout)
         for condition, path in layout.where if filtered else ():
@@ -231,7 +234,6 @@ class Interpreter:
                 raise BadRow(f"The row has no {quoted(prompt)}.")
 
     def _note(self, layout: Layout) -> None:
-        self._last = layout
         self._used |= layout.used
         for finding in layout.findings:
             self._findings.setdefault(finding.text, finding)

@@ -55,9 +55,10 @@ class Mapper:
     def example(self, row: Cells, layout: Layout) -> Example:
         if layout.exchange:  # Most rows are two plain texts, and a file may have millions.
             prompt, response = layout.exchange
-            if _is_plain(row[prompt]) and _is_plain(row[response]):
-                asked = {"role": "user", "content": row[prompt]}
-                return Conversation([asked, {"role": "assistant", "content": row[response]}], None)
+            if _is_plain(asked := row[prompt]) and _is_plain(answer := row[response]):
+                return Conversation(
+                    [{"role": "user", "content": asked}, {"role": "assistant", "content": answer}]
+                )
         parts = layout.read(row)
         if "" in self._relabel and "response" in parts and not as_text(parts["response"]).strip():
             parts["response"] = self._relabel[""]

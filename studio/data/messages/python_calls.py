@@ -8,7 +8,7 @@ from studio.data.readers.json_rows import parse_cell
 from studio.data.rows import BadRow
 
 _KEYWORD = re.compile(r"\s*+([^=,()\n\"']{1,200})=")
-_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[][(){},]""", re.DOTALL)
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[][(){},]""", re.DOTALL)
 _GAP = re.compile(r"[\s,;]*+")
 _NOT_LITERAL = "A tool call is not a function with named, literal arguments."
 
@@ -18,7 +18,7 @@ def python_calls(text: str, offered: Iterable[str] = ()) -> list[dict[str, Any]]
 
     Python's parser would not do: an `offered` name may have spaces, and a keyword may be `from` or `api-key`.
     """
-    names = [one for one in offered if f"{one}(" in text]
+    names = [one for one in offered if one and f"{one}(" in text]
     name = re.compile("(" + "|".join([*map(re.escape, names), r"[.\w]++"]) + r")\(")
     text = text.strip()
     if text.startswith("["):

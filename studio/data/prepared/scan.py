@@ -87,10 +87,11 @@ class Source:
             for count, row in enumerate(reader):
                 if count % 500 == 0:
                     monitor.progress("Reading the data", done + reader.position, self._size, "bytes")
-                row = row.with_columns()
+                if not isinstance(row.value, dict):
+                    row = row.with_columns()
                 if labels:
                     row = row._replace(value=with_names(row.value, labels))
-                yield row.origin(name), row
+                yield row.origin(name) if row.sheet else name, row
             done += reader.path.stat().st_size
 
 

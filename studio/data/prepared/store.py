@@ -5,6 +5,7 @@ import json
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from json.encoder import encode_basestring
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -41,16 +42,29 @@ def write_rows(folder: Path, rows: Iterable[tuple[str, Row, Callable[[Any], Exam
                 record = _encoded(example)
                 digest = hashlib.sha256(record).digest()
                 prompt = hashlib.sha256(_asked(example).encode()).digest()
-                facts = (Fault.NONE, digest, prompt, *describe(example, value))
+                fault = Fault.NONE
+                answer, form, traits = describe(example, value)
                 contents.update(digest)
             except BadRow as bad:
                 if bad.fault == Fault.UNKNOWN_ROLE and (bad.subject in roles or len(roles) < 20):
                     roles[bad.subject] += 1
                 record = _refusal(bad, value)
-                facts = (bad.fault, b"", b"", 0, 0, 0)
+                fault, digest, prompt, answer, form, traits = bad.fault, b"", b"", 0, 0, 0
             end += records.write(record)
             file = sources.setdefault(source, len(sources))
-            yield end, cells_end, xxh3_64_intdigest(original), line, file, *facts
+            yield (
+                end,
+                cells_end,
+                xxh3_64_intdigest(original),
+                line,
+                file,
+                fault,
+                digest,
+                prompt,
+                answer,
+                form,
+                traits,
+            )
 
     with (folder / "rows.jsonl").open("wb") as records, (folder / "cells.jsonl").open("wb") as originals:
         write_index(folder, entries(records, originals))
@@ -76,7 +90,7 @@ def excerpt(value: Any) -> str:
 
 
 def _encoded(example: Example) -> bytes:
-    text = _JSON.encode(to_record(example))
+    text = _as_json(example)
     if len(text) > MAX_ROW_CHARS:
         raise too_long(text)
     try:
@@ -85,6 +99,18 @@ def _encoded(example: Example) -> bytes:
         raise BadRow(
             "The row holds bytes that are not text in the file's encoding.", Fault.ENCODING
         ) from None
+
+
+def _as_json(example: Example) -> str:
+    """A chat of plain turns is spelt out just as the encoder would, which takes long to set up for each row."""
+    if not isinstance(example, Conversation) or example.tools is not None:
+        return _JSON.encode(to_record(example))
+    turns = []
+    for message in example.messages:
+        if tuple(message) != ("role", "content"):
+            return _JSON.encode(to_record(example))
+        turns.append(f'{{"role": "{message["role"]}", "content": {encode_basestring(message["content"])}}}')
+    return f'{{"messages": [{", ".join(turns)}]}}'
 
 
 def _refusal(bad: BadRow, value: Any) -> bytes:

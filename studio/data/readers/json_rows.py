@@ -100,6 +100,8 @@ def read_json(
         for number, line in enumerate(lines(text), 1):
             if len(line) > MAX_ROW_CHARS:
                 yield Row(number, too_long(line))
+            elif value := _whole_value(line):
+                yield Row(number, value)
             elif (start := _skip(line, 0)) < len(line):
                 yield Row(number, parse_line(line[start:].rstrip().removesuffix(",")))
         return
@@ -120,6 +122,15 @@ def read_json(
     else:
         for row in _values(document, start, name):
             yield from _by_columns(row) or [row]
+
+
+def _whole_value(line: str) -> Any:
+    """The short way for a line that is one value and nothing else, as nearly all are. Otherwise None."""
+    try:
+        value, end = _DECODER.raw_decode(line)
+    except (ValueError, RecursionError):
+        return None
+    return _within_limits(value, line[:end]) if line[end:] == "\n" else None
 
 
 def _is_lines(head: str) -> bool:
@@ -263,7 +274,7 @@ def _by_columns(row: Row) -> list[Row]:
 def _within_limits(value: Any, source: str) -> Any:
     if len(source) > MAX_ROW_CHARS:
         return too_long(source)
-    if source.count("[") + source.count("{") > MAX_DEPTH:
+    if len(source) > 2 * MAX_DEPTH and source.count("[") + source.count("{") > MAX_DEPTH:
         level = [value]
         for _ in range(MAX_DEPTH):
             inside = (
