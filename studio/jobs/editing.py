@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from studio.config import DataConfig
+from studio.config import DataConfig, RunConfig
 from studio.data import mending
 from studio.data.answers import Answers
 from studio.data.dataset import Dataset
@@ -34,7 +35,12 @@ def of_run(name: str, monitor: Monitor) -> Draft:
 
 def of_tested(data: DataConfig, run: str, monitor: Monitor) -> Draft:
     """Read as a test of the run reads it."""
-    return Draft(read_as_run(data, RunFolder.around(run), monitor), monitor)
+    folder = RunFolder.around(run)
+    if not folder and not data.columns:
+        with suppress(StudioError):  # It has other columns.
+            as_trained = data.changed({"columns": RunConfig.load(run).data.columns})
+            return Draft(read_as_run(as_trained, None, monitor), monitor)
+    return Draft(read_as_run(data, folder, monitor), monitor)
 
 
 def find_rows(draft: Draft, names: Sequence[str]) -> list[int]:

@@ -80,6 +80,16 @@ def test_a_line_that_several_files_have_needs_its_file(edits, tmp_path):
     assert [label for _, label in read(RunConfig.load(run_file).data)] == ["a", "b", "c", "b"]
 
 
+def test_another_file_is_read_with_the_run_files_template(edits, tmp_path):
+    header = ("text", "queue")
+    columns = {"prompt": "Route: {text}", "response": "queue"}
+    data = DataConfig(path=sheet(tmp_path / "d.csv", ROWS, header), columns=columns)
+    RunConfig(model="any", data=data).save(run_file := tmp_path / "mine.toml")
+    other = sheet(tmp_path / "t.csv", [("New", "b")], header)
+    assert edits(run_file, "--data", other, "--row", 2, "--answer", "a", "--add")[0] == 0
+    assert read(RunConfig.load(run_file).data)[4:] == [("Route: New", "a")]
+
+
 def test_a_run_folder_shares_its_next_edits_with_the_window_and_stays_as_it_is(edits, tmp_path):
     config = RunConfig.parse({"model": "any", "data": {"path": chats(tmp_path / "d", ROWS)}})
     run = RunFolder(store_run(config, "Router"))

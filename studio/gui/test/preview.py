@@ -34,7 +34,7 @@ class Preview:
 def preview(data: DataConfig, source: str, monitor: Monitor) -> Preview:
     data = drafts.corrected(data)
     with suppress(StudioError):  # The columns must be offered all the same.
-        data = read_as_run(data, RunFolder.holding(source) if source else None, monitor, ROWS)
+        data = read_as_run(data, RunFolder.holding(source) if source else None, monitor, ROWS, source=source)
     try:
         dataset = Dataset.open(data, monitor, limit=ROWS)
     except ColumnsNeeded as needed:
