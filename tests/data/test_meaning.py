@@ -252,3 +252,23 @@ def test_a_parent_that_is_no_message_does_not_link_them(data):
 def test_a_chat_in_numpys_spelling_is_read_as_one(read):
     example = read(str(Path(__file__).with_name("cases") / "numpy_chats.csv"))[0]
     assert [turn["content"] for turn in example.messages] == ["Count.", "What follows 0?", "It is 1."]
+
+
+def test_linked_rows_with_a_label_get_the_hint_for_that(data):
+    rows = [
+        {
+            "id": n,
+            "parent_id": n - 1,
+            "body": f"The printer on floor {n} is jammed.",
+            "team": f"desk {'ab'[n % 2]}",
+            "size": "ab"[n % 2],
+            "topic": "ab"[n % 2],
+        }
+        for n in range(1, 9)
+    ]
+    rows = [
+        {"Anliegen": row.pop("body"), "message": "Please help me with this soon, thanks."} | row
+        for row in rows
+    ]
+    with pytest.raises(StudioError, match="--map response=team"):
+        texts(data(rows))

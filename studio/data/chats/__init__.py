@@ -70,10 +70,12 @@ class Chats:
         """What was done so far, for `chats.findings`."""
         return {"chats": {**self._noticed, **self._counts}}
 
-    def way_to_join(self) -> dict[str, Any] | None:
-        """The changes that would make chats of rows that reply to each other, where these were left apart."""
+    def way_to_join(self, response: str) -> dict[str, Any] | None:
+        """The changes that would make chats of rows that reply to each other, if no other column is the `response`."""
         replies = self._noticed.get("replies")
-        return {"columns": {"messages": replies["content"]}} if replies and not self._chosen else None
+        if not replies or self._chosen or (response and response not in replies.values()):
+            return None
+        return {"columns": {"messages": replies["content"]}}
 
     def _of_file(self, rows: Iterator[Row]) -> Iterator[Row]:
         sample = list(islice(rows, _SAMPLE_ROWS))

@@ -183,7 +183,8 @@ class Interpreter:
             return layout
         chosen = mapper.chosen
         about = self._offered(chosen, self._config.where or [])
-        if self._chats and (joining := self._chats.way_to_join()):
+        response = guess(self._sample, {}).columns.get("response", "")
+        if self._chats and (joining := self._chats.way_to_join(response)):
             reason = f"{layout} The rows reply to each other, and can be joined into chats."
             raise ColumnsNeeded(reason, self._sample, about | {"hint": joining}, self._config, joining)
         # A table without a header numbers its columns.
