@@ -123,6 +123,7 @@ def _task_values(report: TaskReport | None, target: float | None) -> dict[str, A
             {name: value for name, value in vars(baseline).items() if name != "answers"}
             for baseline in report.baselines
         ],
+        "trained_on": report.trained_on,
         "judge_trial": _trial(report.judge_trial) if report.judge_trial else None,
         "rows_fingerprint": report.score.fingerprint,
     }

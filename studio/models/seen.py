@@ -56,4 +56,4 @@ def among(digests: np.ndarray, known: np.ndarray) -> np.ndarray:
     A digest that all the rows share, as of the prompt "Tell a joke", gives none of them away.
     """
     is_telling = (digests != digests[:1]).any(axis=0) | (len(digests) == 1)
-    return np.isin(digests[:, is_telling], known).any(axis=1)
+    return np.logical_or.reduce(np.isin(digests[:, is_telling], known), axis=1)

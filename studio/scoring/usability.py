@@ -57,7 +57,7 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
         return replace(
             verdict,
             headline=headline,
-            sentences=(fact, *compared, *verdict.sentences, *(_of_the_judge(report) or [limit])),
+            sentences=(*_of_the_judge(report), fact, *compared, *verdict.sentences, limit),
         )
 
     usable = is_usable(report, target)

@@ -417,7 +417,7 @@ def test_a_judge_that_always_says_the_same_marks_nothing(word, tiny_model, tmp_p
     )
     passed = 3 * (word == "Yes")
     assert (
-        f"passed {passed} of 3 right answers and {passed} of 3 wrong ones, so its" in judged["sentences"][-1]
+        f"passed {passed} of 3 right answers and {passed} of 3 wrong ones, so its" in judged["sentences"][0]
     )
     assert (judged["headline"], judged["rows_fingerprint"]) == (alone["headline"], alone["rows_fingerprint"])
     assert any("Box 2?" in prompt and "the 2th box" in prompt for prompt in asked[-1])
