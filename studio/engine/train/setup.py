@@ -23,7 +23,7 @@ from studio.engine.text import corpus, kept
 from studio.engine.text.corpus import Split
 from studio.engine.text.encoder import Encoder
 from studio.engine.text.same_tokens import require_same_tokens
-from studio.engine.train import new_model, resuming
+from studio.engine.train import inheritance, new_model, resuming
 from studio.engine.train.resuming import Checkpoint
 from studio.engine.train.session import Session
 from studio.errors import StudioError
@@ -137,12 +137,12 @@ def open_session(
         bits=config.tuning.base_bits,
         whole_experts=parent.whole_experts,
         precision=hardware.precision_of(dtype),
-        system_prompt=kept.shared_system_prompt(examples.train),
+        system_prompt=inheritance.system_prompt_after(parent, examples.train),
         thinking=data.thinking(parent.thinking),
         calls_tools=data.has_tools or parent.calls_tools,
         data_fingerprint=data.fingerprint,
         split_seed=config.split_seed,
-        task=data.task.after(parent.task),
+        task=inheritance.task_after(parent, data),
     )
     return Session(
         config=config,

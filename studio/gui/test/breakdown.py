@@ -98,7 +98,9 @@ class Breakdown(Card):
         self.sentences = Label(wrap=True, selectable=True)
         self.figures = Figures()
         self.basis = Label(role="small", wrap=True)
-        self.findings = scrolling(column(self.sentences, rule(), self.figures, self.basis, None))
+        findings = column(self.sentences, rule(), self.figures, self.basis, None)
+        findings.setContentsMargins(0, 12, 8, 0)  # clear of the tabs and the scroll bar
+        self.findings = scrolling(findings)
         self.findings.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # so that the keyboard can scroll it
         self._parts = self.confusion, self.labels, self.fields
         for part, title in zip(
@@ -108,7 +110,6 @@ class Breakdown(Card):
         for part in self._parts:
             part.focused.connect(self._focused)
         self.confusion.setContentsMargins(0, 6, 0, 0)
-        self.findings.setViewportMargins(0, 12, 0, 0)
 
     def show_verdict(self, verdict: Verdict) -> None:
         assert verdict.report

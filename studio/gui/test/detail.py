@@ -109,7 +109,7 @@ class RowDetail(Card):
         self.correction.setText(f"Corrected to: {one_line(answer or '')}")
         self.correction.setVisible(answer is not None)
         is_in_data = bool(one and report and report.origin == "split" and answer is None)
-        self.state.setText("Already in the run's data" if is_in_data else "")
+        self.state.setText("Held out from the run's data" if is_in_data else "")
 
     def label_menu(self) -> QMenu:
         assert self._report

@@ -14,7 +14,7 @@ from studio.gui.test.filters import Focus
 from studio.gui.test.marker import Made, Marker
 from studio.gui.test.rows import RowList
 from studio.gui.test.summary import Summary
-from studio.gui.widgets import Button, Label, ProgressPanel, column, reveal, row
+from studio.gui.widgets import Button, Label, ProgressPanel, column, reveal, row, set_tip
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.dialogs import choose_table
 from studio.gui.worker import Lane, Worker
@@ -56,11 +56,8 @@ def _status(report: TaskReport, made: Made) -> str:
         "added to the next run": sum(one.added for one in made.rows.values()),
     }
     done = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
-    files = " and ".join(
-        short_path(file) for file in dict.fromkeys((made.next_edits, made.file_edits)) if file
-    )
     if done:
-        return f"{done}. {_standing(report, made)}Kept as edits, in {files}"
+        return f"{done}. {_standing(report, made)}Your own files are unchanged."
     edited = ", with your earlier corrections" if report.data and report.data.get("edits") else ""
     return f"Measured on {counted(len(report.rows), 'row')} {_ORIGINS[report.origin]}{edited}."
 
@@ -169,6 +166,8 @@ class Result(QWidget):
         made = self.marker.made
         self.rows.show_notes({key: _note(correction) for key, correction in made.rows.items()})
         self.status.setText(_status(self.report, made))
+        files = dict.fromkeys(filter(None, (made.next_edits, made.file_edits)))
+        set_tip(self.folder_button, "\n".join(["Show where the edits are kept:", *map(short_path, files)]))
         self.folder_button.setVisible(bool(made.rows))
         self.next_button.setVisible(bool(made.next_edits))
         self._show_state()
