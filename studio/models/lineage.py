@@ -93,7 +93,7 @@ def provide_for_heirs(folder: Path, monitor: Monitor) -> None:
 
 
 def with_inherited_split(config: RunConfig) -> RunConfig:
-    """A run on another run's model and data holds out the same examples: that model has learnt the others."""
+    """A run on another run's model and data holds out the same examples, so that their scores can be compared."""
     with suppress(StudioError, OSError):  # If the model is at fault, the run will say so.
         given = config.data.as_given()
         split = _split_of(config.model, config.data)
@@ -105,10 +105,8 @@ def with_inherited_split(config: RunConfig) -> RunConfig:
 
 def _split_of(model: str, data: DataConfig) -> dict[str, Any]:
     run = RunFolder.holding(model)
-    if not run:  # An export does not name its data.
-        return {"split_seed": provenance_of(folder_of(model)).split_seed}
-    earlier = run.config()
-    if not is_same_data(data, earlier.data):
+    earlier = run.config() if run else None
+    if not earlier or not is_same_data(data, earlier.data):
         return {}
     return {
         "split_seed": earlier.split_seed,

@@ -72,7 +72,6 @@ class Provenance:
     task: Task | None = None  # None for a model from elsewhere, or from version 1
     step: int | None = None
     data_fingerprint: str | None = None
-    split_seed: int | None = None
 
     @property
     def thinks(self) -> bool | None:
@@ -105,7 +104,6 @@ class Provenance:
             thinking=self.thinking,
             calls_tools=self.calls_tools,
             task=self.task,
-            split_seed=self.split_seed,
         )
 
     def provenance(self) -> "Provenance":

@@ -11,13 +11,12 @@ from tokenizers import normalizers
 from transformers import AutoModelForCausalLM
 
 from studio import jobs
-from studio.config import RunConfig
 from studio.errors import StudioError
 from studio.events import Log, Monitor
 from tests import tiny
 from tests.commands import whetstone
 from tests.export.support import divergence, export, logits
-from tests.training.runs import column, stopping_at, train
+from tests.training.runs import column, held_out, stopping_at, train
 
 FORMATS = [
     ("safetensors", {}),
@@ -244,7 +243,7 @@ def test_a_run_on_an_export_keeps_its_split_and_its_adapter_outlives_the_run(run
     first = train(run_config, tmp_path / "first", {"training.seed": 5})
     start = export(first, tmp_path / "start", "safetensors").folder
     second = train(run_config, tmp_path / "second", {"model": str(start), "training.seed": 6})
-    assert RunConfig.load(second / "run.toml").split_seed == 5
+    assert held_out(second) == held_out(first)
     adapter = export(second, tmp_path / "adapter", "adapter").folder
     assert json.loads((adapter / "adapter_config.json").read_bytes())["base_model_name_or_path"] == str(start)
     shutil.rmtree(second)

@@ -7,12 +7,12 @@ import shutil
 import pytest
 
 from studio import jobs
-from studio.config import PruneConfig, RunConfig
+from studio.config import PruneConfig, ResumeConfig, RunConfig
 from studio.errors import StudioError
 from studio.events import Monitor, Step
 from tests import tiny
 from tests.commands import as_json, whetstone
-from tests.training.runs import column, train
+from tests.training.runs import column, held_out, train
 
 
 def fail_before_a_checkpoint(run_config, folder, changes=None):
@@ -23,10 +23,6 @@ def fail_before_a_checkpoint(run_config, folder, changes=None):
     with pytest.raises(RuntimeError, match="power cut"):
         train(run_config, folder, changes, Monitor(listen))
     return folder
-
-
-def held_out(run):
-    return sorted((run / "kept-examples" / "held-out.jsonl").read_text(encoding="utf-8").splitlines())
 
 
 def export(capsys, source, out, *flags):
@@ -86,8 +82,33 @@ def test_a_run_on_another_runs_model_and_data_holds_out_the_same_examples(run_co
     copy = shutil.copy(tmp_path / "questions.jsonl", tmp_path / "copy.jsonl")
     changes = {"model": str(parent), "data.path": str(copy)}
     assert held_out(train(run_config, tmp_path / "child", changes)) == held_out(parent)
-    own = train(run_config, tmp_path / "own", changes | {"data.split_seed": 4})
-    assert held_out(own) != held_out(parent)
+
+
+def test_a_run_holds_out_no_row_that_its_parent_learnt(run_config, tmp_path, capsys):
+    """The export has neither the share nor the seed of its run, and the data has grown."""
+    parent = train(run_config, tmp_path / "parent", {"training.seed": 3, "data.validation_split": 0.3})
+    export(capsys, parent, tmp_path / "start", "--no-check")
+    grown = tiny.write_jsonl(tmp_path / "grown.jsonl", tiny.questions(80))
+    old = [row["prompt"] for row in map(json.loads, (tmp_path / "questions.jsonl").read_text().splitlines())]
+    new = {row["prompt"] for row in tiny.questions(80)} - set(old)
+
+    def prompts(run):
+        return {json.loads(line)["messages"][0]["content"] for line in held_out(run)}
+
+    changes = {"model": str(tmp_path / "start"), "data.path": str(grown), "data.validation_split": 0.2}
+    child = train(run_config, tmp_path / "child", changes)
+    held = prompts(child)
+    assert held <= prompts(parent) | new and len(held) == 16
+    assert 0 < len(held & new) < len(new) / 3  # Most of the new rows are trained on.
+    assert jobs.plan(run_config(changes)).held_out == 16
+
+    shutil.rmtree(parent)
+    (tmp_path / "start" / "seen_rows.digests").unlink()
+    shutil.rmtree(child / "kept-examples")
+    assert jobs.resume(ResumeConfig(run_dir=str(child), max_steps=5)).state == "finished"
+    assert prompts(child) == held
+    unaware = train(run_config, tmp_path / "unaware", changes)
+    assert not prompts(unaware) <= held | new
 
 
 def test_naming_a_runs_own_data_keeps_its_split(run_config, tmp_path, capsys):

@@ -287,16 +287,12 @@ def test_a_sheet_with_no_answers_is_sent_to_predict(run, tmp_path, capsys):
 
 
 def test_rows_that_an_earlier_run_taught_the_model_are_not_new(run, tmp_path):
-    grown = sheet(tmp_path / "grown.csv", [*tickets(160), *tickets(8, 200)])
-    changes = {"model": str(run), "output_dir": str(tmp_path / "next"), "data.path": str(grown)}
+    held = {row.prompt for row in Verdict.load(run).report.rows}
+    taught = sheet(tmp_path / "taught.csv", [row for row in tickets(160) if f"Box {row[0]}" not in held])
+    changes = {"model": str(run), "output_dir": str(tmp_path / "next"), "data.path": str(taught)}
     config = RunFolder(run).config().changed(changes | {"training.max_steps": 1})
     verdict = Verdict.load(jobs.train(config).run_dir)
-    taught = {f"Box {text}" for text, _ in tickets(160)} - {
-        row.prompt for row in Verdict.load(run).report.rows
-    }
-    learnt = sum(row.prompt in taught for row in verdict.report.rows)
-    assert learnt > 10
-    assert (verdict.usable, verdict.report.trained_on) == (None, learnt)
+    assert (verdict.usable, verdict.report.trained_on) == (None, verdict.report.score.rows)
 
 
 def test_more_rows_of_some_labels_leave_a_model_its_others(run, tmp_path):

@@ -43,3 +43,7 @@ def poison(monkeypatch, steps):
     calls, loss = iter(range(1, 100)), Sft.loss
     monkeypatch.setattr(Sft, "loss", lambda *a: (loss(*a)[0] * (torch.nan if next(calls) in steps else 1),))
     return {"data.validation_split": 0, "training.checkpoint_every": 1, "training.max_steps": 9}
+
+
+def held_out(run):
+    return sorted((run / "kept-examples" / "held-out.jsonl").read_text(encoding="utf-8").splitlines())

@@ -10,6 +10,7 @@ from studio.engine.text.kept import Kept
 from studio.errors import StudioError
 from studio.events import Log, Monitor
 from studio.models.lineage import is_same_data
+from studio.models.seen import SeenRows
 from studio.models.trained import TrainedModel
 from studio.runs.folder import CONFIG
 
@@ -64,7 +65,10 @@ def _from_data(model: TrainedModel, encoder: Encoder, monitor: Monitor) -> Kept:
     encoder = Encoder(encoder.tokenizer, config.data.max_length, config.data.train_on, thinking)
     # The run's log already says what was left out of the data.
     quiet = monitor.relay(lambda event: None if isinstance(event, Log) else monitor.emit(event))
-    split = prepare(config.data, encoder, quiet, pairs=config.objective.uses_pairs, seed=config.split_seed)
+    seen = SeenRows.read(model.run.inherited_rows)
+    split = prepare(
+        config.data, encoder, quiet, pairs=config.objective.uses_pairs, seed=config.split_seed, seen=seen
+    )
     if split.fingerprint != model.data_fingerprint:
         raise StudioError("The data has changed since the run.")
     return kept.choose(split, config.split_seed)

@@ -15,6 +15,7 @@ from studio.config.data import TaskKind, Thinking
 from studio.config.run import NEW_MODEL
 from studio.engine import hardware
 from studio.engine.distributed import ProcessGroup
+from studio.engine.evaluate.seen_rows import seen_by
 from studio.engine.forward.batches import shared_starts
 from studio.engine.forward.network import Network
 from studio.engine.model import loader, sizing, trainable
@@ -30,6 +31,7 @@ from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models import lineage, lookup, support
 from studio.models.hub import in_background
+from studio.models.seen import SeenRows
 from studio.models.trained import Pin, Provenance, TrainedModel
 from studio.models.trust import Trust
 from studio.planning import choice, defaults
@@ -81,7 +83,7 @@ def open_session(
         parent = _parent(config, folder, trust, checkpoint, monitor, weights=False)
         config = trainable.inherited_tuning(config, parent, monitor)
         sizes = sizing.sizes_of(parent)
-        read = read_data(config, parent, sizes, monitor, checkpoint)
+        read = read_data(config, parent, sizes, SeenRows.read(folder.inherited_rows), monitor, checkpoint)
         if not checkpoint:
             _tell(read, monitor)
         config = read.config
@@ -141,7 +143,6 @@ def open_session(
         thinking=data.thinking(parent.thinking),
         calls_tools=data.has_tools or parent.calls_tools,
         data_fingerprint=data.fingerprint,
-        split_seed=config.split_seed,
         task=inheritance.task_after(parent, data),
     )
     return Session(
@@ -255,16 +256,17 @@ def data_to_plan(config: RunConfig, monitor: Monitor) -> RunData:
     config = lineage.with_inherited_split(config)
     if config.model.startswith(NEW_MODEL):
         tokenizer = new_model.tokenizer_for(config, trust, monitor)
-        return _encode(config, tokenizer, config.data.thinking, 0, monitor)  # Its size decides nothing.
+        return _encode(config, tokenizer, config.data.thinking, 0, None, monitor)  # Its size decides nothing.
     model = lookup.resolve(config.model, monitor, weights=False, trust=trust)
     config = trainable.inherited_tuning(config, model, monitor.relay(lambda _: None))
-    return read_data(config, model, sizing.sizes_of(model), monitor)
+    return read_data(config, model, sizing.sizes_of(model), seen_by(config.model, trust, monitor), monitor)
 
 
 def read_data(
     config: RunConfig,
     model: TrainedModel,
     sizes: ModelSizes,
+    seen: SeenRows | None,
     monitor: Monitor,
     checkpoint: Checkpoint | None = None,
 ) -> RunData:
@@ -274,7 +276,7 @@ def read_data(
         config = config.changed({"data.max_length": context})
     thinking = None if checkpoint and not checkpoint.provenance.thinking else config.data.thinking
     return _encode(
-        config, loader.load_tokenizer(model, config.tokenizer), thinking, sizes.parameters, monitor
+        config, loader.load_tokenizer(model, config.tokenizer), thinking, sizes.parameters, seen, monitor
     )
 
 
@@ -283,6 +285,7 @@ def _encode(
     tokenizer: PreTrainedTokenizerBase,
     thinking: Thinking | None,
     parameters: int,
+    seen: SeenRows | None,
     monitor: Monitor,
 ) -> RunData:
     encoder = Encoder(tokenizer, config.data.max_length, config.data.train_on, thinking)
@@ -291,7 +294,7 @@ def _encode(
     choices = defaults.choose(config, facts, parameters)
     config = defaults.applied(config, choices)
     return RunData(
-        config, encoder, corpus.with_held_out(whole, config.data, config.split_seed, monitor), choices
+        config, encoder, corpus.with_held_out(whole, config.data, config.split_seed, monitor, seen), choices
     )
 
 
