@@ -17,7 +17,7 @@ _MOST_HELD = 1000
 _HELD_FOR_A_LABEL = 3
 _USUAL_SHARE = 0.05
 _AFFORDABLE_SHARE = 0.1
-_LARGEST_SHARE = 0.2
+LARGEST_SHARE = 0.2
 
 # Steps
 _BATCHES = {4: 0, 8: 200, 16: 2000}  # each with the fewest examples that it is for
@@ -76,7 +76,7 @@ def too_little(config: RunConfig, task: TaskKind | None, held_out: int, absent_l
         return ""
     if data.validation_path:
         return f"{fault} Add more to the validation file."
-    if held_out < needed and data.validation_split < _LARGEST_SHARE:
+    if held_out < needed and data.validation_split < LARGEST_SHARE:
         return f"{fault} Raise the validation share, or add more examples."
     return f"{fault} Add more examples, or give a validation file."
 
@@ -115,7 +115,7 @@ def _share(config: RunConfig, data: DataFacts) -> Choice:
     examples = data.examples
     enough = max(min(max(_USUAL_SHARE * examples, _ENOUGH_HELD), _MOST_HELD), _HELD_FOR_A_LABEL * data.labels)
     needed = max(_fewest_to_judge(data.task), data.labels)
-    affordable = min(max(_AFFORDABLE_SHARE * examples, needed), _LARGEST_SHARE * examples)
+    affordable = min(max(_AFFORDABLE_SHARE * examples, needed), LARGEST_SHARE * examples)
     share = _rounded_up(min(enough, affordable) / examples)
     if enough <= affordable:
         return Choice(key, share, "Enough to judge the result; the rest is better spent on training.")

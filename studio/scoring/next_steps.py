@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from studio.planning.defaults import LARGEST_SHARE
 from studio.results.evaluation import Verdict
 from studio.results.scores import NextStep, TaskReport, percent
 from studio.scoring.usability import ENOUGH_ROWS
 
 _WEAK_LABELS = 5
-LARGEST_SHARE = 0.2
 _MOST_EPOCHS = 20  # Past these, more of the same rows teaches nothing.
 
 
