@@ -52,7 +52,7 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
     if not accuracy:
         overlap = percent(report.score.value)
         fact = f"On {counted(report.score.rows, f'{held}row')}, its answers overlap the expected ones by {overlap}."
-        limit = "Whether they are good enough shows only in reading them, or to a judge model."
+        limit = "Whether its answers are good enough shows only in reading them, or to a judge model."
         headline = verdict.headline or f"{overlap} overlap with the expected answers"
         return replace(
             verdict,
