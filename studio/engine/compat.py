@@ -208,6 +208,13 @@ def expert_activation(experts: nn.Module, inner: Tensor) -> Tensor:
     return experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)  # type: ignore[operator]
 
 
+def has_plain_gate(experts: nn.Module) -> bool:
+    """Whether that is `act_fn` of the first half, times the second half."""
+    from transformers.integrations import moe
+
+    return bool(experts.has_gate) and type(experts)._apply_gate is moe._default_apply_gate  # type: ignore[attr-defined]
+
+
 def takes_custom_attention(model: "PreTrainedModel") -> bool:
     """Whether the model calls `AttentionInterface`, and hands it the keyword arguments that it was given."""
     return model.is_backend_compatible()

@@ -1,7 +1,7 @@
 """What a block keeps for its backward pass, and needs during it, from the widths of its own layers.
 
 Each figure is bytes for one token of the packed row. Each term is a tensor of `engine/forward/`, of
-`engine/model/experts.py` or of the model's own layers.
+`engine/model/expert_layers.py` or of the model's own layers.
 """
 
 import operator
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from studio.config import TuningConfig
 from studio.models.targets import Target
-from studio.planning.kernels import CHUNK, WIDEST_JOINED, Kernels
+from studio.planning.kernels import CHUNK, Kernels
 from studio.planning.sizes import BlockSizes, ModelSizes, Sublayer
 
 # Bytes an element
@@ -108,9 +108,8 @@ class Activations:
         return self.itemsize * 2 * part.projected
 
     def _saved_by_experts(self, part: Sublayer) -> float:
-        activated = part.inner if self.tuning.kind == "full" else 0
         routing = FP32 * part.experts + INT64 * _ROUTING_TABLES * part.active
-        return routing + self.itemsize * part.active * (part.projected + activated)
+        return routing + self.itemsize * part.active * part.projected
 
     def _saved_by_attention(self, part: Sublayer) -> float:
         flash = self._has_flash(part)
@@ -200,11 +199,8 @@ class Activations:
         adapted = self.adapted(block)
         layers = [target for target in adapted if not target.routed]
         total = self.itemsize * sum(target.rank for target in layers)
-        stacks = [target for target in adapted if target.is_stack]
-        if stacks:  # Only that of the first stack is kept: for each row, a place for every expert's factor.
-            joined = stacks[0].shape[0] * stacks[0].rank
-            active = max(part.active for part in block.sublayers)
-            total += self.itemsize * active * (joined if joined <= WIDEST_JOINED else stacks[0].rank)
+        active = max(part.active for part in block.sublayers)
+        total += self.itemsize * active * sum(target.rank for target in adapted if target.is_stack)
         sizes = [self.sizes.inputs_and_outputs(target) for target in layers]
         if self.tuning.dropout:
             # Each adapter keeps its dropped input and the mask, in place of the shared input.

@@ -11,8 +11,6 @@ FIRST_WITH_BF16 = (8, 0)  # Ampere's compute capability
 GROUPED_GENERATIONS = (9, 10)  # Elsewhere grouped_mm is a loop.
 CHUNK = 64  # the tokens that a scan takes at once
 EXPERT_NUMBERS_AT_ONCE = 2**26  # that are expanded from 4 or 8 bits, without a grouped product
-# Up to this many experts * rank, one product with every expert's factor beats a grouped one, though most is wasted.
-WIDEST_JOINED = 1024
 _LARGEST_FLASH_HEAD = 192
 _LARGEST_FLASH_HEAD_BY_CAPABILITY = {(8, 0): 256, (9, 0): 256}
 

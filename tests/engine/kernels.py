@@ -63,6 +63,16 @@ class Steps:
             ]
         return found
 
+    def weighted_glu(self):
+        found = []
+        for gelu, width in ((False, 768), (True, 2880)):
+            gate_up, weights = self.normal(9, 2 * width), self.normal(9, 1)
+            found += [
+                self.ops.weighted_glu(gate_up, weights, gelu),
+                *self.ops.weighted_glu_backward_(self.normal(9, width), gate_up, weights, gelu),
+            ]
+        return found
+
     def logprob(self):
         found = []
         for scale, softcap in ((1.0, None), (0.5, 7.0)):
@@ -104,4 +114,4 @@ class Steps:
         return self.differentiated(lambda *some: self.ops.scan(*some, None, self.sequences), *inputs)
 
 
-STEPS = ["norm", "heads", "glu", "logprob", "convolve", "gated_norm", "delta_rule", "mamba"]
+STEPS = ["norm", "heads", "glu", "weighted_glu", "logprob", "convolve", "gated_norm", "delta_rule", "mamba"]

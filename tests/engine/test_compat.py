@@ -348,6 +348,15 @@ def test_expert_activation():
     torch.testing.assert_close(compat.expert_activation(ungated, inner), inner.relu().square())
 
 
+def test_has_plain_gate():
+    plain = [
+        name
+        for name in mixtures.LAYOUTS
+        if compat.has_plain_gate(mixtures.first_experts(mixtures.plain(name)))
+    ]
+    assert plain == ["qwen3-moe", "gemma4-moe"]
+
+
 def test_expert_lora_parts():
     model = mixtures.adapt(mixtures.plain("qwen3-moe"))
     layer = mixtures.first_experts(model)

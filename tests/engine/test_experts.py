@@ -5,11 +5,13 @@ import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from bitsandbytes import functional
 from peft import PeftModel
-from torch.utils.checkpoint import checkpoint
 
 from studio.engine import hardware
+from studio.engine.forward.forwards import checkpointed
+from studio.engine.forward.kernels import Ops
 from studio.engine.model import experts, low_bit, packed, routing
 from studio.engine.model.packed import PackedStack
 from studio.events import Monitor
@@ -73,7 +75,8 @@ def test_only_the_activations_input_is_kept_for_each_row():
     assert wide == [(1000, 128)]
 
 
-def test_a_checkpoint_does_not_repeat_the_last_product(monkeypatch):
+@pytest.mark.parametrize("ends_block", [False, True])
+def test_a_checkpoint_does_not_repeat_the_last_product(ends_block, monkeypatch):
     module = first_experts(grouped(adapt(plain("qwen3-moe"))))
     expected = results(module, *routed(33))
     calls = []
@@ -83,10 +86,21 @@ def test_a_checkpoint_does_not_repeat_the_last_product(monkeypatch):
         "multiply",
         lambda *args, backward: calls.append(backward) or multiply(*args, backward=backward),
     )
-    forward = module.forward
-    module.forward = lambda *args: checkpoint(forward, *args, use_reentrant=False)
-    assert error(results(module, *routed(33)), expected) == 0
+    module.forward = checkpointed(module.forward)
+    with experts.fused(None, ends_block=ends_block):
+        assert error(results(module, *routed(33)), expected) == 0
     assert sorted(calls) == [False] * 3 + [True] * 2
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+def test_the_weighted_gates_gradients_are_autograds(gelu):
+    gate_up, weights, grad = torch.randn(9, 16), torch.randn(9, 1), torch.randn(9, 8)
+    leaves = [one.clone().requires_grad_() for one in (gate_up, weights)]
+    gate, up = leaves[0].chunk(2, 1)
+    y = (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up * leaves[1]
+    expected = (y, *torch.autograd.grad(y, leaves, grad))
+    torch.testing.assert_close(Ops().weighted_glu(gate_up, weights, gelu), y)
+    torch.testing.assert_close(Ops().weighted_glu_backward_(grad, gate_up, weights, gelu), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

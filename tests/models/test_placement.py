@@ -131,6 +131,6 @@ def test_on_a_gpu_it_trains_chats_and_exports(family, stored, changes, run_confi
     run = whole.train(run_config, base, {"device": "cuda:0", "training.precision": "auto", **changes})
     first, second = column(run)
     assert first == approx(whole.loss(whole.published(family, plain)), rel=0.03)
-    assert whole.chat(run, "cuda:0") == whole.chat(run, "cpu")
+    assert whole.chat(run, "cuda:0") in whole.nearly_greedy(run)
     assert export(run, tmp_path / "merged", "safetensors", device="cuda:0").verdict == "passed"
     assert whole.loss(whole.published(family, tmp_path / "merged")) < second

@@ -9,6 +9,10 @@ from transformers import AutoTokenizer
 
 from studio import jobs
 from studio.config import ChatConfig, SamplingConfig
+from studio.engine import hardware
+from studio.engine.model import loader
+from studio.events import Monitor
+from studio.models import lookup
 from tests import tiny, today
 
 ROWS = tiny.questions(4)
@@ -76,6 +80,24 @@ def greedy(model):
             int(model(input_ids=torch.tensor([ids + answer]), use_cache=False).logits[0, -1].argmax())
         )
     return tokenizer.decode(answer, skip_special_tokens=True)
+
+
+@torch.no_grad()
+def nearly_greedy(run, slack=0.1):
+    """In fp32 on the CPU, the answers whose every logit is within `slack` of the top. 16 bits can turn such a tie."""
+    trained = lookup.resolve(str(run), Monitor())
+    model = loader.load(trained, hardware.CPU, torch.float32, Monitor())
+    encoder = loader.load_encoder(trained, 512)
+    prompt = encoder.prompt_ids(_QUESTION)
+
+    def answers(ids):
+        if len(ids) == _ANSWER_TOKENS or set(ids) & set(encoder.stop_ids):
+            return {encoder.tokenizer.decode(ids, skip_special_tokens=True)}
+        logits = model(input_ids=torch.tensor([prompt + ids]), use_cache=False).logits[0, -1]
+        near = (logits >= logits.max() - slack).nonzero()[:, 0].tolist()
+        return set().union(*(answers([*ids, token]) for token in near))
+
+    return answers([])
 
 
 def chat(source, device="cpu"):

@@ -1,15 +1,12 @@
-"""The forward pass of every family's routed experts, with their adapters.
+"""Runs every family's routed experts, with their adapters, by `expert_layers`.
 
-For a token x, and each of its experts e with the router's weight w:
-
-    h = gate(x·U_eᵀ + s (x·A_eᵀ)·B_eᵀ + u_e) · w
-    y = Σ_e  h·D_eᵀ + s (h·A'_eᵀ)·B'_eᵀ + w d_e
-
-PEFT would form U + s B·A for all the experts in each pass, and a gradient of that size. Here only the input of `gate`
-is kept for the backward pass. The modules, and so the saved adapter, stay those of transformers and PEFT.
+The modules, and so the saved adapter, stay those of transformers and PEFT.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,14 +15,15 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from studio.engine import compat
+from studio.engine.model.expert_layers import Activation, Adapter, Layer, Pass
 from studio.engine.model.packed import stack_of
-from studio.engine.model.recomputing import recomputed
 from studio.engine.model.routing import Per, Routing
 
 _NAME = "whetstone"
 
-# By the name of a stack: A [experts, rank, inputs], B [experts, outputs, rank] and the scaling, of each adapter on it
-Adapters = Mapping[str, Sequence[tuple[Tensor, Tensor, float]]]
+Adapters = Mapping[str, Sequence[Adapter]]  # by the name of their stack
+
+_fusion: ContextVar[tuple[Activation | None, bool]] = ContextVar("fusion", default=(None, False))
 
 
 def find(model: nn.Module) -> dict[str, nn.Module]:
@@ -57,6 +55,31 @@ def restore_wrappers(model: nn.Module) -> None:
         layer.__class__ = ParamWrapper
 
 
+@contextmanager
+def fused(activation: Activation | None, *, ends_block: bool = False) -> Iterator[None]:
+    """What a fused block knows about the experts that run meanwhile. `activation` must equal the family's own."""
+    token = _fusion.set((activation, ends_block))
+    try:
+        yield
+    finally:
+        _fusion.reset(token)
+
+
+@dataclass(frozen=True)
+class _OwnActivation:
+    experts: nn.Module
+
+    def forward(self, inner: Tensor, weights: Tensor) -> Tensor:
+        return compat.expert_activation(self.experts, inner) * weights
+
+    def backward(self, grad: Tensor, inner: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        leaves = [one.detach().requires_grad_() for one in (inner, weights)]
+        with torch.enable_grad():
+            hidden = self.forward(*leaves)
+        inner_grad, weights_grad = torch.autograd.grad(hidden, leaves, grad)
+        return hidden.detach(), inner_grad, weights_grad
+
+
 class StackAdapter(ParamWrapper):
     """Hands its factors down to the experts, through the wrapper of their other stack if there is one."""
 
@@ -73,38 +96,21 @@ def _forward(
     adapters: Adapters | None = None,
 ) -> Tensor:
     """[tokens, width], from that and the router's two [tokens, active]. The names are those of transformers."""
-    adapters = adapters or {}
     up, down = stack_names(experts)
     device = hidden_states.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden_states.dtype
+    routing = Routing(top_k_index, getattr(experts, down).shape[0])
 
-    def activate(inner: Tensor, weights: Tensor) -> tuple[Tensor, Tensor | None]:
-        """h, and all of y but its first term."""
-        hidden = compat.expert_activation(experts, inner) * weights
-        rest = None
-        for lora_a, lora_b, scaling in adapters.get(down, ()):
-            rest = routing.expand(scaling * routing.shrink(hidden, lora_a, Per.ROW), lora_b, Per.TOKEN, rest)
-        if experts.has_bias:
-            rest = routing.expand(weights, _bias(experts, down), Per.TOKEN, rest)
-        return hidden, rest
+    def layer(name: str, reads: Per, writes: Per) -> Layer:
+        bias = getattr(experts, f"{name}_bias") if experts.has_bias else None
+        return Layer(routing, stack_of(experts, name), bias, (adapters or {}).get(name, ()), reads, writes)
 
+    activation, ends_block = _fusion.get()
+    first = layer(up, Per.TOKEN, Per.ROW)
+    second = layer(down, Per.ROW, Per.TOKEN)
+    one = Pass(first, activation or _OwnActivation(experts), second, ends_block)
     with torch.autocast(device, enabled=False):
-        tokens = hidden_states.to(dtype)
-        routing = Routing(top_k_index, len(getattr(experts, down)))
-        weights = top_k_weights.reshape(-1, 1).index_select(0, routing.order).to(dtype)
-        inner = routing.product(tokens, stack_of(experts, up), Per.TOKEN, Per.ROW)
-        for lora_a, lora_b, scaling in adapters.get(up, ()):
-            routing.expand(scaling * routing.shrink(tokens, lora_a, Per.TOKEN), lora_b, Per.ROW, inner)
-        if experts.has_bias:
-            routing.expand(torch.ones_like(weights), _bias(experts, up), Per.ROW, inner)
-        hidden, rest = recomputed(activate, inner, weights)
-        output = routing.product(hidden, stack_of(experts, down), Per.ROW, Per.TOKEN)
-        return (output if rest is None else output + rest).to(hidden_states.dtype)
-
-
-def _bias(experts: nn.Module, stack: str) -> Tensor:
-    """[experts, outputs, 1]: it is added as a B of rank 1 is."""
-    return getattr(experts, f"{stack}_bias")[..., None]
+        return one(hidden_states.to(dtype), top_k_weights).to(hidden_states.dtype)
 
 
 ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)

@@ -17,13 +17,15 @@ _TRIAL_BLOCKS = 600  # More than one group of scales, and no multiple of what a 
 def expand(codes: Tensor, state: QuantState, out: Tensor) -> Tensor:
     """Writes the numbers into `out`, which is contiguous and has the shape of `state`."""
     if not out.is_cuda or out.dtype != state.dtype:
-        return out.copy_(dequantize_4bit(codes, state))
+        return out.copy_(_by_bitsandbytes(codes, state))
     if codes.dtype != torch.uint8 or out.numel() % state.blocksize or not hardware.may_use_triton(out.device):
         return _by_bitsandbytes(codes, state, out)
     return fastest(out.device, out.dtype, state.quant_type, state.blocksize, state.nested)(codes, state, out)
 
 
-def _by_bitsandbytes(codes: Tensor, state: QuantState, out: Tensor) -> Tensor:
+def _by_bitsandbytes(codes: Tensor, state: QuantState, out: Tensor | None = None) -> Tensor:
+    if not state.nested:  # Experts keep their scales in 16 bits, which only Triton's kernel reads.
+        state.absmax = state.absmax.float()
     return dequantize_4bit(codes, state, out=out)
 
 

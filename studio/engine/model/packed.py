@@ -33,10 +33,10 @@ class PackedStack:
 
     def __getitem__(self, experts: slice | Tensor) -> Tensor:
         codes = self.codes[experts]
-        scales = self.scales[experts].float()
+        scales = self.scales[experts]
         if codes.dtype == torch.int8:
             dense = torch.empty_like(codes, dtype=self.scales.dtype)
-            return torch.mul(codes, scales[..., None] / _INT8_LARGEST, out=dense)
+            return torch.mul(codes, scales.float()[..., None] / _INT8_LARGEST, out=dense)
         from studio.engine.model import four_bit
 
         count, blocks = scales.shape

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from enum import Enum
 from functools import cached_property
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,13 +16,15 @@ from torch import Tensor
 
 from studio.engine import hardware
 from studio.engine.model.packed import PackedStack, experts_at_once
-from studio.planning.kernels import GROUPED_GENERATIONS, WIDEST_JOINED
+from studio.planning.kernels import GROUPED_GENERATIONS
 
 Stack = Tensor | PackedStack  # [experts, outputs, inputs]
 
 _ALIGNMENT = 8  # grouped_mm takes strides of 16 bytes.
 _MOST_GROUPS = 1023
 _MOST_NUMBERS = 2**31 - 1  # that bitsandbytes expands in one call
+# Up to this many experts * rank, one product with every expert's factor beats a grouped one, though most is wasted.
+WIDEST_JOINED = 1024
 _WIDER_FOR_TOKENS = 4  # There is less to waste than on the rows' side, and no rows to gather.
 _FEW_ROWS = 0.25  # for each expert. Up to this, it is less work to expand an expert for each row.
 
@@ -34,50 +35,54 @@ class Per(Enum):
 
 
 class Routing:
-    """`chosen` is [tokens, active]: the numbers of each token's experts."""
+    """`chosen` is [tokens, active]: the numbers of each token's experts. Each table is made when it is first needed."""
 
     def __init__(self, chosen: Tensor, count: int) -> None:
         self.count = count
+        self.row_count = chosen.numel()
+        self._chosen = chosen
         self._token_count, self._active = chosen.shape
-        # A GPU sorts in one pass for each byte of the keys.
-        experts, self.order = chosen.flatten().short().sort(stable=True)  # Each row's place in `chosen`
-        self.experts = experts.long()
-        self._tokens = self.order // self._active
-        self._rows = torch.arange(len(self.order), device=chosen.device)
 
-    def product(self, values: Tensor, stack: Stack, reads: Per, writes: Per) -> Tensor:
-        """values · W_eᵀ, in the dtype of `values`."""
-        return _Product.apply(values, stack, self, reads, writes)
+    def by_row(self, values: Tensor) -> Tensor:
+        """[rows, 1], from [tokens, active]."""
+        return values.reshape(-1, 1).index_select(0, self._sorted.indices)
 
-    def shrink(self, values: Tensor, lora_a: Tensor, reads: Per) -> Tensor:
-        """values · A_eᵀ as [rows, rank], with A [experts, rank, inputs]."""
-        rank = lora_a.shape[1]
+    def by_token(self, rows: Tensor) -> Tensor:
+        """[tokens, active, width], from [rows, width]."""
+        return rows.index_select(0, self._unsorted).view(self._token_count, self._active, rows.shape[1])
+
+    def shrink(self, values: Tensor, factor: Tensor, reads: Per, scaling: float = 1.0) -> Tensor:
+        """scaling · values · F_eᵀ as [rows, rank], with an adapter's A or Bᵀ as F [experts, rank, width]."""
+        rank = factor.shape[1]
+        factor = torch.mul(factor, scaling, out=values.new_empty(factor.shape))
         if not self._joins(rank, reads):
-            low = self.product(values, _aligned(lora_a.to(values.dtype), 1), reads, Per.ROW)
+            low = self.multiply(self.read(values, reads), _aligned(factor), backward=False)
             return low[:, :rank] if rank % _ALIGNMENT else low
-        by_all = values @ lora_a.flatten(0, 1).to(values.dtype).T
+        by_all = F.linear(values, factor.flatten(0, 1))
         return by_all.view(-1, rank).index_select(0, self._slots(reads))
 
-    def expand(self, low: Tensor, lora_b: Tensor, writes: Per, onto: Tensor | None = None) -> Tensor:
-        """low · B_eᵀ, with `low` [rows, rank] and B [experts, outputs, rank]. It is added to `onto` in place."""
-        _, outputs, rank = lora_b.shape
-        lora_b = lora_b.to(low.dtype)
-        if not self._joins(rank, writes):
-            update = self.product(_aligned(low, 1), _aligned(lora_b, 2), Per.ROW, writes)
-            return update if onto is None else onto.add_(update)
-        length = self._token_count if writes is Per.TOKEN else len(low)
-        wide = low.new_zeros(length * self.count, rank).index_add_(0, self._slots(writes), low)
-        factors = wide.view(length, self.count * rank), lora_b.mT.reshape(-1, outputs)
-        return torch.mm(*factors) if onto is None else onto.addmm_(*factors)
+    def expand_onto(self, values: Tensor, low: Tensor, factor: Tensor, writes: Per) -> None:
+        """values += low · F_e"""
+        factor = low.new_empty(factor.shape).copy_(factor)
+        if self._joins(low.shape[1], writes):
+            values.addmm_(self._spread(low, writes), factor.flatten(0, 1))
+        else:
+            values.add_(self.write(self.multiply(_aligned(low), _aligned(factor), backward=True), writes))
+
+    def factor_grad(self, low: Tensor, values: Tensor, per: Per) -> Tensor:
+        """[experts, rank, width]: for each expert, the sum over its rows of lowᵀ · values."""
+        rank = low.shape[1]
+        if self._joins(rank, per):
+            return self._spread(low, per).T.mm(values).view(self.count, rank, -1)
+        grad = self.outer(_aligned(low), self.read(values, per))
+        return grad[:, :rank] if rank % _ALIGNMENT else grad
 
     def read(self, values: Tensor, per: Per) -> Tensor:
         return values.index_select(0, self._tokens) if per is Per.TOKEN else values.contiguous()
 
     def write(self, rows: Tensor, per: Per) -> Tensor:
         """index_add_ would sum in 16 bits, and in an order that changes from run to run."""
-        if per is Per.ROW:
-            return rows
-        return rows.index_select(0, self._unsorted).unflatten(0, (self._token_count, self._active)).sum(1)
+        return rows if per is Per.ROW else self.by_token(rows).sum(1)
 
     def multiply(self, rows: Tensor, stack: Stack, *, backward: bool) -> Tensor:
         """rows · W_eᵀ, or going backward, rows · W_e."""
@@ -87,7 +92,7 @@ class Routing:
             return dense if backward else dense.mT
 
         if isinstance(stack, PackedStack) and 0 < len(rows) <= _FEW_ROWS * self.count:
-            return torch.bmm(rows[:, None], factors(self.experts)).squeeze_(1)
+            return torch.bmm(rows[:, None], factors(self._experts)).squeeze_(1)
         if has_grouped_kernel(rows, stack.shape):
             return F.grouped_mm(rows, factors(slice(None)), offs=self._ends)
         result = rows.new_empty(len(rows), stack.shape[2 if backward else 1])
@@ -102,8 +107,7 @@ class Routing:
         """[experts, m, n]: for each expert, the sum over its rows of leftᵀ · right."""
         shape = torch.Size([self.count, left.shape[1], right.shape[1]])
         if has_grouped_kernel(left, shape):
-            is_idle = self._ends.diff(prepend=self._ends.new_zeros(1)) == 0  # Not every kernel writes these.
-            return F.grouped_mm(left.T, right, offs=self._ends).masked_fill_(is_idle[:, None, None], 0)
+            return F.grouped_mm(left.T, right, offs=self._ends).masked_fill_(self._is_idle, 0)
         result = left.new_zeros(shape)
         for first, second, target in zip(
             left.split(self._sizes), right.split(self._sizes), result, strict=True
@@ -115,19 +119,55 @@ class Routing:
     def _joins(self, rank: int, per: Per) -> bool:
         return self.count * rank <= WIDEST_JOINED * (_WIDER_FOR_TOKENS if per is Per.TOKEN else 1)
 
+    def _spread(self, low: Tensor, per: Per) -> Tensor:
+        """[tokens or rows, experts * rank], with each row's numbers under its expert and zeros elsewhere."""
+        length = self._token_count if per is Per.TOKEN else len(low)
+        wide = low.new_zeros(length * self.count, low.shape[1])
+        return wide.index_add_(0, self._slots(per), low).view(length, -1)
+
     def _slots(self, per: Per) -> Tensor:
         """Each row's place in [tokens, experts] or [rows, experts], flattened."""
-        return self.experts.add(self._tokens if per is Per.TOKEN else self._rows, alpha=self.count)
+        return self._token_slots if per is Per.TOKEN else self._row_slots
+
+    @cached_property
+    def _token_slots(self) -> Tensor:
+        return self._experts.add(self._tokens, alpha=self.count)
+
+    @cached_property
+    def _row_slots(self) -> Tensor:
+        return self._experts.add(self._rows, alpha=self.count)
+
+    @cached_property
+    def _sorted(self) -> torch.return_types.sort:
+        """Each row's expert, and its place in `chosen`. A GPU sorts in one pass for each byte of the keys."""
+        return self._chosen.flatten().short().sort(stable=True)
+
+    @cached_property
+    def _experts(self) -> Tensor:
+        return self._sorted.values.long()
+
+    @cached_property
+    def _tokens(self) -> Tensor:
+        return self._sorted.indices // self._active
+
+    @cached_property
+    def _rows(self) -> Tensor:
+        return torch.arange(self.row_count, device=self._chosen.device)
+
+    @cached_property
+    def _is_idle(self) -> Tensor:
+        """[experts, 1, 1]. Not every grouped kernel writes the result of an expert that has no rows."""
+        return (self._ends.diff(prepend=self._ends.new_zeros(1)) == 0)[:, None, None]
 
     @cached_property
     def _unsorted(self) -> Tensor:
-        return torch.empty_like(self.order).scatter_(0, self.order, self._rows)
+        return torch.empty_like(self._rows).scatter_(0, self._sorted.indices, self._rows)
 
     @cached_property
     def _ends(self) -> Tensor:
         """Of each expert's rows. bincount would wait for the GPU."""
-        numbers = torch.arange(self.count, device=self.experts.device, dtype=self.experts.dtype)
-        return torch.searchsorted(self.experts, numbers, right=True, out_int32=True)
+        numbers = torch.arange(self.count, device=self._chosen.device)
+        return torch.searchsorted(self._experts, numbers, right=True, out_int32=True)
 
     @cached_property
     def _sizes(self) -> list[int]:
@@ -144,11 +184,11 @@ class Routing:
             start = stop
 
 
-def _aligned(factor: Tensor, axis: int) -> Tensor:
-    """Contiguous, with zeros that round the rank's axis up."""
-    if missing := -factor.shape[axis] % _ALIGNMENT:
-        factor = F.pad(factor, (0, 0) * (factor.dim() - 1 - axis) + (0, missing))
-    return factor.contiguous()
+def _aligned(values: Tensor) -> Tensor:
+    """Contiguous, with zeros that round the rank up. That is the second axis."""
+    if missing := -values.shape[1] % _ALIGNMENT:
+        values = F.pad(values, (0, 0) * (values.dim() - 2) + (0, missing))
+    return values.contiguous()
 
 
 def has_grouped_kernel(rows: Tensor, shape: torch.Size) -> bool:
@@ -165,34 +205,3 @@ def has_grouped_kernel(rows: Tensor, shape: torch.Size) -> bool:
         and shape.numel() <= _MOST_NUMBERS
         and outputs % _ALIGNMENT == inputs % _ALIGNMENT == 0
     )
-
-
-class _Product(torch.autograd.Function):
-    """With R = read(x), y = write(R · W_eᵀ) and G = read(dy):  dx = write(G · W_e)  and  dW_e = Gᵀ · R.
-
-    Neither R nor an expanded W is kept. With W frozen no tensor is, so a checkpointed block that ends in this product
-    doesn't compute it again.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, stack: Stack, routing: Routing, reads: Per, writes: Per) -> Tensor:
-        ctx.route = routing, reads, writes
-        if ctx.needs_input_grad[1]:
-            ctx.save_for_backward(values, stack)
-        else:
-            ctx.stack = stack
-        return routing.write(routing.multiply(routing.read(values, reads), stack, backward=False), writes)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        routing, reads, writes = ctx.route
-        grad = routing.read(grad, writes)
-        grad_values = grad_stack = None
-        if ctx.needs_input_grad[1]:
-            values, stack = ctx.saved_tensors
-            grad_stack = routing.outer(grad, routing.read(values, reads))
-        else:
-            stack = ctx.stack
-        if ctx.needs_input_grad[0]:
-            grad_values = routing.write(routing.multiply(grad, stack, backward=True), reads)
-        return grad_values, grad_stack, None, None, None

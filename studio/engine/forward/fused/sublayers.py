@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from studio.engine import compat
 from studio.engine.forward import attention
 from studio.engine.forward.batches import Packing
 from studio.engine.forward.fused.parts import Builder, part
 from studio.engine.forward.kernels.normalized import normalized
-from studio.engine.forward.kernels.ops import Rope, activate
+from studio.engine.forward.kernels.ops import Ops, Rope, activate
 from studio.engine.forward.mixers import Mixer
 from studio.engine.forward.sequences import Sequences
+from studio.engine.model import experts
 
 
 class Inputs(NamedTuple):
@@ -99,6 +101,23 @@ class GatedMlp:
         return self.exit(*self.entry(x), wanted=inputs.wanted or inputs.per_layer_input is not None)
 
 
+class _WeightedGlu(NamedTuple):
+    ops: Ops
+    gelu: bool
+
+    @classmethod
+    def of(cls, module: nn.Module, build: Builder) -> "_WeightedGlu | None":
+        """None if the experts in the module have a gate of another kind."""
+        is_plain = all(compat.has_plain_gate(one) for one in module.modules() if compat.is_experts(one))
+        return cls(build.ops, build.gelu) if is_plain else None
+
+    def forward(self, inner: Tensor, weights: Tensor) -> Tensor:
+        return self.ops.weighted_glu(inner, weights, self.gelu)
+
+    def backward(self, grad: Tensor, inner: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.ops.weighted_glu_backward_(grad, inner, weights, self.gelu)
+
+
 class Experts:
     """The model's own router and experts, whose products are grouped already."""
 
@@ -107,9 +126,13 @@ class Experts:
         self._ops = build.ops
         self._before = build.norm(before)
         self._after = build.norm(after)
+        self._glu = _WeightedGlu.of(module, build)
+        has_shared_expert = len(list(module.children())) > 2
+        self._ends_block = after is None and not has_shared_expert
 
     def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
-        y = self._module(normalized(self._ops, x, self._before)[None])[0].to(x.dtype)
+        with experts.fused(self._glu, ends_block=self._ends_block):
+            y = self._module(normalized(self._ops, x, self._before)[None]).squeeze(0).to(x.dtype)
         return x + normalized(self._ops, y, self._after)
 
 
@@ -123,12 +146,14 @@ class MlpBesideExperts:
         self._before_experts = build.norm(layer.pre_feedforward_layernorm_2)
         self._after_experts = build.norm(layer.post_feedforward_layernorm_2)
         self._after = build.norm(after)
+        self._glu = _WeightedGlu.of(layer, build)
 
     def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
         x, h = self._mlp.entry(x)
         dense = self._mlp.exit(None, h)
         _, weights, choices = self._layer.router(x)
-        routed = self._layer.experts(normalized(self._ops, x, self._before_experts), choices, weights)
+        with experts.fused(self._glu):
+            routed = self._layer.experts(normalized(self._ops, x, self._before_experts), choices, weights)
         routed = normalized(self._ops, routed.to(x.dtype), self._after_experts)
         return x + normalized(self._ops, dense + routed, self._after)
 

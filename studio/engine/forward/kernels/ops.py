@@ -80,6 +80,18 @@ class Ops(RecurrentOps):
         torch.mul(grad, activated, out=up)
         return grad.copy_(gated), gate_up
 
+    def weighted_glu(self, gate_up: Tensor, weights: Tensor, gelu: bool) -> Tensor:
+        """y = glu(gate_up) * weights, with a weight [rows, 1] for each row of a mixture."""
+        return self.glu(gate_up, gelu).mul_(weights)
+
+    def weighted_glu_backward_(
+        self, grad: Tensor, gate_up: Tensor, weights: Tensor, gelu: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns y and the gradient of `gate_up`, as `glu_backward_` does, and dweights = Σ dy * glu(gate_up)."""
+        gated, gate_up_grad = self.glu_backward_(grad * weights, gate_up, gelu)
+        weights_grad = grad.mul_(gated).sum(1, keepdim=True)
+        return gated.mul_(weights), gate_up_grad, weights_grad
+
     def logprob_(self, logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
         """y = log_softmax(z)[target] in fp32, from [tokens, vocabulary] and [tokens].
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from studio.engine.forward.kernels.launch import MOST_WARPS, by_token
+from studio.engine.forward.kernels.launch import MOST_WARPS, by_token, power_of_two
 from studio.engine.forward.kernels.ops import Norm, Ops, Rope
 from studio.engine.forward.kernels.triton_recurrent import TritonRecurrentOps
 from studio.engine.launcher import Launcher
@@ -135,21 +135,35 @@ def _activation(x: tl.tensor, gelu: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 @Launcher
 @triton.jit
 def _glu(
-    gate_up: tl.tensor, out: tl.tensor, gelu: tl.constexpr, width: tl.constexpr, span: tl.constexpr
+    gate_up: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    gelu: tl.constexpr,
+    width: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * width
     columns = tl.program_id(1) * span + tl.arange(0, span)
     inside = columns < width
     gate = gate_up + 2 * row + columns
     activated, _ = _activation(tl.load(gate, inside).to(tl.float32), gelu)
+    if weights is not None:
+        activated *= tl.load(weights + tl.program_id(0))
     tl.store(out + row + columns, activated * tl.load(gate + width, inside), inside)
 
 
 @Launcher
 @triton.jit
 def _glu_backward(
-    grad: tl.tensor, gate_up: tl.tensor, gelu: tl.constexpr, width: tl.constexpr, span: tl.constexpr
+    grad: tl.tensor,
+    gate_up: tl.tensor,
+    weights: tl.tensor,
+    sums: tl.tensor,
+    gelu: tl.constexpr,
+    width: tl.constexpr,
+    span: tl.constexpr,
 ) -> None:
+    """With `weights`, each program leaves its span's part of a weight's gradient in `sums`."""
     row = tl.program_id(0).to(tl.int64) * width
     columns = tl.program_id(1) * span + tl.arange(0, span)
     inside = columns < width
@@ -157,9 +171,16 @@ def _glu_backward(
     dy = tl.load(grad + row + columns, inside).to(tl.float32)
     up = tl.load(gate + width, inside).to(tl.float32)
     activated, slope = _activation(tl.load(gate, inside).to(tl.float32), gelu)
+    y = activated * up
+    if weights is not None:
+        place = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        tl.store(sums + place, tl.sum(tl.where(inside, dy * y, 0.0)))
+        weight = tl.load(weights + tl.program_id(0)).to(tl.float32)
+        dy *= weight
+        y *= weight
     tl.store(gate, dy * up * slope, inside)
     tl.store(gate + width, dy * activated, inside)
-    tl.store(grad + row + columns, activated * up, inside)
+    tl.store(grad + row + columns, y, inside)
 
 
 @triton.jit
@@ -209,8 +230,19 @@ def _logprob(
         tl.store(row + columns, z_grad * slope, columns < width)
 
 
-def _glu_grid(tokens: int, width: int) -> tuple[int, int]:
-    return tokens, math.ceil(width / _GLU_SPAN)
+def _glu_grid(rows: int, width: int) -> tuple[tuple[int, int], int]:
+    """With the span, which is less for the narrow rows of experts."""
+    span = min(_GLU_SPAN, power_of_two(width))
+    return (rows, math.ceil(width / span)), span
+
+
+def _launch_glu(gate_up: Tensor, weights: Tensor | None, gelu: bool) -> Tensor:
+    rows = gate_up.shape[0]
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty(rows, width)
+    grid, span = _glu_grid(rows, width)
+    _glu[grid](gate_up, weights, out, gelu, width, span)
+    return out
 
 
 def _norm_and_rope(norm: Norm | None, rope: Rope | None) -> tuple[object, ...]:
@@ -256,16 +288,23 @@ class TritonOps(TritonRecurrentOps, Ops):
         return grad, _launch_backward(grad, x, norm, None, residual_grad)
 
     def glu(self, gate_up: Tensor, gelu: bool) -> Tensor:
-        tokens = gate_up.shape[0]
-        width = gate_up.shape[1] // 2
-        out = gate_up.new_empty(tokens, width)
-        _glu[_glu_grid(tokens, width)](gate_up, out, gelu, width, _GLU_SPAN)
-        return out
+        return _launch_glu(gate_up, None, gelu)
 
     def glu_backward_(self, grad: Tensor, gate_up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
-        tokens, width = grad.shape
-        _glu_backward[_glu_grid(tokens, width)](grad, gate_up, gelu, width, _GLU_SPAN)
+        grid, span = _glu_grid(*grad.shape)
+        _glu_backward[grid](grad, gate_up, None, None, gelu, grad.shape[1], span)
         return grad, gate_up
+
+    def weighted_glu(self, gate_up: Tensor, weights: Tensor, gelu: bool) -> Tensor:
+        return _launch_glu(gate_up, weights, gelu)
+
+    def weighted_glu_backward_(
+        self, grad: Tensor, gate_up: Tensor, weights: Tensor, gelu: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grid, span = _glu_grid(*grad.shape)
+        sums = grad.new_empty(grid, dtype=torch.float32)
+        _glu_backward[grid](grad, gate_up, weights, sums, gelu, grad.shape[1], span)
+        return grad, gate_up, sums.sum(1, keepdim=True)
 
     def logprob_(self, logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
         out = logits.new_empty(len(targets), dtype=torch.float32)
