@@ -23,6 +23,7 @@ _UNFUSED_ACTIVATION_TENSORS = 2
 _TRAINED_RMS_NORM_FP32_TENSORS = 2  # its input, and the normalized one
 _FEED_FORWARD = ("mlp", "experts")
 _ROUTING_TABLES = 7
+_TORCH_GLU_BACKWARD_TENSORS = 5
 _RESIDUAL_GRADIENTS = 3
 _NORM_BACKWARD_FP32_TENSORS = 3  # in torch; Triton's kernel needs none
 
@@ -65,7 +66,8 @@ class Activations:
         gone = sum(part.uses * self._saved_by(part) for part in later)
         needs = [self._passing_in(part) - (0 if part in later else gone) for part in block.sublayers]
         in_norm = 0 if self.fused and self.kernels.triton else _NORM_BACKWARD_FP32_TENSORS * FP32
-        largest = max([in_norm * block.width, *needs])
+        routed = sum(self._saved_by(part) for part in later if part.kind == "experts")  # gone by their norm
+        largest = max([in_norm * block.width - routed, *needs])
         return int(largest + self.itemsize * _RESIDUAL_GRADIENTS * block.width)
 
     def outside_blocks(self) -> int:
@@ -173,8 +175,12 @@ class Activations:
         if part.kind == "attention":  # the gradients of y, q, k and v, and then those of q, k and v joined
             return self.itemsize * (part.inner + 2 * part.projected) + 2 * FP32 * self._scores(part)
         if part.kind == "experts":
-            in_products = part.projected + 2 * part.width  # A row's gradient has two orders.
-            in_activation = 2 * part.projected + 2 * part.inner
+            in_products = 2 * part.width  # A row's gradient has two orders.
+            if self.fused:  # The gradient of the gate's input overwrites it.
+                in_activation = part.inner * (1 if self.kernels.triton else _TORCH_GLU_BACKWARD_TENSORS)
+            else:
+                in_products += part.projected
+                in_activation = 2 * part.projected + 2 * part.inner
             return self.itemsize * part.active * max(in_products, in_activation)
         gradients = self.itemsize * self._whole * 2 * part.projected
         if not part.chunk or not self.sizes.packs:
