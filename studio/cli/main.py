@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
-from studio import __version__
+from studio import __version__, garbage
 from studio.cli import BAD_INPUT, INTERRUPTED, commands, streams
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Monitor
@@ -70,6 +70,7 @@ def _open_window() -> int:
 def _run_command(arguments: list[str]) -> int:
     from studio.cli.console import Console  # here, so that the window opens sooner
 
+    garbage.owns_process = True
     args = _parser().parse_args(arguments)
     with Console() as console:
         monitor = Monitor(console.show)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, Self
 
+from studio import garbage
 from studio.config import (
     DataConfig,
     EvaluateConfig,
@@ -52,13 +53,14 @@ _importing = threading.Lock()
 
 def import_engine() -> None:
     """Imports torch and transformers on this thread. Two threads importing them at once can find half a module."""
-    with _importing:
+    with _importing, garbage.lasting_imports():
         import_module("studio.engine.train.setup")
 
 
 def function(name: str) -> Callable[..., Any]:
     """Imported on first use, so that torch loads on the thread that runs the job."""
-    return getattr(import_module(f"studio.jobs.{KINDS[name].module}"), name)
+    with garbage.lasting_imports():
+        return getattr(import_module(f"studio.jobs.{KINDS[name].module}"), name)
 
 
 @dataclass(frozen=True)
