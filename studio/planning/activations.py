@@ -59,6 +59,10 @@ class Activations:
         total = sum(part.uses * self._saved_by(part) for part in block.sublayers)
         return int(total + self._saved_by_norms(block) + self._saved_by_adapters(block))
 
+    def held(self, block: BlockSizes) -> int:
+        """What a checkpointed block keeps besides its input: the experts' tables and low ranks, for each row."""
+        return INT64 * _ROUTING_TABLES * _active_experts(block) + self._expert_low_ranks(block)
+
     def passing(self, block: BlockSizes) -> int:
         """The most that the block's backward pass needs besides its saved tensors. By the time that it reaches the
         mixer, those of the feed-forward layers are gone."""
@@ -66,7 +70,8 @@ class Activations:
         gone = sum(part.uses * self._saved_by(part) for part in later)
         needs = [self._passing_in(part) - (0 if part in later else gone) for part in block.sublayers]
         in_norm = 0 if self.fused and self.kernels.triton else _NORM_BACKWARD_FP32_TENSORS * FP32
-        routed = sum(self._saved_by(part) for part in later if part.kind == "experts")  # gone by their norm
+        # Routed experts have freed theirs before the backward pass reaches a norm.
+        routed = sum(self._saved_by(part) for part in later if part.kind == "experts")
         largest = max([in_norm * block.width - routed, *needs])
         return int(largest + self.itemsize * _RESIDUAL_GRADIENTS * block.width)
 
@@ -201,12 +206,15 @@ class Activations:
         is_trained_rms = self.tuning.kind == "full" and not block.layer_norms
         return FP32 * normed * (_TRAINED_RMS_NORM_FP32_TENSORS if is_trained_rms else 1)
 
+    def _expert_low_ranks(self, block: BlockSizes) -> int:
+        ranks = sum(target.rank for target in self.adapted(block) if target.is_stack)
+        return self.itemsize * _active_experts(block) * ranks
+
     def _saved_by_adapters(self, block: BlockSizes) -> float:
         adapted = self.adapted(block)
         layers = [target for target in adapted if not target.routed]
         total = self.itemsize * sum(target.rank for target in layers)
-        active = max(part.active for part in block.sublayers)
-        total += self.itemsize * active * sum(target.rank for target in adapted if target.is_stack)
+        total += self._expert_low_ranks(block)
         sizes = [self.sizes.inputs_and_outputs(target) for target in layers]
         if self.tuning.dropout:
             # Each adapter keeps its dropped input and the mask, in place of the shared input.
@@ -217,3 +225,7 @@ class Activations:
         if self.tuning.kind == "dora":  # the base's output and the adapter's
             total += 2 * self.itemsize * sum(outputs for _, outputs in sizes)
         return total
+
+
+def _active_experts(block: BlockSizes) -> int:
+    return max((part.active for part in block.sublayers if part.kind == "experts"), default=0)

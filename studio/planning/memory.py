@@ -185,7 +185,8 @@ class _Step:
             saved = self.tokens * self.kept.saved(block) + self._weight_copies(block)
             backward = max(backward, kept + saved + self.tokens * self.kept.passing(block))
             block_input = self.tokens * max(sizes.width, block.width) * (FP32 if self.full else self.itemsize)
-            kept += block_input if self.settings.gradient_checkpointing else saved
+            checkpointed = block_input + self.tokens * self.kept.held(block)
+            kept += checkpointed if self.settings.gradient_checkpointing else saved
         peak = max(kept + self._head(), backward + self._expanded_weights())
         if self.full and not self.micro_batch.accumulates:  # Gradients appear only as the activations go.
             gradients = self.gradients_and_moments() * FP32 // _GRADIENT_AND_MOMENTS

@@ -33,7 +33,7 @@ class Activation(Protocol):
 
 @dataclass(frozen=True)
 class Layer:
-    """One of the two, with the equations of `fused/projections.py` for each expert. `share` [rows, 1] scales the bias."""
+    """One of the two, with the equations of `fused/projections.py` for each expert."""
 
     routing: Routing
     stack: Stack
@@ -50,6 +50,7 @@ class Layer:
         return [self.routing.shrink(x, a, self.reads, scaling) for a, _, scaling in self.adapters]
 
     def forward(self, x: Tensor, low_ranks: Sequence[Tensor], share: Tensor | None) -> Tensor:
+        """`share` [rows, 1] scales the bias."""
         routing = self.routing
         y = routing.write(
             routing.multiply(routing.read(x, self.reads), self.stack, backward=False), self.writes
@@ -104,6 +105,7 @@ class Pass:
     activation: Activation
     down: Layer
     ends_block: bool = False  # Nothing after it saves a tensor.
+    _weights: Tensor = field(init=False)  # w [rows, 1]
     _up_low_ranks: list[Tensor] = field(default_factory=list)
     _down_low_ranks: list[Tensor] = field(default_factory=list)
 
@@ -113,9 +115,11 @@ class Pass:
             return self._output(self._inner(x), weights)
         # A checkpointed block runs again only until its last tensor is saved. So saving early spares it the second
         # layer, and saving no z spares it the routing too: `backward` finds z from what is held here.
-        kept = [] if self.ends_block and is_checkpointed() else [self._inner(x)]
-        zeros = _Backward.apply(self, kept, x, weights, *self.up.parameters, *self.down.parameters)
-        return self._output(kept[0] if kept else self._inner(x), weights).add_(zeros)
+        inner = None if self.ends_block and is_checkpointed() else self._inner(x)
+        zeros = _Backward.apply(self, inner, x, weights, *self.up.parameters, *self.down.parameters)
+        if inner is None:
+            inner = self._inner(x)
+        return self._output(inner, weights).add_(zeros)
 
     @torch.no_grad()
     def _inner(self, x: Tensor) -> Tensor:
@@ -124,18 +128,18 @@ class Pass:
 
     @torch.no_grad()
     def _output(self, inner: Tensor, weights: Tensor) -> Tensor:
-        weights = self.up.routing.by_row(weights).to(inner.dtype)
-        hidden = self.activation.forward(inner, weights)
+        self._weights = self.up.routing.by_row(weights).to(inner.dtype)
+        hidden = self.activation.forward(inner, self._weights)
         self._down_low_ranks = self.down.low_ranks(hidden)
-        return self.down.forward(hidden, self._down_low_ranks, weights)
+        return self.down.forward(hidden, self._down_low_ranks, self._weights)
 
-    def backward(
-        self, grad: Tensor, x: Tensor, weights: Tensor, inner: Tensor | None = None
-    ) -> list[Tensor | None]:
+    def backward(self, grad: Tensor, x: Tensor, inner: Tensor | None) -> list[Tensor | None]:
         """The gradients of x, w and each layer's parameters."""
-        up, down, routing = self.up, self.down, self.up.routing
+        up = self.up
+        down = self.down
+        routing = up.routing
         inner = self._inner(x) if inner is None else inner.detach()
-        weights = routing.by_row(weights).to(x.dtype)
+        weights = self._weights
 
         low_rank_grads = down.low_rank_grads(grad)
         hidden_grad = down.input_grad(grad, low_rank_grads)
@@ -156,12 +160,14 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, one: Pass, kept: list[Tensor], x: Tensor, weights: Tensor, *_parameters: object
+        ctx: Any, one: Pass, inner: Tensor | None, x: Tensor, *_weights_and_parameters: object
     ) -> Tensor:
         ctx.one = one
-        ctx.save_for_backward(x, weights, *kept)
+        ctx.save_for_backward(x, inner)
         return x.new_zeros(()).expand_as(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.one.backward(grad, *ctx.saved_tensors)
+        grads = ctx.one.backward(grad, *ctx.saved_tensors)
+        del ctx.one  # The graph can outlive this, into the next micro-batch.
+        return None, None, *grads

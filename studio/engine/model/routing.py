@@ -73,7 +73,7 @@ class Routing:
         """[experts, rank, width]: for each expert, the sum over its rows of lowᵀ · values."""
         rank = low.shape[1]
         if self._joins(rank, per):
-            return self._spread(low, per).T.mm(values).view(self.count, rank, -1)
+            return self._spread(low, per).T.mm(values).unflatten(0, (self.count, rank))
         grad = self.outer(_aligned(low), self.read(values, per))
         return grad[:, :rank] if rank % _ALIGNMENT else grad
 
@@ -123,7 +123,7 @@ class Routing:
         """[tokens or rows, experts * rank], with each row's numbers under its expert and zeros elsewhere."""
         length = self._token_count if per is Per.TOKEN else len(low)
         wide = low.new_zeros(length * self.count, low.shape[1])
-        return wide.index_add_(0, self._slots(per), low).view(length, -1)
+        return wide.index_add_(0, self._slots(per), low).view(length, self.count * low.shape[1])
 
     def _slots(self, per: Per) -> Tensor:
         """Each row's place in [tokens, experts] or [rows, experts], flattened."""

@@ -127,7 +127,7 @@ class Experts:
         self._before = build.norm(before)
         self._after = build.norm(after)
         self._glu = _WeightedGlu.of(module, build)
-        has_shared_expert = len(list(module.children())) > 2
+        has_shared_expert = len(list(module.children())) > 2  # besides the router and the routed ones
         self._ends_block = after is None and not has_shared_expert
 
     def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:

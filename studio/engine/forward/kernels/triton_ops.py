@@ -304,7 +304,7 @@ class TritonOps(TritonRecurrentOps, Ops):
         grid, span = _glu_grid(*grad.shape)
         sums = grad.new_empty(grid, dtype=torch.float32)
         _glu_backward[grid](grad, gate_up, weights, sums, gelu, grad.shape[1], span)
-        return grad, gate_up, sums.sum(1, keepdim=True)
+        return grad, gate_up, sums.sum(1, keepdim=True) if grid[1] > 1 else sums
 
     def logprob_(self, logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
         out = logits.new_empty(len(targets), dtype=torch.float32)
