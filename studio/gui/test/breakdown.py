@@ -5,7 +5,7 @@ from operator import attrgetter
 from typing import Generic
 
 from PySide6.QtCore import Qt, Signal
-from PySide6.QtWidgets import QTabWidget, QWidget
+from PySide6.QtWidgets import QScrollArea, QTabWidget, QWidget
 
 from studio.gui.test import filters
 from studio.gui.test.confusion import ConfusionMatrix
@@ -100,7 +100,7 @@ class Breakdown(Card):
         self.basis = Label(role="small", wrap=True)
         findings = column(self.sentences, rule(), self.figures, self.basis, None)
         findings.setContentsMargins(0, 12, 8, 0)  # clear of the tabs and the scroll bar
-        self.findings = scrolling(findings)
+        self.findings: QScrollArea = scrolling(findings)
         self.findings.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # so that the keyboard can scroll it
         self._parts = self.confusion, self.labels, self.fields
         for part, title in zip(

@@ -14,6 +14,7 @@ from studio.gui.widgets.dialogs import ask_passage
 from studio.results.scores import Correction, MarkedRow, TaskReport
 
 MAX_CHARACTERS = 20_000  # A longer text would take a while to lay out.
+_BASELINE_CHARACTERS = 170
 _REWRITE = "It takes the place of the expected answer from now on. Your own file is not changed."
 _CALLS = (
     "Write each call on a line of its own. Any turns after the call are dropped, as they followed from it."
@@ -28,10 +29,16 @@ def _remarks(report: TaskReport, place: int) -> list[str]:
         remarks.append(f"Answering freely: {one_line(one.unheld)}")
     for baseline in report.baselines:
         if place < len(baseline.answers):
-            remarks.append(f"{baseline.name}: {one_line(baseline.answers[place])}")
+            remarks.append(f"{baseline.name}: {_brief(baseline.answers[place])}")
     if one.line is not None:
         remarks.append(f"Line {one.line:,} of the file")
     return list(filter(None, remarks))
+
+
+def _brief(answer: str) -> str:
+    """A base model often rambles, and would crowd out the row itself."""
+    line = one_line(answer)
+    return line if len(line) <= _BASELINE_CHARACTERS else f"{line[:_BASELINE_CHARACTERS]}…"
 
 
 def _is_whole(one: MarkedRow) -> bool:
