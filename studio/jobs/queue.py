@@ -161,11 +161,16 @@ def add(config: RunConfig, sweep: Mapping[str, Sequence[Any]] | None = None) -> 
 
 
 def remove(*ids: str) -> None:
-    """Takes items off the queue. Their run folders stay, and have their own copy of any edits."""
+    """Takes items off the queue. Their run folders stay, and have their own copy of any edits.
+
+    An item without a folder may be open in the wizard, or have the only copy, so its edits are kept.
+    """
     with _editing() as queue:
-        before = _copies_of_edits(queue)
+        needed = [
+            item for item in queue if item.id not in ids or not (item.run_dir and Path(item.run_dir).exists())
+        ]
+        unused = _copies_of_edits(queue) - _copies_of_edits(needed)  # The runs of a sweep share one.
         queue[:] = [item for item in queue if item.id not in ids]
-        unused = before - _copies_of_edits(queue)  # The runs of a sweep share one.
     for copy in unused:
         copy.unlink(missing_ok=True)
 

@@ -18,7 +18,7 @@ from studio.data.readers.reader import Reader
 from studio.engine.text.corpus import prepare
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
-from studio.events import Monitor
+from studio.events import Monitor, RunStarted
 from studio.jobs import queue
 from studio.jobs.inspection import inspect_data
 from studio.jobs.training import resume, train
@@ -293,7 +293,7 @@ def test_a_queued_run_keeps_the_edits_that_it_was_queued_with(data, tmp_path):
     assert answers(RunConfig.parse(item.settings).data) == ["c", "d"]
 
 
-def test_the_queues_copy_of_edits_goes_with_its_last_entry(data, tmp_path):
+def test_the_queues_copy_of_edits_goes_once_the_runs_have_their_own(data, tmp_path):
     def copies():
         return list(paths.edits_dir().glob("queued-*"))
 
@@ -302,6 +302,10 @@ def test_the_queues_copy_of_edits_goes_with_its_last_entry(data, tmp_path):
         queue.add(config, {"tuning.rnak": [4]})
     assert copies() == []
     first, second = queue.add(config, {"tuning.rank": [4, 8]})
+    RunFolder(tmp_path / "run").create(config)
+    started = RunStarted(tmp_path / "run", 0, 1)
+    for _ in range(2):
+        queue.run_next(lambda _, monitor: monitor.emit(started), Monitor())
     queue.remove(first.id)
     assert answers(RunConfig.parse(second.settings).data) == ["c", "d"]
     queue.remove(second.id)
@@ -309,6 +313,12 @@ def test_the_queues_copy_of_edits_goes_with_its_last_entry(data, tmp_path):
     [own] = queue.add(config.changed({"data.edits": None}), {"data.edits": [config.data.edits]})
     queue.remove(own.id)
     assert answers(config.data) == ["c", "d"]
+
+
+def test_an_entry_that_is_open_in_the_wizard_keeps_its_edits_when_it_is_removed(data):
+    [item] = queue.add(RunConfig(model="any", data=edit(data, [0], keep=False)))
+    queue.remove(item.id)
+    assert answers(RunConfig.parse(item.settings).data) == ["c", "d"]
 
 
 def test_a_run_owns_its_edits(run_config, tmp_path):
