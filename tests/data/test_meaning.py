@@ -152,6 +152,12 @@ def test_text_parts_do_not_run_together(data, parts, expected):
             None,
             "A",
         ),
+        (
+            "### Instruction:\nQ\n## Report\n### Analysis\nR\n### Response:\nA",
+            "Q\n## Report\n### Analysis\nR",
+            None,
+            "A",
+        ),
         ("### Question: Q\n### Answer: A\n### Reasoning: R", "Q", None, "A\n### Reasoning: R"),
     ],
 )
@@ -272,3 +278,108 @@ def test_linked_rows_with_a_label_get_the_hint_for_that(data):
     ]
     with pytest.raises(StudioError, match="--map response=team"):
         texts(data(rows))
+
+
+def said(role, content, **marks):
+    return {"role": role, "content": content, **marks}
+
+
+def test_a_chat_that_is_private_as_a_whole_has_no_notes(data, report):
+    turns = [said("user", "Q", private=True), said("assistant", "A", private=True)]
+    for rows in ([{"messages": turns}], [{"chat_id": 1, **turn} for turn in turns]):
+        config = data(rows)
+        assert texts(config) == [("Q", "A")]
+        assert "private_turns" not in [one.code for one in report(config.path).findings]
+
+
+def test_an_agents_internal_steps_are_no_notes(data):
+    turns = [
+        said("system", "Be brief.", internal=True),
+        said("user", "Q"),
+        said("assistant", "", internal=True, tool_calls=[{"name": "clock"}]),
+        said("tool", "9:30", internal=True),
+        said("assistant", "Do not refund.", internal=True),
+        said("assistant", "A"),
+    ]
+    assert texts(data([{"messages": turns}])) == [("Be brief.", "Q", "", "9:30", "A")]
+
+
+@pytest.mark.parametrize(("roles", "role"), [({}, "tool"), ({"environment": "user"}, "user")])
+def test_the_users_own_roles_come_first(write, read, roles, role):
+    turns = [said("user", "Go."), said("assistant", "Look."), said("environment", "A door.")]
+    [example] = read(write([{"messages": [*turns, said("assistant", "Open it.")]}]), roles=roles)
+    assert example.messages[2]["role"] == role
+
+
+def test_a_section_that_may_belong_to_the_question_is_a_warning(data):
+    text = "### Instruction:\nGrade it.\n### {}:\nIt rained.\n### Response:\n7/10"
+    assert warnings(data([{"text": text.format("Explanation")}])) == ["thought_section"]
+    assert warnings(data([{"text": text.format("Reasoning")}])) == []
+
+
+def test_a_system_prompt_loses_only_what_asks_for_the_other_form(data):
+    system = (
+        "If you decide to call one, write [f(key=value)]. Speak French.\n\nYou are a clerk with these tools:\n"
+        '[{"name": "refund", "parameters": {}}]\nNever make a tool call for over $100. Add no other text.'
+    )
+    [(kept, *_)] = texts(data([{"system": system, "prompt": "Q", "response": "[refund(sum=3)]"}]))
+    assert kept == "Speak French.\n\nYou are a clerk with these tools:\nNever make a tool call for over $100."
+
+
+@pytest.mark.parametrize(
+    "options", [{"temperature": 0.7, "top_p": 0.9}, ["Well, it rained.", "Oh."], "premium"]
+)
+def test_options_that_no_answer_picks_from_are_not_silently_choices(data, capsys, options):
+    config = data([{"prompt": "Why?", "response": "It rained.", "options": options}])
+    assert texts(config) == [("Why?", "It rained.")]
+    assert texts(mended(config, "multiple_choice", capsys, "They are choices"))[0][0].startswith("Why?\n\n")
+
+
+@pytest.mark.parametrize(
+    "answer", ["b", "AB", "It fell all week, so (B).", "答案是B", "Because of the rain."]
+)
+def test_an_answer_may_pick_its_choice_in_many_ways(data, answer):
+    config = data([{"prompt": "Why?", "response": answer, "options": ["Sun", "Rain"]}])
+    assert (texts(config), warnings(config)) == ([("Why?\n\nA. Sun\nB. Rain", answer)], [])
+
+
+def test_a_list_of_targets_may_be_one_answer(data, capsys):
+    config = data([{"inputs": "Rain in Oslo", "targets": ["O", "O", "B-LOC"]}])
+    assert texts(mended(config, "first_answer", capsys, "Train the whole"))[0][1] == '["O", "O", "B-LOC"]'
+
+
+def test_messages_with_a_label_each_are_not_silently_chats(data, capsys):
+    config = data("chat_id,speaker,text,intent\n1,customer,Q,ask\n1,agent,A,inform\n", "data.csv")
+    assert texts(mended(config, "labelled_messages", capsys, "Learn")) == [("Q", "ask"), ("A", "inform")]
+    assert texts(mended(config, "labelled_messages", capsys, "They are")) == [("Q", "A")]
+    config = data("chat_id,speaker,text,category\n1,customer,Q,post\n1,agent,A,post\n", "data.csv")
+    assert (texts(config), warnings(config)) == ([("Q", "A")], [])
+
+
+def test_labelled_messages_from_one_side_are_no_chats(data):
+    config = data("ticket_id,direction,body,category\n1,inbound,Q,post\n1,inbound,R,bills\n", "data.csv")
+    assert texts(config) == [("Q", "post"), ("R", "bills")]
+
+
+def test_a_hidden_answer_does_not_silently_give_way_to_a_label(tmp_path, capsys):
+    config = sheet(tmp_path / "data.xlsx", [["Question", "Answer", "Category"], ["Why?", "So.", "a"]], "B")
+    assert texts(mended(config, "hidden_columns", capsys, "Use the hidden")) == [("Why?", "So.")]
+    assert texts(mended(config, "hidden_columns", capsys, "That is right")) == [("Why?", "a")]
+
+
+def test_a_hidden_part_of_the_prompt_stays(tmp_path):
+    config = sheet(tmp_path / "data.xlsx", [["Instruction", "Input", "Output"], ["Say.", "Why?", "So."]], "B")
+    assert (texts(config), warnings(config)) == ([("Say.\n\nWhy?", "So.")], ["hidden_columns"])
+
+
+def test_a_short_note_does_not_silently_displace_a_folders_json(write, tmp_path):
+    write("From May.", "faq/notes.txt")
+    write(json.dumps({"Frage": "Warum?", "Antwort": STORY}), "faq/1.json")
+    assert warnings(DataConfig(path=str(tmp_path / "faq"))) == ["unread_texts"]
+
+
+@pytest.mark.parametrize("answer", ["Rain", "It fell all week, so B."])
+def test_choices_in_one_text_count_beside_open_questions(data, answer):
+    rows = [{"prompt": f"Day {n}?", "response": STORY, "options": ""} for n in range(3)]
+    config = data([{"prompt": "Why?", "response": answer, "options": "A) Sun\nB) Rain"}, *rows])
+    assert (texts(config)[0], warnings(config)) == (("Why?\n\nA) Sun\nB) Rain", answer), [])

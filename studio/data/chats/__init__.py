@@ -13,8 +13,8 @@ from studio.data.chats.rewriter import Rewriter
 from studio.data.columns import LABELS, guess, plain
 from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools, is_answer
 from studio.data.messages import fields_of, read_messages, turns_in
-from studio.data.messages.marks import private_by, thumb_down, unused_grades
-from studio.data.messages.providers import role_of
+from studio.data.messages.marks import thumb_down, unused_grades
+from studio.data.messages.providers import note_marks, role_of
 from studio.data.messages.thoughts import require_answer_after_thought
 from studio.data.messages.tool_schemas import openai_tools
 from studio.data.rows import BadRow, Fault, Row
@@ -87,7 +87,7 @@ class Chats:
         if "replies" not in names and (columns := message_rows.find_columns(tables, self._roles)):
             is_chosen = plain(self._chosen.get("messages", "")) == plain(columns.content)
             if is_chosen or not columns.by_opener:
-                self._noticed["joined"] = vars(columns)
+                self._noticed["joined"] = vars(columns) | {"is_chosen": is_chosen}
                 name = columns.content if is_chosen else "messages"
                 return message_rows.joined(rows, columns, name, self._counts, self._noticed)
             self._noticed["replies"] = vars(columns)
@@ -105,6 +105,8 @@ class Chats:
             return row._replace(value=BadRow(reason, subject=text))
         if "templated" not in self._noticed and (form := templated.form_of(text)):
             self._noticed["templated"] = [column, form.name]
+        if "thought_section" not in self._noticed and any("reasoning_content" in turn for turn in turns):
+            self._noticed["thought_section"] = templated.thought_heading(text)
         return row._replace(value=self._rewriter.moved(row.value, "messages", column, turns))
 
     def _prompt(self, messages: list[Message]) -> list[Message]:
@@ -139,15 +141,14 @@ class Chats:
         return message
 
     def _notice_marks(self, row: dict[str, Any]) -> None:
+        cells = (turns_in(cell) or cell for cell in row.values())
+        lists = [turns for turns in cells if isinstance(turns, list)]
+        if key := max(chain.from_iterable(map(note_marks, lists)), default=""):
+            self._noticed["private"] = key
         if guess("chosen", row):  # A pair's marks say which answer is which.
             return
-        lists = (turns_in(cell) or cell for cell in row.values())
-        for turn in chain.from_iterable(turns for turns in lists if isinstance(turns, list)):
-            if not isinstance(turn, dict):
-                continue
-            if key := private_by(fields_of(turn)):
-                self._noticed["private"] = key
-            if role_of(turn) != "assistant":
+        for turn in chain.from_iterable(lists):
+            if not isinstance(turn, dict) or role_of(turn) != "assistant":
                 continue
             if key := thumb_down(fields_of(turn)):
                 self._noticed["thumb_down"] = key

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import filterfalse
 from typing import Any
 
 from studio.data.examples import Conversation, Message, Tools
@@ -14,7 +15,8 @@ _CALL_KEYS = {"name", "arguments", "parameters", "id", "type", "function"}
 _LIST_OF_OBJECTS = re.compile(r'\[\s*\{\s*"(?:name|type|description)"')
 _LEAD_IN = re.compile(r"[^.\n]{0,200}(?:function|tool|API)[^.\n]{0,200}:\s*\Z", re.IGNORECASE)
 _ASKS_FOR_LIST = re.compile(r"\[\w+\(\w+=")
-_ABOUT_FORM = re.compile(r"function call|tool call|\[\w+\(|other text", re.IGNORECASE)
+_ABOUT_FORM = re.compile(r"\[\w+\(|other text|you decide to return the function call", re.IGNORECASE)
+_BETWEEN_SENTENCES = re.compile(r"(?<=[.!?]) ")
 
 
 def with_listed_calls(message: Message, tools: Tools) -> Message:
@@ -54,7 +56,7 @@ def starts_call(text: str, offered: list[str]) -> bool:
 def with_listed_tools(chat: Conversation) -> Conversation:
     """With the tools out of a system prompt that lists them in JSON, if they are called as in Python.
 
-    The lines that ask for that form go too, since the model is taught its own.
+    The sentences that ask for that form go too, since the model is taught its own.
     """
     system, *turns = chat.messages
     text = system["content"]
@@ -71,8 +73,11 @@ def with_listed_tools(chat: Conversation) -> Conversation:
     if not (offered and all(offered) and (is_called or _ASKS_FOR_LIST.search(text))):
         return chat
     lead_in = _LEAD_IN.search(text, max(found.start() - 500, 0), found.start())
-    after = (
-        line.strip() for line in text[end:].removeprefix(".").splitlines() if not _ABOUT_FORM.search(line)
-    )
-    text = "\n".join(filter(None, [text[: (lead_in or found).start()].strip(), *after]))
+    before = text[: (lead_in if lead_in and "you are" not in lead_in[0].lower() else found).start()]
+    text = "\n".join(filter(None, map(_without_form, (before, text[end:].removeprefix(".")))))
     return Conversation([{**system, "content": text}, *turns] if text else turns, tools)
+
+
+def _without_form(text: str) -> str:
+    lines = (filterfalse(_ABOUT_FORM.search, _BETWEEN_SENTENCES.split(line)) for line in text.splitlines())
+    return "\n".join(map(" ".join, lines)).strip()

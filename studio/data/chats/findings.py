@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from studio.config.data import CONDITION
-from studio.data.columns import plain
+from studio.data.columns import LABELS, first_named, plain
 from studio.data.rows import counted, quoted
 from studio.results.data import Finding, Remedy
 
@@ -13,12 +13,14 @@ def chat_findings(about: dict[str, Any]) -> Iterator[Finding]:
     chats = about.get("chats", {})
     if columns := chats.get("joined"):
         yield _joined(columns, chats["passed_over"] if about["complete"] else 0)
+        if (label := first_named(LABELS, chats.get("varying", ()))) and not columns["is_chosen"]:
+            yield _labelled(columns["content"], label)
     if about["kind"] == "text" and (columns := chats.get("replies")):
         yield _replies(columns)
     if "listed_tools" in chats:
         text = (
             "Tools that a system prompt lists, and calls such as [name(key=value)], are trained in the model's "
-            "own form. The lines of the prompt that ask for the other form are left out."
+            "own form. The sentences of the prompt that ask for the other form are left out."
         )
         yield Finding("listed_tools", "info", text)
     if count := chats.get("forked"):
@@ -59,6 +61,13 @@ def chat_findings(about: dict[str, Any]) -> Iterator[Finding]:
         )
         remedy = Remedy("Train it as plain text", {"columns": {"text": column}})
         yield Finding("templated_text", "info", text, remedies=(remedy,))
+    if heading := chats.get("thought_section"):
+        text = f"The section {quoted(heading)} is trained as the reasoning before each answer."
+        if heading.lower() in ("explanation", "analysis"):
+            text += " If it is a part of the question, take the ### before it out of the file."
+            yield Finding("thought_section", "warning", text)
+        else:
+            yield Finding("thought_section", "info", text)
     if "templated_prompts" in chats:
         text = "Prompts with a chat template's markers are read back into messages, and trained in the model's own."
         yield Finding("templated_prompts", "info", text)
@@ -71,6 +80,15 @@ def chat_findings(about: dict[str, Any]) -> Iterator[Finding]:
     if marker := chats.get("end_marker"):
         text = f"Some answers end in a marker, such as {marker}. The model's own end token takes its place."
         yield Finding("end_marker", "info", text)
+
+
+def _labelled(content: str, label: str) -> Finding:
+    text = f"Each message has its own {quoted(label)}, but the model learns to go on with the chat, and not to give that."
+    remedies = (
+        Remedy(f"Learn {quoted(label, 20)}", {"columns": {"prompt": content, "response": label}}),
+        Remedy("They are chats", {"columns": {"messages": content}}),
+    )
+    return Finding("labelled_messages", "warning", text, remedies=remedies)
 
 
 def _replies(columns: dict[str, str]) -> Finding:

@@ -11,10 +11,10 @@ from itertools import pairwise
 from typing import Any
 
 from studio.data.chats.trees import UNSOUND, best_branch, is_sound
-from studio.data.columns import first_named, plain
+from studio.data.columns import LABELS, first_named, plain
 from studio.data.messages import ROLES, Turn, as_text, fields_of
-from studio.data.messages.marks import THUMB_KEYS, private_by
-from studio.data.messages.providers import ROLE_FLAGS, TURN_KEYS, flagged_role, role_of
+from studio.data.messages.marks import THUMB_KEYS
+from studio.data.messages.providers import ROLE_FLAGS, TURN_KEYS, flagged_role, note_marks, role_of
 from studio.data.readers.grid import BadCell
 from studio.data.readers.json_rows import Number
 from studio.data.rows import MAX_MESSAGES, BadRow, Row, quoted
@@ -80,14 +80,15 @@ def find_columns(sample: list[dict[str, Any]], roles: Mapping[str, str]) -> Colu
     is_linked = columns.parent or _repeats(sample, columns.chat)
     # In rows that are not linked, a flag such as is_human is a label.
     flags = [names[one] for one in (*ROLE_FLAGS, "direction") if one in names and is_linked]
+    # The other side may come later in the file. Beside a label, it more likely never does.
+    may_be_sorted = is_linked and names.keys().isdisjoint(LABELS)
     for role in filter(None, [columns.role, *flags]):
         speakers = [plain(as_text(_speaker(row, role))) for row in sample]
         known = [speaker for speaker in speakers if speaker in ROLES or speaker in map(plain, roles)]
-        if 2 * len(known) > len(speakers) and (is_linked or len(set(known)) > 1):
+        if 2 * len(known) > len(speakers) and (may_be_sorted or len(set(known)) > 1):
             return replace(columns, role=role)
-    if is_linked and 1 < len({as_text(row.get(columns.role)) for row in sample}) <= _FEW_SPEAKERS < len(
-        sample
-    ):
+    authors = {as_text(row.get(columns.role)) for row in sample}
+    if is_linked and 1 < len(authors) <= _FEW_SPEAKERS < len(sample):
         return columns
     # A forum's posts have parents too, but many authors.
     author = columns.role or first_named(_AUTHORS, names.values()) or ""
@@ -258,12 +259,11 @@ def _chat(turns: list[Turn], columns: Columns, column: str, noticed: dict[str, A
     messages = []
     others: dict[str, Any] = {}
     varying = noticed.setdefault("varying", [])
-    for turn in turns:
+    for turn, mark in zip(turns, note_marks(turns), strict=True):
         messages.append({"role": turn["role"], "content": turn["content"]})
-        fields = fields_of(turn)
-        if mark := private_by(fields):  # It is left out as any such turn is, and says nothing of its chat.
+        if mark:  # It is left out as any such turn is, and says nothing of its chat.
             noticed["private"] = mark
-            messages[-1][mark] = fields[mark]
+            messages[-1][mark] = fields_of(turn)[mark]
             continue
         for name, value in turn.items():
             if name in spent or value is None or value == "" or plain(name) in _JUDGEMENTS:

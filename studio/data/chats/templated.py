@@ -65,9 +65,10 @@ _ROLES = {
 }
 _HEADINGS = {"system", "user", "instruction", "input", "context", "question", "response", "answer", "output"}
 _THOUGHT = re.compile(
-    r"(?i)(?<!#)### ?(?:Reasoning|Thinking|Thoughts?|Chain[ -]of[ -]Thought|CoT|Rationale|Explanation|Analysis)"
+    r"(?i)(?<!#)### ?(Reasoning|Thinking|Thoughts?|Chain[ -]of[ -]Thought|CoT|Rationale|Explanation|Analysis)"
     r"(?::|\r?\n)"
 )
+_MARKDOWN_HEADING = re.compile(r"(?m)^#{2,6} ")  # A single mark also starts a comment in code.
 ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 ENDS = (*ENDS_OF_TEXT, *(end for form in FORMS for end in form.ends))
 _STARTS = (
@@ -135,6 +136,11 @@ def form_of(text: str) -> Form | None:
     return next(iter(_first_forms(text)), None)
 
 
+def thought_heading(text: str) -> str:
+    found = _THOUGHT.search(text)
+    return found[1] if found else ""
+
+
 def _first_forms(text: str) -> list[Form]:
     """Those whose marker comes first, since a turn may quote another's."""
     starts = {form: found.start() for form in FORMS if (found := form.pattern.search(text))}
@@ -182,9 +188,14 @@ def _turns(text: str, form: Form) -> list[Message]:
 
 
 def _move_thought(turns: list[Message], length: int) -> None:
-    """A heading such as "### Reasoning:" in the question's last section, of this length, starts a thought."""
+    """A heading such as "### Reasoning:" in the question's last section, of this length, starts a thought.
+
+    Among other headings it is a part of a document, which the question is about.
+    """
     question = turns[-2]["content"] if length else ""
-    if found := _THOUGHT.search(question, max(len(question) - length, 1)):
+    start = len(question) - length
+    found = _THOUGHT.search(question, max(start, 1))
+    if found and all(one.start() == found.start() for one in _MARKDOWN_HEADING.finditer(question, start)):
         turns[-2]["content"] = question[: found.start()].rstrip()
         turns[-1]["reasoning_content"] = question[found.end() :].strip()
 

@@ -173,9 +173,11 @@ class Interpreter:
         if self._sample.hidden and (hidden or isinstance(layout, str)):
             visible = Sample(self._sample.rows, self._sample.unfold, self._sample.hidden)
             other_mapper, other = self._detected(Mapper(self._config, visible), visible)
-            if isinstance(other, Layout) and other.shape.kind != "text":
+            if isinstance(other, Layout) and _stands_in(other, layout):
                 mapper = other_mapper
-                layout = other.noting(_passed_over(hidden, layout)) if isinstance(layout, Layout) else other
+                layout = (
+                    other.noting(_passed_over(hidden, layout, other)) if isinstance(layout, Layout) else other
+                )
             elif isinstance(layout, Layout):
                 layout = layout.noting(_hidden(hidden, layout))
         if isinstance(layout, Layout):
@@ -299,10 +301,20 @@ def _guessed(parts: dict[str, str], layout: Layout) -> Finding:
     )
 
 
-def _passed_over(hidden: list[str], layout: Layout) -> Finding:
-    text = f"Hidden in the sheet, and so not used: {', '.join(map(quoted, hidden))}."
-    remedy = Remedy("Use the hidden columns", {"columns": layout.choices})
-    return Finding("hidden_columns", "info", text, remedies=(remedy,))
+def _stands_in(visible: Layout, layout: Layout | str) -> bool:
+    """A long passage or a repeated system prompt is often hidden only to save room."""
+    return visible.shape.kind != "text" and (
+        isinstance(layout, str) or len(visible.parts) >= len(layout.parts)
+    )
+
+
+def _passed_over(hidden: list[str], layout: Layout, visible: Layout) -> Finding:
+    text = f"Hidden in the sheet, and so replaced by visible columns: {', '.join(map(quoted, hidden))}."
+    remedies = (
+        Remedy("Use the hidden columns", {"columns": layout.choices}),
+        Remedy("That is right", {"columns": visible.choices}),
+    )
+    return Finding("hidden_columns", "warning", text, remedies=remedies)
 
 
 def _hidden(hidden: list[str], layout: Layout) -> Finding:

@@ -17,7 +17,7 @@ from studio.data.mapping.sample import Sample
 from studio.data.mapping.shapes import built_with_input, with_rejected_chat
 from studio.data.mapping.templates import Template, find_template
 from studio.data.messages import as_text, read_messages
-from studio.data.messages.providers import openai_turns
+from studio.data.messages.providers import OTHER_ROLES, openai_turns
 from studio.data.rows import BadRow, quoted
 from studio.results.data import Finding, Remedy
 
@@ -33,7 +33,7 @@ class Mapper:
         self.chosen = {part: choice for part, choice in config.columns.items() if choice}
         self._where = config.where
         self._relabel = config.relabel
-        self._roles = {columns.plain(name): role for name, role in config.roles.items()}
+        self._roles = OTHER_ROLES | {columns.plain(name): role for name, role in config.roles.items()}
         self._sample = sample
         self._guessed = guessed
         self._layouts: dict[tuple[str, ...], Layout | str] = {}

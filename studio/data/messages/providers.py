@@ -37,7 +37,7 @@ _SPEAKERS = {
     **dict.fromkeys(("answer", "response", "output", "completion", "reply", "a"), "assistant"),
     **dict.fromkeys(("assistantmessage", "assistantresponse", "botresponse"), "assistant"),
 }
-_OTHER_ROLES = {"environment": "tool", "end-user": "user"}
+OTHER_ROLES = {"environment": "tool", "enduser": "user"}  # Version 1 did not know these.
 # Whether each flag is set on the user's messages.
 ROLE_FLAGS = {
     **dict.fromkeys(("isuser", "ishuman", "iscustomer", "inbound", "isinbound", "incoming"), True),
@@ -56,14 +56,34 @@ def openai_turns(turns: Any) -> Any:
     if all(isinstance(turn, str) for turn in turns):
         turns = _from_texts(turns)
     found: list[Any] = []
-    for turn in chain.from_iterable(map(_with_roles, turns)):
+    turns = list(chain.from_iterable(map(_with_roles, turns)))
+    for turn, is_note in zip(turns, note_marks(turns), strict=True):
+        if is_note:
+            continue
         for one in _turns(turn) if isinstance(turn, dict) else [turn]:
             _append(found, one)
     return found
 
 
 def role_of(turn: Turn) -> str | None:
-    return ROLES.get(plain(as_text(_speaker(fields_of(turn)))))
+    speaker = plain(as_text(_speaker(fields_of(turn))))
+    return ROLES.get(speaker) or OTHER_ROLES.get(speaker)
+
+
+def note_marks(turns: list[Any]) -> list[str]:
+    """For each turn, any key that marks it as a note among the staff. A mark on all of them is about the chat."""
+    marks = [private_by(fields_of(turn)) if isinstance(turn, dict) else "" for turn in turns]
+    if not any(marks):
+        return marks
+    said = {at: mark for at, mark in enumerate(marks) if _is_said(turns[at])}
+    return ["" if all(said.values()) else said.get(at, "") for at in range(len(turns))]
+
+
+def _is_said(turn: Any) -> bool:
+    """A system prompt, a call and its result are hidden from a customer too, but the answers depend on them."""
+    if not isinstance(turn, dict) or role_of(turn) in ("system", "tool", "call"):
+        return False
+    return not any(map(fields_of(turn).get, _CALL_KEYS))
 
 
 def is_spoken(turn: Any) -> bool:
@@ -86,9 +106,7 @@ def are_unattributed(turns: Any) -> bool:
 
 def _speaker(fields: Turn) -> Any:
     speaker = first(fields, ROLE_KEYS)
-    if isinstance(speaker, dict):
-        speaker = speaker.get("role")
-    return _OTHER_ROLES.get(speaker, speaker) if isinstance(speaker, str) else speaker
+    return speaker.get("role") if isinstance(speaker, dict) else speaker
 
 
 def _transposed(lists: dict[str, Any]) -> Any:
@@ -158,8 +176,6 @@ def _turns(turn: Turn) -> list[Turn]:
     fields = fields_of(turn)
     if isinstance(fields.get("additionalkwargs"), dict):  # LangChain's
         fields = fields_of(fields["additionalkwargs"]) | fields
-    if private_by(fields):
-        return []
     if fields.get("attachments") or fields.get("files"):
         raise parts.not_text("file")
     if is_untrained(fields):
@@ -169,7 +185,7 @@ def _turns(turn: Turn) -> list[Turn]:
     has_parts = isinstance(fields.get("parts"), list) and fields["parts"]
     fields["content"] = fields["parts"] if has_parts else first(fields, _CONTENT_KEYS)
     fields["reasoningcontent"] = _thought(fields)
-    role = ROLES.get(plain(as_text(fields["role"])))
+    role = role_of(fields)
     if role == "call":
         thought, calls = _split_call(fields["content"])
         thought = thought or fields["reasoningcontent"]

@@ -146,9 +146,9 @@ def _notes(contents: Contents, split: str, *, offer: bool) -> Iterator[Finding]:
     unread = [
         file for file in visible(contents.repository.sizes) if file.startswith(inside) and file not in known
     ]
-    if _displaces_prose(splits[split], unread, contents.repository.sizes):
+    if _is_outweighed(splits[split], unread, contents.repository.sizes):
         text = (
-            f"Most of the folder is text, which is not trained on: {listed(unread, 5)}. Only {listed(splits[split], 3)} "
+            f"Most of the folder is not trained on: {listed(unread, 5)}. Only {listed(splits[split], 3)} "
             "is read. Choose the files to train on, and not their folder."
         )
         yield Finding("unread_texts", "warning", text, remedies=remedies)
@@ -157,12 +157,14 @@ def _notes(contents: Contents, split: str, *, offer: bool) -> Iterator[Finding]:
         yield Finding("unread_files", "info", text, remedies=remedies)
 
 
-def _displaces_prose(files: list[str], unread: list[str], sizes: dict[str, int]) -> bool:
-    """A small table beside much text may be only its index."""
-    if not all(suffix_of(file) in TABLE_SUFFIXES and not names_training(file) for file in files):
+def _is_outweighed(files: list[str], unread: list[str], sizes: dict[str, int]) -> bool:
+    """A small table beside much text may be only its index, and a short text beside much JSON only a note."""
+    if any(map(names_training, files)):
         return False
-    prose = sum(sizes[file] for file in unread if suffix_of(file) in PROSE_SUFFIXES)
-    return prose > sum(sizes[file] for file in files)
+    others = PROSE_SUFFIXES if suffix_of(files[0]) in TABLE_SUFFIXES else TABLE_SUFFIXES
+    return sum(sizes[file] for file in unread if suffix_of(file) in others) > sum(
+        sizes[file] for file in files
+    )
 
 
 def _beside_training(files: list[str]) -> Iterator[Finding]:

@@ -1,15 +1,27 @@
 """Multiple choice."""
 
+import re
+
 from studio.data import columns
 from studio.data.mapping import vocabulary
 from studio.data.mapping.formats import choice_number, labelled
-from studio.data.mapping.known.entry import Columns, Known, column_for, joined, passage_of, series
+from studio.data.mapping.known.entry import (
+    Columns,
+    Known,
+    column_for,
+    is_answered,
+    joined,
+    passage_of,
+    series,
+)
 from studio.data.mapping.sample import Sample
 from studio.data.messages import as_text
+from studio.data.rows import quoted
 from studio.results.data import Finding, Remedy
 
 _CHOICES = "choices options endings answerchoices answeroptions alternatives candidates 选项"
 _KEYS = "answerkey correctanswer correctoption correct correctanswernum answeridx answerindex label gold cop"
+_SHORT_KEY = re.compile(r"\W*+(?:[A-J\d]\W*+)++|\W*+(?:[a-j]\b\W*+)++")  # 2, (b), AC
 _OPTION_STEMS = (
     "",
     "option",
@@ -61,6 +73,11 @@ def multiple_choice(sample: Sample, parts: Columns) -> Known | None:
         found = joined(found, f"{{{','.join(map(columns.typeable, options))}|lettered}}")
     keys = map(as_text, sample.cells(sample.path(key)))
     answered = [(key, row) for key, row in zip(keys, choices, strict=True) if key.strip()]
+    is_given = is_answered(parts) and not set(parts.values()) & set(options)
+    rows = zip(map(as_text, sample.cells(sample.path(key))), choices, map(as_text, cells[0]), strict=True)
+    picks = [_picks(answer, row, written) for answer, row, written in rows if answer and written.strip("[] ")]
+    if is_given and 2 * sum(picks) < len(picks):
+        return _unpicked(parts, found, options)
     numbers = [choice_number(key) for key, _ in answered]
     text = "Multiple choice: each prompt lists its choices."
     # Choices that are written as one text get no letters, so their number stays.
@@ -78,6 +95,26 @@ def multiple_choice(sample: Sample, parts: Columns) -> Known | None:
     reaches_end = any(number == len(row) for number, (_, row) in zip(numbers, answered, strict=True))
     from_one = 0 not in numbers and (reaches_end or options[0].endswith("1"))
     return _numbered(found, int(from_one), is_sure=0 in numbers or from_one)
+
+
+def _picks(answer: str, choices: list[tuple[str, str]], written: str) -> bool:
+    """Whether the answer is a key, or mentions a choice by its label or its text."""
+    if _SHORT_KEY.fullmatch(answer) or choice_number(answer) is not None:
+        return True
+    labels = set(re.findall(r"\w+", answer, re.ASCII))
+    folded = answer.strip().casefold()
+    if not choices:  # They are `written` as one text.
+        return folded in written.casefold() or not labels.isdisjoint(re.findall(r"\b([A-J])[.):]", written))
+    return any(label in labels or text.strip().casefold() in folded for label, text in choices)
+
+
+def _unpicked(parts: Columns, with_choices: Columns, options: list[str]) -> Known:
+    text = f"The answers do not seem to pick from {', '.join(map(quoted, options))}, so the prompts list no choices."
+    remedies = (
+        Remedy("They are choices", {"columns": with_choices}),
+        Remedy("That is right", {"columns": parts}),
+    )
+    return Known(parts, Finding("multiple_choice", "warning", text, remedies=remedies))
 
 
 def _names_a_choice(sample: Sample, choices: list[list[tuple[str, str]]], options: list[str]) -> str | None:

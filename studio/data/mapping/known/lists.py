@@ -46,7 +46,11 @@ def first_answer(sample: Sample, parts: Columns) -> Known | None:
     text = f"Of the answers in {quoted(response)}, the first is trained."
     whole = Remedy("Train the whole cell, as JSON", {"columns": parts | {"response": f"{{{response}|json}}"}})
     # Under a name such as "answer", or written as JSON text, several items may be one answer.
-    may_be_one = not name.endswith("s") and (not sample.unfold or isinstance(sample.values(response)[0], str))
+    are_several = name.endswith("s") and name not in (
+        "targets",
+        "outputs",
+    )  # These may hold a tag for each word.
+    may_be_one = not are_several and (not sample.unfold or isinstance(sample.values(response)[0], str))
     if may_be_one and isinstance(item, str) and sample.values(f"{response}[1]"):
         remedies = (Remedy("That is right", {"columns": found}), whole)
         text += " The others are lost, if the whole list is the answer."
