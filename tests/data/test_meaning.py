@@ -383,3 +383,16 @@ def test_choices_in_one_text_count_beside_open_questions(data, answer):
     rows = [{"prompt": f"Day {n}?", "response": STORY, "options": ""} for n in range(3)]
     config = data([{"prompt": "Why?", "response": answer, "options": "A) Sun\nB) Rain"}, *rows])
     assert (texts(config)[0], warnings(config)) == (("Why?\n\nA) Sun\nB) Rain", answer), [])
+
+
+def test_a_markdown_document_with_such_headings_is_no_chat(write, read):
+    text = "# Incident 7\n\n### Context\nIt rained.\n\n### Response\nWe left."
+    assert [one.text for one in read(write([{"text": text}]))] == [text]
+    [example] = read(write([{"text": "# Role\nHelp.\n\n### Instruction:\nQ\n\n### Response:\nA"}]))
+    assert [turn["content"] for turn in example.messages] == ["# Role\nHelp.", "Q", "A"]
+
+
+def test_rows_that_nobody_rated_are_not_silently_left_out(data, capsys):
+    config = data("question,answer,feedback\nP,a,yes\nQ,b,\nR,c,no\n", "data.csv")
+    assert texts(mended(config, "thumbs", capsys, "Keep the unmarked")) == [("P", "a"), ("Q", "b")]
+    assert texts(mended(config, "thumbs", capsys, "That is right")) == [("P", "a")]

@@ -69,6 +69,8 @@ _THOUGHT = re.compile(
     r"(?::|\r?\n)"
 )
 _MARKDOWN_HEADING = re.compile(r"(?m)^#{2,6} ")  # A single mark also starts a comment in code.
+_TITLE = re.compile(r"(?m)^#{1,3} ")
+_SECTION = re.compile(r"### \w+\r?\n")
 ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 ENDS = (*ENDS_OF_TEXT, *(end for form in FORMS for end in form.ends))
 _STARTS = (
@@ -145,6 +147,8 @@ def _first_forms(text: str) -> list[Form]:
     """Those whose marker comes first, since a turn may quote another's."""
     starts = {form: found.start() for form in FORMS if (found := form.pattern.search(text))}
     first = min(starts.values(), default=0)
+    if _SECTION.match(text, first) and _TITLE.search(text, 0, first):
+        return []  # A Markdown document, which has a section such as "Context" or "Response"
     return [form for form, start in starts.items() if start == first]
 
 

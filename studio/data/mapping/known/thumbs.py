@@ -36,7 +36,16 @@ def about_thumbs(sample: Sample, name: str) -> tuple[str, Finding]:
     condition = f"{name} != false" if marks_only_bad else f"{name} = true"
     text = f"The answers have thumbs up and down, so only rows where {condition} are trained."
     keep_all = Remedy("Keep them all", {"where": []})
-    if columns.plain(name) != "label" or whole_number(sample.first(name)) is None or marks_only_bad:
+    is_numbered = columns.plain(name) == "label" and whole_number(sample.first(name)) is not None
+    has_unmarked = any(name in row and not as_text(row[name]).strip() for row in sample.rows)
+    if has_unmarked and not (marks_only_bad or is_numbered):
+        text += " Rows without a thumb are left out too."
+        remedies: tuple[Remedy, ...] = (
+            Remedy("Keep the unmarked rows", {"where": [f"{name} != false"]}),
+            Remedy("That is right", {"where": [condition]}),
+        )
+        return condition, Finding("thumbs", "warning", text, remedies=remedies)
+    if not is_numbered or marks_only_bad:
         return condition, Finding("thumbs", "info", text, remedies=(keep_all,))
     text = f"Only rows where {name} is 1 are trained, as if 1 marked the good answers."
     remedies = (
