@@ -41,6 +41,17 @@ def test_outputs_and_gradients_are_pefts(name, tuning, kernel, monkeypatch):
     assert 1e-4 < error(results(ours, *routed(33), torch.bfloat16), expected) < 0.03
 
 
+def test_autocast_around_the_backward_pass_changes_nothing():
+    module = first_experts(grouped(adapt(plain("qwen3-moe"))))
+    states, chosen, weights = routed(33)
+    states.requires_grad_()
+    (expected,) = torch.autograd.grad(module(states, chosen, weights).square().sum(), states)
+    loss = module(states, chosen, weights).square().sum()
+    with hardware.autocast(hardware.CPU, torch.bfloat16):
+        (found,) = torch.autograd.grad(loss, states)
+    assert found.equal(expected)
+
+
 @pytest.mark.parametrize("name", MIXTURES)
 def test_every_family_runs_here_and_its_adapter_is_plain_peft(name, tmp_path, monkeypatch):
     today.save(tmp_path / "base", name)

@@ -168,6 +168,8 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = ctx.one.backward(grad, *ctx.saved_tensors)
+        x, inner = ctx.saved_tensors  # This may run the block again, which needs its own autocast.
+        with torch.autocast(grad.device.type, enabled=False):
+            grads = ctx.one.backward(grad, x, inner)
         del ctx.one  # The graph can outlive this, into the next micro-batch.
         return None, None, *grads
