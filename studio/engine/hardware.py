@@ -19,6 +19,10 @@ DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfl
 _IDLE_BYTES = 600 * 2**20  # a process that has imported the engine and holds no model
 CPU = torch.device("cpu")
 devices.number_gpus_as_listed()
+# In bf16 on a CPU, torch 2.13 and oneDNN each keep 1,024 compiled products. Every length of row makes new ones, which
+# would add most of a gigabyte to the plan. One step needs only a few dozen.
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
 
 
 def pick_device(name: str = "auto") -> torch.device:
