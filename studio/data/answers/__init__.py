@@ -19,6 +19,7 @@ from studio.errors import StudioError
 from studio.results.task import Task
 
 MAX_READ = 2000  # different answers, or forms of JSON, whose text is looked up
+FEW_TO_SHOW_A_TASK = 50  # Fewer rows may well lack some of the keys, or any call.
 _MAX_NUMBERED_LABELS = 200
 _STYLE_ROWS = 200  # read for the order of their keys and their spacing
 _CHUNK_ROWS = 2**15
@@ -54,10 +55,11 @@ class Answers:
             return "labels"
         return "text"
 
-    def task_of(self, rows: np.ndarray) -> Task:
-        """The task, with the labels or the schema of `rows`."""
+    def task_of(self, rows: np.ndarray, earlier: Task | None = None) -> Task:
+        """The task, with the labels or the schema of `rows`. A few rows need not show a model's `earlier` one."""
+        is_known = earlier and earlier.kind == self._chosen and rows.sum() < FEW_TO_SHOW_A_TASK
         rows = rows & self.rows
-        if self._chosen in ("labels", "json") and (reason := self._mismatch(rows)):
+        if self._chosen in ("labels", "json") and not is_known and (reason := self._mismatch(rows)):
             raise StudioError(reason, 'Choose another task, or leave it on "auto".', field="data.task")
         task = Task(self.task, columns=self._dataset.about["mapping"])
         if self.task == "labels":

@@ -169,18 +169,23 @@ def prepare(
     pairs: bool,
     seed: int,
     seen: SeenRows | None = None,
+    earlier: Task | None = None,
 ) -> Split:
     """Reads, tokenizes and splits. The length limit is the encoder's, which may be below the setting."""
-    return with_held_out(read(data, encoder, monitor, pairs=pairs), data, seed, monitor, seen)
+    return with_held_out(
+        read(data, encoder, monitor, pairs=pairs, earlier=earlier), data, seed, monitor, seen
+    )
 
 
-def read(data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool) -> Split:
-    """Every example, and those of the validation file if there is one."""
+def read(
+    data: DataConfig, encoder: Encoder, monitor: Monitor, *, pairs: bool, earlier: Task | None = None
+) -> Split:
+    """Every example, and those of the validation file if there is one. `earlier` is the model's task so far."""
     version1 = encoder.thinking is None
     dataset = Dataset.open(data, monitor, version1=version1)
     held = Dataset.open(data, monitor, validation=True, version1=version1) if data.validation_path else None
     train, answers = _corpus(data, dataset, held, encoder, monitor, pairs, "data.path")
-    task = answers.task_of(np.isin(np.arange(len(dataset)), train.rows))
+    task = answers.task_of(np.isin(np.arange(len(dataset)), train.rows), earlier)
     validation = None
     if held is not None:
         validation, _ = _corpus(data, held, None, encoder, monitor, pairs, "data.validation_path")

@@ -67,7 +67,13 @@ def _from_data(model: TrainedModel, encoder: Encoder, monitor: Monitor) -> Kept:
     quiet = monitor.relay(lambda event: None if isinstance(event, Log) else monitor.emit(event))
     seen = SeenRows.read(model.run.inherited_rows)
     split = prepare(
-        config.data, encoder, quiet, pairs=config.objective.uses_pairs, seed=config.split_seed, seen=seen
+        config.data,
+        encoder,
+        quiet,
+        pairs=config.objective.uses_pairs,
+        seed=config.split_seed,
+        seen=seen,
+        earlier=model.task,
     )
     if split.fingerprint != model.data_fingerprint:
         raise StudioError("The data has changed since the run.")

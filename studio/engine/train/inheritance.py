@@ -2,30 +2,41 @@
 
 from dataclasses import replace
 
+from studio.config import DataConfig
+from studio.data.answers import FEW_TO_SHOW_A_TASK
 from studio.engine.evaluate.tasks import task_on
 from studio.engine.text import kept
 from studio.engine.text.corpus import Examples, Split
 from studio.models.trained import TrainedModel
+from studio.results.plan import Choice
 from studio.results.task import Task
 
-_FEW_EXAMPLES = 50  # Fewer may well lack some of the keys, or any call.
+
+def task_choices(data: DataConfig, earlier: Task | None, whole: Split) -> tuple[Choice, ...]:
+    """The model's `earlier` task, if the user has named none and the examples show none."""
+    if earlier and data.task == "auto" and whole.task.kind == "text" and _goes_on_with(earlier, whole):
+        return (Choice("data.task", earlier.kind, "The starting model's own, which these few examples fit."),)
+    return ()
 
 
-def task_after(parent: TrainedModel, data: Split) -> Task:
-    """The setting `data.task` cannot decide: a run stores "text" there for any rows that showed no other task."""
-    own = data.task
-    earlier = parent.task
-    if not earlier or data.train.kind == "text":
+def task_after(earlier: Task | None, whole: Split) -> Task:
+    """It is of the examples' own kind, with whatever they are too few to show."""
+    own = whole.task
+    if not earlier or own.kind != earlier.kind:
         return own
-    is_unclear = own.kind in ("text", earlier.kind) and len(data.train) < _FEW_EXAMPLES
-    if is_unclear and task_on(data.train, own, earlier) is earlier:
+    if _goes_on_with(earlier, whole):
         new = [label for label in own.labels if label not in earlier.labels]
         task = replace(earlier, labels=(*earlier.labels, *new), columns=own.columns)
     else:
         task = own.after(earlier)
     # Chats have no columns to ask a sheet by.
-    is_same_task = task.kind == earlier.kind and task.has_one_right_answer
-    return replace(task, columns=earlier.columns) if is_same_task and "prompt" not in own.columns else task
+    is_chat = task.has_one_right_answer and "prompt" not in own.columns
+    return replace(task, columns=earlier.columns) if is_chat else task
+
+
+def _goes_on_with(earlier: Task, whole: Split) -> bool:
+    is_unclear = whole.train.kind != "text" and len(whole.train) < FEW_TO_SHOW_A_TASK
+    return is_unclear and task_on(whole.train, whole.task, earlier) is earlier
 
 
 def system_prompt_after(parent: TrainedModel, examples: Examples) -> str | None:

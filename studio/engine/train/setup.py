@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import PureWindowsPath
 
 import numpy as np
@@ -38,6 +39,7 @@ from studio.planning import choice, defaults
 from studio.planning.schedule import Order
 from studio.planning.sizes import ModelSizes
 from studio.results.plan import Choice
+from studio.results.task import Task
 from studio.runs.checkpoint import TrainerState
 from studio.runs.folder import RunFolder
 
@@ -143,7 +145,7 @@ def open_session(
         thinking=data.thinking(parent.thinking),
         calls_tools=data.has_tools or parent.calls_tools,
         data_fingerprint=data.fingerprint,
-        task=inheritance.task_after(parent, data),
+        task=data.task,
     )
     return Session(
         config=config,
@@ -256,7 +258,9 @@ def data_to_plan(config: RunConfig, monitor: Monitor) -> RunData:
     config = lineage.with_inherited_split(config)
     if config.model.startswith(NEW_MODEL):
         tokenizer = new_model.tokenizer_for(config, trust, monitor)
-        return _encode(config, tokenizer, config.data.thinking, 0, None, monitor)  # Its size decides nothing.
+        return _encode(
+            config, tokenizer, config.data.thinking, 0, None, None, monitor
+        )  # Size decides nothing.
     model = lookup.resolve(config.model, monitor, weights=False, trust=trust)
     config = trainable.inherited_tuning(config, model, monitor.relay(lambda _: None))
     return read_data(config, model, sizing.sizes_of(model), seen_by(config.model, trust, monitor), monitor)
@@ -275,9 +279,9 @@ def read_data(
         monitor.log(f"This model holds {context:,} tokens, so that is the length limit.")
         config = config.changed({"data.max_length": context})
     thinking = None if checkpoint and not checkpoint.provenance.thinking else config.data.thinking
-    return _encode(
-        config, loader.load_tokenizer(model, config.tokenizer), thinking, sizes.parameters, seen, monitor
-    )
+    tokenizer = loader.load_tokenizer(model, config.tokenizer)
+    earlier = (checkpoint.provenance if checkpoint else model).task
+    return _encode(config, tokenizer, thinking, sizes.parameters, seen, earlier, monitor)
 
 
 def _encode(
@@ -286,13 +290,20 @@ def _encode(
     thinking: Thinking | None,
     parameters: int,
     seen: SeenRows | None,
+    earlier: Task | None,
     monitor: Monitor,
 ) -> RunData:
+    """`seen` and `earlier` are the rows and the task that the model has had so far."""
     encoder = Encoder(tokenizer, config.data.max_length, config.data.train_on, thinking)
-    whole = corpus.read(config.data, encoder, monitor, pairs=config.objective.uses_pairs)
+    read = partial(corpus.read, pairs=config.objective.uses_pairs, earlier=earlier)
+    whole = read(config.data, encoder, monitor)
+    if inherited := inheritance.task_choices(config.data, earlier, whole):
+        config = defaults.applied(config, inherited)
+        whole = read(config.data, encoder, monitor.relay(lambda _: None))  # as a resumed run will read it
     facts = defaults.DataFacts(_task_of(config, whole), len(whole.train), len(whole.task.labels))
-    choices = defaults.choose(config, facts, parameters)
+    choices = inherited + defaults.choose(config, facts, parameters)
     config = defaults.applied(config, choices)
+    whole = replace(whole, task=inheritance.task_after(earlier, whole))
     return RunData(
         config, encoder, corpus.with_held_out(whole, config.data, config.split_seed, monitor, seen), choices
     )
