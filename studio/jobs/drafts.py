@@ -2,7 +2,9 @@
 
 import hashlib
 import re
+import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,15 @@ from studio.events import Monitor
 from studio.jobs.rewriting import in_columns_of, with_answer
 from studio.runs.folder import RunFolder
 
-_DATA_HEADING = re.compile(r"^[ \t]*\[[ \t]*data[ \t]*\][^\r\n]*(\r?\n)", re.MULTILINE)
+_BOM = "\ufeff"
+_DATA = r"""[ \t]*["']?data["']?[ \t]*"""
+# Where a run file may take the setting, and what it is written as there
+_PLACES = {
+    r"""\bedits[ \t]*=[ \t]*(""|'')""": "{setting}",
+    rf"^[ \t]*\[{_DATA}\].*\n": "{found}{setting}{newline}",
+    rf"^{_DATA}\.": "data.{setting}{newline}{found}",
+    rf"^{_DATA}=[ \t]*\{{": "{found} {setting},",
+}
 
 
 class Draft:
@@ -98,23 +108,20 @@ class RunFileDraft(Draft):
         return file
 
     def _save_first(self) -> Path:
-        """The run file gains one line, and keeps its comments and its relative paths."""
+        """The run file gains one setting, and keeps its comments and its relative paths."""
         file = self._run_file.with_suffix(EDITS_SUFFIX)
         setting = tomli_w.dumps({"edits": file.name}).strip()
         text = self._run_file.read_bytes().decode()
         if file.exists():
             remedy = f"Move it away or, to go on with it, put {setting} under [data]."
             raise StudioError(f"{file} is there, and {self._run_file.name} does not name it.", remedy)
-        headings = list(_DATA_HEADING.finditer(text))
-        if len(headings) != 1 or "edits" in self.data.model_fields_set:
+        named = _naming_edits(text.removeprefix(_BOM), setting)
+        if not named:
             remedy = "Put its data settings under one [data] heading, without `edits`."
             raise StudioError(f"{self._run_file.name} has no place to name a file of edits.", remedy)
-        [heading] = headings
         write_edits(file, self.edits)
         with files.new_file(self._run_file) as staged:
-            staged.write_bytes(
-                f"{text[: heading.end()]}{setting}{heading[1]}{text[heading.end() :]}".encode()
-            )
+            staged.write_bytes((_BOM * text.startswith(_BOM) + named).encode())
         return file
 
 
@@ -131,6 +138,21 @@ def rows_with_key(dataset: Dataset, key: str) -> np.ndarray:
 def added_as(key: str) -> Edit:
     """Numbered by the row's key, so that adding it again changes that edit and makes no second one."""
     return Edit(ADDED, int(key, 16) % 2**30 + 1)
+
+
+def _naming_edits(text: str, setting: str) -> str | None:
+    """Each place is tried by reading the result, since what looks like one may be inside a string."""
+    wanted = tomllib.loads(text)
+    wanted["data"] |= tomllib.loads(setting)
+    newline = "\r\n" if "\r\n" in text else "\n"
+    for pattern, form in _PLACES.items():
+        for found in re.finditer(pattern, text, re.MULTILINE):
+            written = form.format(found=found[0], setting=setting, newline=newline)
+            candidate = text[: found.start()] + written + text[found.end() :]
+            with suppress(tomllib.TOMLDecodeError):
+                if tomllib.loads(candidate) == wanted:
+                    return candidate
+    return None
 
 
 def _drafts_of(data: DataConfig) -> list[Path]:

@@ -27,6 +27,25 @@ def run_file(tmp_path):
     return tmp_path / "mine.toml"
 
 
+@pytest.mark.parametrize(
+    "written",
+    [
+        'data.path = "d.csv" # mine\n[training]\nepochs = 1',
+        "data = { path = 'd.csv' }\n",
+        '["data"]\npath = "d.csv"\n',
+        '[data]\npath = "d.csv"\nedits = ""\n',
+        'evaluation.instruction = """\n[data]\ndata.path\n"""\n[data]\npath = "d.csv"\n',
+    ],
+)
+def test_a_run_file_takes_its_first_edit_however_it_is_written(written, edits, run_file):
+    run_file.write_text(f'model = "any"\n{written}', "utf-8-sig")
+    before = RunConfig.load(run_file)
+    assert edits(run_file, "--row", 2, "--answer", "c")[0] == 0
+    after = RunConfig.load(run_file)
+    assert read(after.data)[0] == ("Café?", "c")
+    assert after.changed({"data.edits": before.data.edits}) == before
+
+
 def test_a_run_file_takes_each_kind_of_edit_and_gains_only_a_line(edits, run_file, tmp_path):
     before = (tmp_path / "d.csv").read_bytes()
     for flags in (
