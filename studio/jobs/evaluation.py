@@ -43,13 +43,15 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
     monitor = monitor or Monitor()
     run = _run_for(config)
     # First, so that bad data is refused before any download
-    data = drafts.corrected(config.data) if config.data and config.corrected else config.data
-    data = read_as_run(data, run, monitor, source=config.source) if data else None
+    data = read_as_run(config.data, run, monitor, source=config.source) if config.data else None
     device = hardware.pick_device(config.device)
     names = filter(None, [config.source, config.against])
     found = [resolve(name, monitor, trust=config.trust_remote_code) for name in names]
     model, *others = with_bits(found, config.base_bits)
-    if data:
+    if data and config.corrected:
+        tested = sources.from_file(drafts.corrected(data), model, run, monitor)
+        tested = tested.known_as(data, corrections.corrected_examples(data, monitor))
+    elif data:
         tested = sources.from_file(data, model, run, monitor)
     else:
         assert run
@@ -81,7 +83,7 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
     verdict, gains = examine(Evaluator(device, monitor), exam, entrants)
     if others:
         verdict = conclude(verdict, gains, pairs=tested.has_pairs)
-    return _assessed(verdict, tested, model, config.target_accuracy)
+    return _assessed(verdict, tested, model, _target_for(config))
 
 
 def judge(config: VerdictConfig, monitor: Monitor | None = None) -> Verdict:
@@ -177,6 +179,12 @@ def _run_for(config: EvaluateConfig) -> RunFolder | None:
     return run if run or config.data else _existing(config.source)
 
 
+def _target_for(config: EvaluateConfig) -> float:
+    """Unless it is given, that of the run that made the model."""
+    run = None if "target_accuracy" in config.model_fields_set else RunFolder.holding(config.source)
+    return run.config().evaluation.target_accuracy if run else config.target_accuracy
+
+
 def _judge_for(tested: TestData, name: str | None, trust: Trust, monitor: Monitor) -> TrainedModel | None:
     if name and tested.task.kind != "text":
         monitor.warn("The judge is not needed: each of these rows has one right answer.")
@@ -206,10 +214,9 @@ def _assessed(verdict: Verdict, tested: TestData, model: TrainedModel, target: f
         verdict = replace(verdict, report=tested.named_in(verdict.report))
         if not tested.has_pairs and not verdict.is_broken:
             verdict = led_by_task(verdict, target)
-    if verdict.report and tested.old_keys:
-        count = sum(row.key in tested.old_keys.values() for row in verdict.report.rows)
+    if verdict.report and (count := len(verdict.report.corrected)):
         note = f"This counts your corrections of {counted(count, 'row')}. Mending only its mistakes flatters a model."
-        verdict = replace(verdict, sentences=(*verdict.sentences, note)) if count else verdict
+        verdict = replace(verdict, sentences=(*verdict.sentences, note))
     if not model.run:
         return verdict
     steps = [event for event in model.run.history() if isinstance(event, Step)]

@@ -53,7 +53,8 @@ class SeenRows:
 def among(digests: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Marks the rows of `digests`, [rows, kinds], that have a `known` one.
 
-    A digest that all the rows share, as of the prompt "Tell a joke", gives none of them away.
+    The first kind is of the whole row. A prompt that all the rows share, as "Tell a joke", gives none away.
     """
     is_telling = (digests != digests[:1]).any(axis=0) | (len(digests) == 1)
+    is_telling[0] = True
     return np.logical_or.reduce(np.isin(digests[:, is_telling], known), axis=1)

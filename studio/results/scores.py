@@ -190,7 +190,8 @@ class TaskReport:
     judge_trial: JudgeTrial | None = None  # If that failed it, nothing is marked by it, and `judge` is None.
     run: str | None = None  # the folder of the run whose data a next run would start from
     origin: Origin = "file"  # The first two are that run's.
-    data: dict[str, Any] | None = None  # for a file, the `DataConfig` that it was read with
+    data: dict[str, Any] | None = None  # for a file, its `DataConfig`, without the user's corrections
+    corrected: tuple[str, ...] = ()  # the keys of the rows that are scored against one of those
 
     @property
     def can_correct(self) -> bool:

@@ -13,6 +13,7 @@ from studio.scoring import structured
 from studio.scoring.cases import Case, taken_apart
 from studio.scoring.overlap import rouge_l
 
+DID_NOT_STOP = "It did not stop."
 _SHORT_WORDS = 5
 _SHORT_CHARS = 64
 _NEARLY_ALL = 0.9
@@ -76,12 +77,12 @@ class Marker:
         _, text, tagged = taken_apart({"content": answer.text})
         answer = replace(answer, text=text, calls=answer.calls or tagged)
         if not self.can_mark:
-            return Mark(None)
+            return Mark(None, note="" if answer.ending == "stop" else DID_NOT_STOP)
         rules = {"labels": self._label, "json": self._json, "tools": _calls, "text": _text}
         mark = rules[self.task.kind](case, answer)
         if answer.ending == "stop":
             return mark
-        return Mark(False, mark.valid and False, dict.fromkeys(mark.fields, False), "It did not stop.")
+        return Mark(False, mark.valid and False, dict.fromkeys(mark.fields, False), DID_NOT_STOP)
 
     def _label(self, case: Case, answer: Answer) -> Mark:
         given = self._labels.get(_plain(answer.text))

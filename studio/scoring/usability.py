@@ -35,7 +35,7 @@ def is_usable(report: TaskReport, target: float) -> bool | None:
     accuracy = report.scores.accuracy
     if not accuracy:
         return None
-    if accuracy.total < ENOUGH_ROWS or _has_seen_many(report):
+    if _has_few(report) or _has_seen_many(report):
         return False if accuracy.interval[1] < target else None
     if shortfalls(report, target):
         return False
@@ -69,8 +69,9 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
     sentences += [f"That meets the target of {percent(target)}."] if usable else []
     if not (_has_seen_many(report) or is_unproven):  # It allows only for chance.
         sentences.append(f"On new rows like these, expect {low} to {high}.")
-    if usable is None and accuracy.total < ENOUGH_ROWS:
-        sentences.append(f"It takes at least {ENOUGH_ROWS} rows to tell whether it is usable.")
+    if usable is None and _has_few(report):
+        different = "different " * (accuracy.total >= ENOUGH_ROWS)
+        sentences.append(f"It takes at least {ENOUGH_ROWS} {different}rows to tell whether it is usable.")
     if report.trained_on:
         sentences.append(f"It was trained on {report.trained_on:,} of these rows, which flatters the score.")
     sentences += [*compared, *_unheld(report), *_of_the_judge(report)]
@@ -83,6 +84,11 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
     if verdict.outcome == "overfitted" and not usable:
         sentences.append(verdict.sentences[0])
     return replace(verdict, sentences=tuple(sentences))
+
+
+def _has_few(report: TaskReport) -> bool:
+    """A copy of a row tells nothing more."""
+    return len({row.key for row in report.rows}) < ENOUGH_ROWS
 
 
 def _has_seen_many(report: TaskReport) -> bool:

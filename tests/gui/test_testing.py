@@ -180,6 +180,23 @@ def test_one_click_corrects_a_label_for_the_next_run(window, result, router, cli
     assert changed == {"Q2": LOAN, "Q20": LOAN} and (tmp_path / "tickets.csv").read_bytes() == before
 
 
+def test_a_score_that_counts_an_undone_correction_is_marked_as_out_of_date(result, showing, click, settle):
+    stored = result.verdict
+    row = result.detail.row
+    click(result.detail.accept_button)
+    settle()
+    rows = [
+        replace(one, expected=one.answer, right=True) if one == row else one for one in stored.report.rows
+    ]
+    showing(replace(stored, report=replace(stored.report, rows=tuple(rows), corrected=(row.key,))))
+    assert "The score counts that" in result.status.text() and not result.outdated.isVisible()
+    result.marker.undo(row)
+    settle()
+    assert result.outdated.isVisible() and "1 correction that you have taken back" in result.outdated.text()
+    showing(stored)
+    assert not result.outdated.isVisible()
+
+
 def test_the_listed_rows_are_saved_as_text(result, click, settle, dialogs, tmp_path):
     click(result.rows.marks[False])
     settle()

@@ -16,14 +16,14 @@ from transformers import AutoModelForCausalLM
 
 from studio import checksums, jobs
 from studio.config import EvaluateConfig, ExportConfig, MergeConfig, PredictConfig, PruneConfig, RunConfig
-from studio.engine.evaluate import evaluator
+from studio.engine.evaluate import evaluator, exam
 from studio.engine.export.formats.merged_model import MergedModel
 from studio.engine.generate.predictions import Prediction, Predictor
 from studio.engine.text import kept
 from studio.events import Monitor
 from studio.jobs import corrections
 from studio.results.evaluation import Answer, Verdict
-from studio.results.scores import TaskScore
+from studio.results.scores import Correction, TaskScore
 from studio.runs.checkpoint import SEEN_ROWS
 from studio.runs.folder import RunFolder
 from studio.scoring import classifier
@@ -332,6 +332,39 @@ def test_a_held_out_row_leads_back_to_its_line(run):
     assert not corrections.made(report, Monitor())
 
 
+def test_a_files_row_is_the_same_row_when_it_is_tested_again(run, tmp_path):
+    data = {"path": str(sheet(tmp_path / "t.csv", tickets(3, 900)))}
+    config = EvaluateConfig.parse({"source": str(run), "data": data, "corrected": True})
+    first = jobs.evaluate(config).report
+    row = first.rows[0]
+    corrections.correct_row(first, row, "pink", Monitor())
+    corrections.add_row(first, row, Monitor())
+    again = jobs.evaluate(config)
+    assert (again.report.rows[0].expected, again.report.corrected) == ("pink", (row.key,))
+    assert "corrections of 1 row" in " ".join(again.sentences)
+    assert corrections.made(again.report, Monitor()) == {row.key: Correction("pink", added=True)}
+    corrections.undo_row(again.report, again.report.rows[0], Monitor())
+    assert not corrections.next_run(run).data.edits
+    assert jobs.evaluate(config).report.rows[0].expected == row.expected
+
+
+def test_a_model_is_held_to_its_runs_target_on_any_rows(run, tmp_path, capsys):
+    folder = RunFolder(run)
+    folder.save_config(folder.config().changed({"evaluation.target_accuracy": 0.99}))
+    data = sheet(tmp_path / "t.csv", [("900 +++", "blue"), *tickets(39, 901)])
+    assert as_json(capsys, "eval", run, "--data", data)["usable"] is False
+    assert as_json(capsys, "eval", run, "--data", data, "--target-accuracy", 0.9)["usable"]
+
+
+@pytest.mark.parametrize("start", [0, 900])
+def test_copies_of_one_row_are_one_row(start, run, tmp_path):
+    held = {row.prompt for row in Verdict.load(run).report.rows}
+    row = next(row for row in tickets(160, start) if f"Box {row[0]}" not in held)
+    data = {"path": str(sheet(tmp_path / "t.csv", [row] * 30))}
+    verdict = jobs.evaluate(EvaluateConfig.parse({"source": str(run), "data": data}))
+    assert (verdict.usable, verdict.report.trained_on) == (None, 0 if start else 30)
+
+
 def test_any_model_is_measured_on_a_runs_held_out_rows(run, tiny_model, asked, capsys):
     result = as_json(capsys, "eval", tiny_model, "--held-out", run, "--tell")
     verdict = Verdict.load(run)
@@ -419,13 +452,17 @@ def test_a_judge_that_always_says_the_same_marks_nothing(word, tiny_model, tmp_p
     assert any("Box 2?" in prompt and "the 2th box" in prompt for prompt in asked[-1])
 
 
-def test_a_judge_that_passes_its_trial_marks_free_text(tiny_model, tmp_path, monkeypatch, capsys):
-    predict = Predictor.predict
+@pytest.mark.parametrize(("ending", "right"), [("stop", 1), ("length", 0)])
+def test_a_judge_that_passes_its_trial_marks_free_text(
+    ending, right, tiny_model, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(exam, "LONGEST_UNMARKED", 1)
 
     def comparing(self, prompts):
         """Says whether the answer is the reference, or the question is of box 0."""
         if len(prompts) and "Reference" not in TOKENIZER.decode(prompts[0].ids):
-            yield from predict(self, prompts)
+            assert all(prompt.max_tokens > 1 for prompt in prompts)  # room to be right
+            yield from (Prediction(index, Answer("A box.", 1, ending)) for index in range(len(prompts)))
             return
         for index, prompt in enumerate(prompts):
             question, reference, answer = re.split("\n\n[^\n]*\n?", TOKENIZER.decode(prompt.ids))[:3]
@@ -436,8 +473,8 @@ def test_a_judge_that_passes_its_trial_marks_free_text(tiny_model, tmp_path, mon
     rows = [{"prompt": f"Box {n}?", "completion": f"It is the {n}th box on a shelf."} for n in range(4)]
     data = tiny.write_jsonl(tmp_path / "d.jsonl", rows)
     judged = as_json(capsys, "eval", tiny_model, "--data", data, "--judge", tiny_model)
-    assert (judged["accuracy"], judged["judge_trial"]["passed"]) == (0.25, True)
-    assert judged["sentences"][0] == "It gets 1 of 4 rows right, says the judge."
+    assert (judged["accuracy"], judged["judge_trial"]["passed"]) == (right / 4, True)
+    assert judged["sentences"][0] == f"It gets {right} of 4 rows right, says the judge."
 
 
 def test_a_file_that_cannot_take_the_marks_is_refused_before_any_work(run, tmp_path, asked, capsys):

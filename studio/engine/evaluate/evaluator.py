@@ -22,7 +22,7 @@ from studio.models.trained import TrainedModel
 from studio.results.evaluation import Answer, Scores
 from studio.results.scores import JudgeTrial, MarkedRow, Share
 from studio.scoring import prompts
-from studio.scoring.marks import is_exact
+from studio.scoring.marks import DID_NOT_STOP, is_exact
 
 BASELINE_ROWS = 32  # With a limit on time, a baseline answers so many at once, and at least these.
 _ANSWER_ROOM = 16  # tokens
@@ -107,7 +107,12 @@ class Evaluator:
                 for some in prompts.controls_for_judge(tried_on)
             )
             trial = JudgeTrial(judge.name, right, wrong)
-            return marked(rows, "Asking the judge") if trial.is_passed else list(rows), trial
+            if not trial.is_passed:
+                return list(rows), trial
+            stopped = iter(marked([row for row in rows if row.note != DID_NOT_STOP], "Asking the judge"))
+        return [
+            replace(row, right=False) if row.note == DID_NOT_STOP else next(stopped) for row in rows
+        ], trial
 
     def _answers(
         self, network: Network, label: str, deadline: float, exam: Exam, *, confidence: bool, unheld: bool

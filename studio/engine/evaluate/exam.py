@@ -34,6 +34,7 @@ class Exam:
     order: Sequence[int]
     asked: Sequence[Question]
     marker: Marker
+    has_judge: bool = False
 
     @staticmethod
     def of(
@@ -118,7 +119,7 @@ class Exam:
 
     def _prompt(self, question: Question) -> Prompt:
         room = 2 * question.expected_tokens + 8
-        if not self.marker.can_mark:
+        if not (self.marker.can_mark or self.has_judge):
             room = min(room, LONGEST_UNMARKED)
         return Prompt(question.ids, question.tools, room, min(LONGEST_THOUGHT, 2 * question.thought_tokens))
 

@@ -38,6 +38,7 @@ class Entrants:
 
 def examine(evaluator: Evaluator, exam: Exam, entrants: Entrants) -> tuple[Verdict, np.ndarray]:
     """The figures, with no conclusions yet, and each example's gain over the base."""
+    exam = replace(exam, has_judge=bool(entrants.judge))
     model = entrants.model
     instruction = instruction_for(exam.task, entrants.instruction)
     name = "the tuned model" if entrants.base else "the model"

@@ -53,12 +53,17 @@ class TestData:
                 rows += [(by_key[key], encoded) for encoded in old.encoder.encode(by_key[key])]
         return replace(self, examples=LoadedExamples(old.encoder, rows), old_keys=old_keys)
 
+    def known_as(self, data: DataConfig, by_key: Mapping[str, Example]) -> "TestData":
+        """For examples that were read from `data` with these in place. They keep the keys that they have there."""
+        return replace(self, data=data, old_keys={key_of(example): key for key, example in by_key.items()})
+
     def named_in(self, report: TaskReport) -> TaskReport:
         """So that each row leads back to its data."""
         run = str(self.run.path) if self.run else None
         data = self.data.model_dump(mode="json", exclude_unset=True) if self.data else None
         rows = tuple(replace(row, key=self.old_keys.get(row.key, row.key)) for row in report.rows)
-        return replace(report, rows=rows, origin=self.origin, run=run, data=data)
+        corrected = tuple(self.old_keys[row.key] for row in report.rows if row.key in self.old_keys)
+        return replace(report, rows=rows, origin=self.origin, run=run, data=data, corrected=corrected)
 
 
 def from_file(data: DataConfig, model: TrainedModel, run: RunFolder | None, monitor: Monitor) -> TestData:

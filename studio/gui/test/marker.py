@@ -22,6 +22,7 @@ class Made:
     rows: dict[str, Correction] = field(default_factory=dict)  # by a row's key
     next_edits: str | None = None  # the file of edits that the next run would have, if it is a new one
     file_edits: str | None = None  # the same for the tested file
+    is_read: bool = False  # Until then, nothing is known to be made or not.
 
 
 def _new_edits(data: DataConfig) -> str | None:
@@ -34,6 +35,7 @@ def _made(report: TaskReport, monitor: Monitor) -> Made:
         corrections.made(report, monitor),
         _new_edits(RunFolder(report.run).config().data) if report.run else None,
         _new_edits(DataConfig.parse(report.data)) if report.data else None,
+        is_read=True,
     )
 
 

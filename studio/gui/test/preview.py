@@ -32,11 +32,10 @@ class Preview:
 
 
 def preview(data: DataConfig, source: str, monitor: Monitor) -> Preview:
-    data = drafts.corrected(data)
     with suppress(StudioError):  # The columns must be offered all the same.
         data = read_as_run(data, RunFolder.holding(source) if source else None, monitor, ROWS, source=source)
     try:
-        dataset = Dataset.open(data, monitor, limit=ROWS)
+        dataset = Dataset.open(drafts.corrected(data), monitor, limit=ROWS)
     except ColumnsNeeded as needed:
         return Preview(needed.about, needed.names, needed.rows, f"{needed.reason} Choose the columns above.")
     rows = [_sides(example) for example in islice(dataset.examples(), ROWS)]

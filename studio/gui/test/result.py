@@ -14,7 +14,7 @@ from studio.gui.test.filters import Focus
 from studio.gui.test.marker import Made, Marker
 from studio.gui.test.rows import RowList
 from studio.gui.test.summary import Summary
-from studio.gui.widgets import Button, Label, ProgressPanel, column, reveal, row, set_tip
+from studio.gui.widgets import Banner, Button, Label, ProgressPanel, column, reveal, row, set_tip
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.dialogs import choose_table
 from studio.gui.worker import Lane, Worker
@@ -44,10 +44,24 @@ def _note(correction: Correction) -> str:
 
 def _standing(report: TaskReport, made: Made) -> str:
     """Whether the score on show counts the corrections."""
-    answers = {key: one.answer for key, one in made.rows.items() if one.answer is not None}
-    if any(folded(answers.get(one.key, one.expected)) != folded(one.expected) for one in report.rows):
+    answers = _answers(made)
+    is_changed = any(
+        folded(answers.get(one.key, one.expected)) != folded(one.expected) for one in report.rows
+    )
+    if is_changed or answers.keys() - set(report.corrected):
         return "Test again to score with that. "
     return "The score counts that. " if answers else ""
+
+
+def _answers(made: Made) -> dict[str, str]:
+    return {key: one.answer for key, one in made.rows.items() if one.answer is not None}
+
+
+def _outdated(report: TaskReport, made: Made) -> str:
+    undone = set(report.corrected) - _answers(made).keys()
+    if not (made.is_read and undone):
+        return ""
+    return f"This score counts {counted(len(undone), 'correction')} that you have taken back. Test again."
 
 
 def _status(report: TaskReport, made: Made) -> str:
@@ -58,7 +72,7 @@ def _status(report: TaskReport, made: Made) -> str:
     done = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
     if done:
         return f"{done}. {_standing(report, made)}Your own files are unchanged."
-    edited = ", with your earlier corrections" if report.data and report.data.get("edits") else ""
+    edited = ", with your earlier edits" if made.file_edits else ""
     return f"Measured on {counted(len(report.rows), 'row')} {_ORIGINS[report.origin]}{edited}."
 
 
@@ -71,6 +85,7 @@ class Result(QWidget):
         super().__init__()
         self.verdict: Verdict | None = None
         self._name = ""
+        self.outdated = Banner()
         self.summary = Summary()
         self.breakdown = Breakdown()
         self.rows = RowList(worker)
@@ -98,7 +113,8 @@ class Result(QWidget):
         self._middle.setStretchFactor(0, 1)
         self._middle.setStretchFactor(1, 1)
         buttons = self.folder_button, self.next_button, self.predict_button, self.save_button
-        column(self.summary, (self._middle, 1), self.saving, row((self.status, 1), *buttons), gap=10, on=self)
+        bottom = row((self.status, 1), *buttons)
+        column(self.outdated, self.summary, (self._middle, 1), self.saving, bottom, gap=10, on=self)
         self._connect()
 
     def _connect(self) -> None:
@@ -166,6 +182,7 @@ class Result(QWidget):
         made = self.marker.made
         self.rows.show_notes({key: _note(correction) for key, correction in made.rows.items()})
         self.status.setText(_status(self.report, made))
+        self.outdated.show_message(_outdated(self.report, made), "warning")
         files = dict.fromkeys(filter(None, (made.next_edits, made.file_edits)))
         set_tip(self.folder_button, "\n".join(["Show where the edits are kept:", *map(short_path, files)]))
         self.folder_button.setVisible(bool(made.rows))
