@@ -92,6 +92,17 @@ def corrected_examples(data: DataConfig, monitor: Monitor) -> dict[str, Example]
     return found
 
 
+def count_left_out(data: DataConfig) -> int:
+    """The rows that its drafts leave out, and its own edits do not."""
+    before, after = (
+        {target for target, edit in read_edits(paths.expand(file)).items() if edit.keep is False}
+        if file
+        else set()
+        for file in (data.edits, corrected(data).edits)
+    )
+    return len(after - before)
+
+
 def next_run(run_dir: str | Path) -> RunConfig:
     """The run's settings, for a new run on its corrected data."""
     config = RunFolder(run_dir).config()

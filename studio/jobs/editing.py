@@ -62,9 +62,12 @@ def change(draft: Draft, rows: Sequence[int], typed: Mapping[str, str]) -> None:
     _require_usable(draft.edited(), rows)
 
 
-def answer(draft: Draft, rows: Sequence[int], typed: str) -> None:
+def answer(draft: Draft, rows: Sequence[int], typed: str, monitor: Monitor) -> None:
     dataset = draft.edited()
-    draft.correct(dataset, rows, typed, Answers(dataset, draft.data.task).task)
+    answers = Answers(dataset, draft.data.task)
+    draft.correct(dataset, rows, typed, answers.task)
+    if answers.task == "labels" and typed.strip() not in answers.counts(dataset.usable):
+        monitor.warn(f"No other row of {dataset.paths[0].name} has the label {quoted(typed.strip())}.")
 
 
 def leave_out(draft: Draft, rows: Sequence[int]) -> None:

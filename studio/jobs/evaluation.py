@@ -83,7 +83,11 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
     verdict, gains = examine(Evaluator(device, monitor), exam, entrants)
     if others:
         verdict = conclude(verdict, gains, pairs=tested.has_pairs)
-    return _assessed(verdict, tested, model, _target_for(config))
+    verdict = _assessed(verdict, tested, model, _target_for(config))
+    if data and config.corrected and (left_out := corrections.count_left_out(data)):
+        note = f"You left out {counted(left_out, 'row')} of the file."
+        verdict = replace(verdict, sentences=(*verdict.sentences, note))
+    return verdict
 
 
 def judge(config: VerdictConfig, monitor: Monitor | None = None) -> Verdict:

@@ -133,3 +133,10 @@ def test_a_run_folder_shares_its_next_edits_with_the_window_and_stays_as_it_is(e
     assert edits(run.path, "--save", tmp_path / "next.toml")[0] == 2
     assert edits(run.path, "--revert", "all")[0] == 0
     assert drafts.corrected(config.data) == config.data and snapshot(run.path) == before
+
+
+def test_a_label_that_no_row_has_is_kept_with_a_warning(edits, run_file, tmp_path):
+    sheet(tmp_path / "d.csv", [(f"Q{n}", ("card", "cash")[n % 2]) for n in range(20)])
+    assert "No other row" not in edits(run_file, "--row", 2, "--answer", "cash")[1]
+    code, said = edits(run_file, "--row", 2, "--answer", "csah")
+    assert code == 0 and "No other row of d.csv has the label 'csah'" in said

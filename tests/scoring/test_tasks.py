@@ -348,6 +348,23 @@ def test_a_files_row_is_the_same_row_when_it_is_tested_again(run, tmp_path):
     assert jobs.evaluate(config).report.rows[0].expected == row.expected
 
 
+def test_a_score_without_the_rows_that_the_user_left_out_says_so(run, tmp_path, capsys):
+    data = sheet(tmp_path / "t.csv", [("900 +++", "blue"), *tickets(3, 901)])
+    assert whetstone(capsys, "edits", run, "--data", data, "--row", 2, "--leave-out")[0] == 0
+    result = as_json(capsys, "eval", run, "--data", data, "--corrected")
+    assert result["accuracy"] == 1 and "You left out 1 row of the file." in result["sentences"]
+
+
+def test_a_run_warns_if_its_tuned_model_does_not_say_what_it_has_learnt(run, tmp_path):
+    made = derive("safetensors", run, tmp_path / "made")
+    config = RunFolder(run).config().changed({"model": str(made), "output_dir": None})
+    for is_known in (True, False):
+        events = []
+        jobs.plan(config, Monitor(events.append))
+        assert any("Nothing says which rows" in getattr(one, "text", "") for one in events) != is_known
+        (made / SEEN_ROWS).unlink(missing_ok=True)
+
+
 def test_a_model_is_held_to_its_runs_target_on_any_rows(run, tmp_path, capsys):
     folder = RunFolder(run)
     folder.save_config(folder.config().changed({"evaluation.target_accuracy": 0.99}))

@@ -111,7 +111,7 @@ def _edit(args: Namespace, draft: "Draft", monitor: Monitor) -> None:
         edits = list(draft.edits.values())
         draft.edits = reverted(draft.edits, [edits[n - 1] for n in _numbers(args.revert, len(edits))])
     elif args.answer is not None:
-        editing.answer(draft, rows, args.answer)
+        editing.answer(draft, rows, args.answer, monitor)
     elif args.leave_out:
         editing.leave_out(draft, rows)
     elif args.restore:

@@ -279,6 +279,10 @@ def read_data(
         monitor.log(f"This model holds {context:,} tokens, so that is the length limit.")
         config = config.changed({"data.max_length": context})
     thinking = None if checkpoint and not checkpoint.provenance.thinking else config.data.thinking
+    if model.task and not seen and not checkpoint:
+        monitor.warn(
+            "Nothing says which rows the starting model was tuned on. Any that are held out will flatter the result."
+        )
     tokenizer = loader.load_tokenizer(model, config.tokenizer)
     earlier = (checkpoint.provenance if checkpoint else model).task
     return _encode(config, tokenizer, thinking, sizes.parameters, seen, earlier, monitor)
