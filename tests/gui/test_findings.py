@@ -6,11 +6,13 @@ import pytest
 from PySide6.QtCore import Qt
 
 from studio.config import DataConfig
+from studio.gui.inspector.fields import LabelField, TextField
 from studio.gui.inspector.view import DataInspector
 from tests import tiny
 from tests.data.remedies import chat
 
 TICKETS = [chat(f"Ticket {n}", ["Billing", "Network"][n % 3 // 2]) for n in range(60)]
+SHEET = [{"prompt": f"Ticket {n}", "completion": ["Billing", "Network"][n % 2]} for n in range(60)]
 ORDERS = [chat(f"Order {n}", json.dumps({"count": n})) for n in range(60)]
 
 
@@ -32,6 +34,11 @@ def show(qtbot, worker, settle, tmp_path):
 
 def warnings(inspector):
     return [one.code for one in inspector.browser.inspection.report.findings if one.level != "info"]
+
+
+def choose_first(qtbot, box):
+    first = box.popup.visualRect(box.popup.model().index(0, 0))
+    qtbot.mouseClick(box.popup.viewport(), Qt.MouseButton.LeftButton, pos=first.center())
 
 
 def lines(inspector):
@@ -97,3 +104,55 @@ def test_the_table_shows_the_edited_rows(show, click, settle):
     click(inspector.findings.toggles["edits"])
     settle()
     assert lines(inspector) == [3]
+
+
+def test_a_button_leads_through_findings_that_do_not_fit(show, click, qtbot):
+    inspector = show([*TICKETS, TICKETS[1], chat("Q", "billing"), chat("R", "Biling"), chat("S", "Legal")])
+    side = inspector._side
+    qtbot.waitUntil(lambda: side.bar.maximum() > 0)
+    for _ in range(5):
+        if side.more.text().strip() == "More below":
+            click(side.more)
+    assert side.bar.value() == side.bar.maximum()
+    click(side.more)
+    assert side.bar.value() == 0
+    inspector.resize(1040, 2000)
+    qtbot.waitUntil(side.more.isHidden)
+
+
+@pytest.mark.parametrize("rows", [TICKETS, SHEET], ids=["chats", "sheet"])
+def test_a_new_example_is_offered_the_labels(rows, show, qtbot, settle):
+    inspector = show(rows)
+    inspector.editing.add.trigger()
+    editor = inspector.editing.editor
+    editor.findChild(TextField).box.setPlainText("No signal")
+    [field] = editor.findChildren(LabelField)
+    editor.activateWindow()
+    field.start()
+    qtbot.waitUntil(field.box.hasFocus)
+    field.box.list_all.trigger()
+    assert field.box.offers.completionCount() == 2
+    qtbot.keyClicks(field.box, "WORK")
+    assert field.note.text() == "No row has this label yet."
+    choose_first(qtbot, field.box)
+    assert (field.text(), field.note.text()) == ("Network", "")
+    editor.yes.click()
+    settle()
+    assert inspector.browser.inspection.summary(60) == ("No signal", "Network")
+
+
+def test_a_labels_cell_is_offered_the_labels_and_takes_a_new_one(show, qtbot, settle):
+    inspector = show(SHEET)
+    inspector.editing.edit_answer.trigger()
+    box = inspector.focusWidget()
+    qtbot.keyClicks(box, "net")
+    choose_first(qtbot, box)
+    settle()
+    assert inspector.rows.index(0, 2).data() == "Network" and not inspector.browser.table.is_typed_in
+
+    inspector.editing.edit_answer.trigger()
+    box = inspector.focusWidget()
+    qtbot.keyClicks(box, "Legal")
+    assert box.warning.isVisible()
+    qtbot.keyClick(box, Qt.Key.Key_Return)
+    qtbot.waitUntil(lambda: inspector.rows.index(0, 2).data() == "Legal")

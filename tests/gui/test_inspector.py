@@ -386,7 +386,7 @@ def test_an_unfolded_item_is_in_the_editor_once(inspector, show, press):
 def test_the_findings_stay_where_they_were_scrolled_to(inspector, show, settle, qtbot):
     rows = answered(*["Billing"] * 20, *["Sales"] * 20, "billing", "Biling", "Rare", "")
     show([*rows, rows[0], rows[1] | {"completion": "Sales"}])
-    bar = inspector._side.verticalScrollBar()
+    bar = inspector._side.bar
     qtbot.waitUntil(lambda: bar.maximum() > 200)
     bar.setValue(200)
     inspector.lengths.limit_chosen.emit(100)

@@ -128,13 +128,13 @@ class RowActions(QObject):
         cells = editable_row(dataset, number)
         lacking = {name: cells[name] for name in cells.keys() - dataset.cells(number).keys()}
         title = self._browser.example.title.text()
-        self.editor = RowEditor(self._inspector, title, "Save", cells, remark)
+        self.editor = RowEditor(self._inspector, title, "Save", cells, self._browser.rows.labels(), remark)
         self.editor.typed.connect(lambda typed: self._mender.change(dataset, number, lacking | typed))
         self.editor.start_at(text)
 
     def _add(self) -> None:
         cells = blank_row(self._dataset)
-        self.editor = RowEditor(self._inspector, "A new example", "Add", cells)
+        self.editor = RowEditor(self._inspector, "A new example", "Add", cells, self._browser.rows.labels())
         self.editor.typed.connect(lambda typed: self._mender.add(cells | typed))
         self.editor.start_at("")
 

@@ -31,6 +31,7 @@ class RowsBrowser(QSplitter):
         self._view: TokenView | None = None
         self._wanted: np.ndarray | None = None
         self._found: np.ndarray | None = None
+        self._has_labels = False
         self.inspection: Inspection | None = None
         self.table = RowsTable()
         self.rows = self.table.rows
@@ -66,6 +67,10 @@ class RowsBrowser(QSplitter):
         self._view = view
         self._wanted = wanted
         self._offer()
+        has_labels = bool(inspection.report.labels)
+        if has_labels != self._has_labels:  # A label's example is short, which leaves more room for rows.
+            self._has_labels = has_labels
+            self.setSizes([1180, 820] if has_labels else [1000, 1000])
         if before and before.dataset.folder == inspection.dataset.folder and "search" not in self._tasks:
             # The search is not run again, so that a row does not vanish as it is mended.
             is_added = len(inspection.dataset) > len(before.dataset)

@@ -1,13 +1,14 @@
 """The dialog in which a row's cells are edited, or a new example is written."""
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QEvent, Qt, QTimer, Signal
-from PySide6.QtGui import QKeySequence, QShortcut, QTextCursor
+from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QDialog, QWidget
 
 from studio.gui.focus import order_tabs
-from studio.gui.inspector.fields import ObjectField, TextField, blank
+from studio.gui.inspector.fields import Field, LabelField, ObjectField, TextField, blank, offering
 from studio.gui.widgets import Banner, Button, Label, ask, column, row, scrolling
 
 if TYPE_CHECKING:
@@ -22,13 +23,24 @@ class RowEditor(QDialog):
     typed = Signal(object)  # the cells that were changed
 
     def __init__(
-        self, parent: QWidget, title: str, action: str, cells: dict[str, Any], remark: str = ""
+        self,
+        parent: QWidget,
+        title: str,
+        action: str,
+        cells: dict[str, Any],
+        labels: Mapping[str, Sequence[str]],
+        remark: str = "",
     ) -> None:
+        """`labels` are those to offer, by column."""
         super().__init__(parent)
         self.setWindowTitle("Whetstone")
         self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         self._cells = cells
-        self.form = ObjectField(dict(list(cells.items())[:_MOST_COLUMNS]), [], is_row=True)
+        shown = {
+            name: offering(value, labels[name]) if name in labels else value
+            for name, value in list(cells.items())[:_MOST_COLUMNS]
+        }
+        self.form = ObjectField(shown, [], is_row=True)
         self.yes = Button(action, self.accept, role="primary", tip="Ctrl+Enter")
         self.yes.setDefault(True)
         for keys in ("Ctrl+Return", "Ctrl+Enter"):
@@ -58,12 +70,11 @@ class RowEditor(QDialog):
 
     def start_at(self, text: str) -> None:
         """Opens with the cursor in the field that starts with `text`, or else in the first empty one."""
-        fields = self.form.findChildren(TextField)
+        fields = [one for one in self.form.findChildren(Field) if isinstance(one, TextField | LabelField)]
         fitting = [field for field in fields if text and " ".join(field.text().split()).startswith(text)]
         self.open()
         for field in (fitting or [field for field in fields if not field.text()] or fields)[:1]:
-            field.box.setFocus()
-            field.box.moveCursor(QTextCursor.MoveOperation.End)
+            field.start()
 
     def accept(self) -> None:
         if changes := self.changes():

@@ -1,12 +1,16 @@
 """Editors for what a cell can hold: text, an object, or a list such as the turns of a chat."""
 
 import json
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from PySide6.QtCore import Qt
+from PySide6.QtGui import QTextCursor
 from PySide6.QtWidgets import QGridLayout, QPlainTextEdit, QWidget
 
+from studio.gui.inspector.label_box import NEW_LABEL, LabelBox
 from studio.gui.widgets import Button, Combo, Label, column, row
 
 _SPEAKER_KEYS = ("role", "from", "speaker", "author")
@@ -14,9 +18,16 @@ _TEXT_KEYS = ("content", "value", "text")
 _MOST_VALUES = 400  # More would hold up the window.
 _MOST_CHARS = 100_000
 _MOST_LINES = 10
+_LABEL_CHARS = 200
 _NAME_WIDTH = 112
 _INDENT = 16
 _TOP = Qt.AlignmentFlag.AlignTop
+
+
+@dataclass(frozen=True)
+class _Labelled:
+    text: str
+    labels: Sequence[str]
 
 
 class Field(QWidget):
@@ -60,6 +71,10 @@ class TextField(Field):
                 return text
         return text
 
+    def start(self) -> None:
+        self.box.setFocus()
+        self.box.moveCursor(QTextCursor.MoveOperation.End)
+
     def _fit(self) -> None:
         lines = max(int(self.box.document().size().height()), 1)
         bars = Qt.ScrollBarPolicy
@@ -68,6 +83,27 @@ class TextField(Field):
         )
         lines = min(lines, _MOST_LINES)
         self.box.setFixedHeight(lines * self.box.fontMetrics().lineSpacing() + 17)
+
+
+class LabelField(Field):
+    def __init__(self, value: _Labelled, name: str) -> None:
+        super().__init__(value.text)
+        self.box = LabelBox(value.labels)
+        self.box.setAccessibleName(name)
+        self.box.setPlaceholderText("Type or choose a label")
+        self.note = Label(role="small")
+        self.box.textChanged.connect(lambda: self.note.setText(NEW_LABEL if self.box.is_new else ""))
+        self.box.setText(value.text)
+        column(self.box, self.note, gap=2, on=self)
+
+    def text(self) -> str:
+        return self.box.text()
+
+    def value(self) -> str:
+        return self.text()
+
+    def start(self) -> None:
+        self.box.setFocus()
 
 
 class ObjectField(Field):
@@ -151,9 +187,20 @@ def field_for(value: Any, name: str, speakers: list[str] | None = None) -> Field
         field = Field(value)
         row(Label("Too large to edit here.", "muted"), on=field)
         return field
+    if isinstance(value, _Labelled):
+        return LabelField(value, name)
     if isinstance(value, dict):
         return ObjectField(value, speakers or [])
     return ListField(value, name) if isinstance(value, list) else TextField(value, name)
+
+
+def offering(value: Any, labels: Sequence[str]) -> Any:
+    """Marks the answer in a cell, which is all of it or a chat's last turn, for a field that offers `labels`."""
+    if isinstance(value, list) and value and _speaker_key(value[-1]) and _size(value) < _MOST_VALUES:
+        *earlier, last = value
+        return [*earlier, last | {key: offering(last[key], labels) for key in _TEXT_KEYS if key in last}]
+    is_line = isinstance(value, str) and len(value) <= _LABEL_CHARS and value.isprintable()
+    return _Labelled(value, labels) if is_line else value
 
 
 def blank(value: Any) -> Any:
@@ -166,7 +213,7 @@ def blank(value: Any) -> Any:
         return system + [blank(turn) for turn in value[len(system) :][:2]]
     if isinstance(value, list):
         return [blank(item) for item in value[:10]]
-    return "" if isinstance(value, str) else value
+    return "" if isinstance(value, str | _Labelled) else value
 
 
 def _speaker_key(value: Any) -> str | None:

@@ -26,6 +26,7 @@ from PySide6.QtWidgets import (
 
 from studio.data.rows import Fault
 from studio.gui import theme
+from studio.gui.inspector.label_box import LabelBox
 from studio.gui.widgets.basics import as_tip
 from studio.gui.widgets.panels import style_table
 
@@ -39,6 +40,7 @@ _FLAGS = Qt.ItemFlag.ItemIsEnabled | Qt.ItemFlag.ItemIsSelectable | Qt.ItemFlag.
 _TEXTS = {"text": ["Text"], "pairs": ["Prompt", "Chosen"], "conversations": ["Prompt", "Answer"]}
 _ICONS = {"changed": "pencil-simple", "added": "plus-circle", "restored": "arrow-counter-clockwise"}
 _LINE_CHARS = 80
+_LABEL_ICONS = 56  # the room that they take in its editor
 _ONLY_ITS_ROW = QItemSelectionModel.SelectionFlag.ClearAndSelect | QItemSelectionModel.SelectionFlag.Rows
 
 
@@ -85,6 +87,14 @@ class RowsModel(QAbstractTableModel):
         text = self.inspection.dataset.cells(int(self.rows[index.row()])).get(name)
         is_line = isinstance(text, str) and len(text) <= _LINE_CHARS and text.isprintable()
         return (name, str(text)) if is_line else None
+
+    def labels(self) -> dict[str, list[str]]:
+        """Those of a labels task, under the name of the column that holds the answer."""
+        if not self.inspection:
+            return {}
+        name = self.inspection.plain_columns()[1] or self.inspection.report.mapping.get("messages")
+        labels = list(self.inspection.selection.label_counts())  # Commonest first leaves the typos last.
+        return {name: labels} if name and labels else {}
 
     def rowCount(self, parent: Index = _ROOT) -> int:
         return 0 if parent.isValid() else len(self.rows)
@@ -133,8 +143,25 @@ class RowsModel(QAbstractTableModel):
 
 
 class _Cells(QStyledItemDelegate):
+    def __init__(self, rows: RowsModel) -> None:
+        super().__init__(rows)
+        self._rows = rows
+
+    def createEditor(self, parent: QWidget, option: QStyleOptionViewItem, index: Index) -> QWidget:
+        cell = self._rows.plain_cell(index)
+        if not (labels := cell and self._rows.labels().get(cell[0])):
+            return super().createEditor(parent, option, index)
+        box = LabelBox(labels, parent)
+        box.chosen.connect(lambda: self._finish(box))
+        return box
+
+    def _finish(self, box: LabelBox) -> None:
+        self.commitData.emit(box)
+        self.closeEditor.emit(box)
+
     def updateEditorGeometry(self, editor: QWidget, option: QStyleOptionViewItem, index: Index) -> None:
-        editor.setGeometry(option.rect.adjusted(2, -1, 0, 1))  # A field is taller than a row.
+        icons = _LABEL_ICONS if isinstance(editor, LabelBox) else 0
+        editor.setGeometry(option.rect.adjusted(2 - icons, -2, 0, 2))  # A field is taller than a row.
 
 
 class RowsTable(QTableView):
@@ -146,9 +173,9 @@ class RowsTable(QTableView):
         self.setAccessibleName("Rows")
         self.setModel(self.rows)
         self.setSelectionMode(QTableView.SelectionMode.ExtendedSelection)
-        self.setItemDelegate(_Cells(self))
+        self.setItemDelegate(_Cells(self.rows))
         style_table(self)
-        self.verticalHeader().setDefaultSectionSize(30)
+        self.verticalHeader().setDefaultSectionSize(28)
         # Sharing the table's, the header would ask after every selected row each time that it is drawn.
         self.horizontalHeader().setSelectionModel(QItemSelectionModel(self.rows, self))
         self.horizontalHeader().setSectionsClickable(False)

@@ -26,6 +26,7 @@ from studio.gui.inspector.findings import FindingsList
 from studio.gui.inspector.lengths import LengthsCard
 from studio.gui.inspector.mapping import MappingBar
 from studio.gui.inspector.mender import Mender
+from studio.gui.inspector.side import Side
 from studio.gui.inspector.watcher import Watcher
 from studio.gui.widgets import (
     Badge,
@@ -38,7 +39,6 @@ from studio.gui.widgets import (
     choose_save,
     column,
     row,
-    scrolling,
 )
 from studio.gui.worker import Lane, Task, Worker
 from studio.results.data import DataReport, Finding
@@ -90,8 +90,7 @@ class DataInspector(QWidget):
         self.mender.failed.connect(self.banner.show_error)
         self.mender.saved.connect(self._edited)
         self._watcher.changed.connect(self._changed_on_disk)
-        self._side = scrolling(column(self.findings, self.lengths, None, gap=6))
-        self._side.setFixedWidth(312)
+        self._side = Side(column(self.findings, self.lengths, None, gap=6))
         body = column(self._build_tools(), (row((self.browser, 1), self._side, gap=12), 1), gap=6)
         column(self.mapping, self.banner, (body, 1), self.progress, gap=10, on=self)
 
