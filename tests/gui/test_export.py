@@ -2,6 +2,7 @@ import pytest
 
 from studio import jobs
 from studio.files import format_bytes
+from studio.gui.export.snippet import SnippetBox
 from studio.gui.export.view import ExportView
 from studio.runs.folder import RunFolder
 from tests import tiny
@@ -166,3 +167,15 @@ def test_earlier_exports_come_back_with_their_snippets(view, settle, qapp, tiny_
     panel.snippet.copy_button.click()
     assert qapp.clipboard().text() in (made[0].folder / "README.md").read_text(encoding="utf-8")
     assert "'tiny-llama'" in qapp.clipboard().text()
+
+
+def test_all_of_a_long_snippet_is_in_view(qtbot):
+    box = SnippetBox()
+    qtbot.addWidget(box)
+    code = "first\n" + "word " * 60 + "x" * 200 + "\nlast"
+    box.show_code("Call it", code)
+    for width in (700, 300):
+        box.resize(width, 100)
+        box.grab()
+        qtbot.waitUntil(lambda: box.code.document().size().height() <= box.code.viewport().height())
+        assert box.code.horizontalScrollBar().maximum() == 0 and box.code.toPlainText() == code
