@@ -156,6 +156,31 @@ def test_the_share_left_to_the_model_follows_the_accuracy_asked_for(result, clic
     assert sorted(prompts(result)) == ["Q0", "Q1", "Q2"]
 
 
+def test_the_share_left_to_the_model_says_how_sure_it_is(result):
+    coverage = result.summary.coverage
+    for wanted, is_doubtful in ((76, False), (77, True)):  # Wilson's interval of 36 in 40 starts at 76.9%.
+        coverage.slider.setValue(wanted)
+        assert coverage.expected.text() == "Expect 77% to 96% right"
+        assert coverage.doubt.isVisible() == is_doubtful
+    coverage.slider.setValue(100)
+    assert not coverage.expected.text() and not coverage.doubt.isVisible()
+
+
+@pytest.mark.parametrize(
+    ("labels", "is_numbered"),
+    [
+        (("Electrical", "Heating", "Pests", "Plumbing", "Rent"), False),
+        (tuple(f"a payment by card that is {end}" for end in ("late", "lost")), True),  # alike when cut short
+        (tuple(f"Queue {n}" for n in range(12)), True),
+    ],
+)
+def test_the_matrix_names_its_columns_where_they_fit(showing, labels, is_numbered):
+    task = Task("labels", labels)
+    result = showing(verdict_on(task, marked(task, labels, labels, [0.9] * len(labels))))
+    result.grab()
+    assert result.breakdown.confusion.grid.answered.is_numbered == is_numbered
+
+
 def test_one_click_corrects_a_label_for_the_next_run(window, result, router, click, settle, tmp_path):
     before = (tmp_path / "tickets.csv").read_bytes()
     assert not result.next_button.isVisible() and not result.detail.add_button.isVisible()

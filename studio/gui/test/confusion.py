@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from PySide6.QtCore import QAbstractTableModel, QEvent, QModelIndex, QRect, QRectF, Qt, Signal
-from PySide6.QtGui import QPainter, QPalette, QPen, QResizeEvent
+from PySide6.QtGui import QFontMetrics, QPainter, QPalette, QPen, QResizeEvent
 from PySide6.QtWidgets import (
     QHeaderView,
     QStyle,
@@ -27,7 +27,8 @@ Align = Qt.AlignmentFlag
 Counts = Mapping[str, Mapping[str, int]]
 FEW_LABELS = 10  # as many as are in view at once
 _CELL = (24, 132)  # the least and the most, in pixels
-_NAMED_COLUMN = 72  # the width from which a column's heading has room for its label
+_NAMED_COLUMN = 72  # the width from which the start of a label is worth showing
+_NAME_PIXELS = 12
 _NUMBER = 22  # the room for a label's number
 _HINT = "Choose a cell to see its rows."
 
@@ -120,25 +121,27 @@ def _brief(count: int) -> str:
 
 
 class _Names(QHeaderView):
-    """A column is seldom wide enough for a label, so it has the number of that label's row."""
+    """Where the columns are too narrow for their labels, each has the number of that label's row."""
+
+    is_numbered = False
 
     def paintSection(self, painter: QPainter, rect: QRect, section: int) -> None:
         label = self.model().headerData(section, self.orientation())
         font = painter.font()
-        font.setPixelSize(12)
+        font.setPixelSize(_NAME_PIXELS)
         painter.setFont(font)
-        painter.setPen(theme.colour("muted"))
-        if self.orientation() == Qt.Orientation.Vertical:
+        painter.setPen(theme.colour("muted" if self.is_numbered else "text"))
+        if self.orientation() == Qt.Orientation.Horizontal:
+            self._write(painter, rect, str(section + 1) if self.is_numbered else label, Align.AlignHCenter)
+            return
+        if self.is_numbered:
             painter.drawText(
                 rect.adjusted(0, 0, _NUMBER - rect.width() - 6, 0),
                 Align.AlignRight | Align.AlignVCenter,
                 str(section + 1),
             )
-            painter.setPen(theme.colour("text"))
-            self._write(painter, rect.adjusted(_NUMBER, 0, -4, 0), label, Align.AlignLeft)
-        else:
-            text = label if rect.width() >= _NAMED_COLUMN else str(section + 1)
-            self._write(painter, rect, text, Align.AlignHCenter)
+        painter.setPen(theme.colour("text"))
+        self._write(painter, rect.adjusted(_NUMBER * self.is_numbered, 0, -4, 0), label, Align.AlignLeft)
 
     def _write(self, painter: QPainter, area: QRect, text: str, side: Qt.AlignmentFlag) -> None:
         text = painter.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, area.width())
@@ -153,8 +156,10 @@ class _Grid(QTableView):
         self.cells = _Cells(self)
         self.setAccessibleName("Confusion matrix")
         self.setProperty("role", "bare")
-        self.setHorizontalHeader(_Names(Qt.Orientation.Horizontal, self))
-        self.setVerticalHeader(_Names(Qt.Orientation.Vertical, self))
+        self.answered = _Names(Qt.Orientation.Horizontal, self)
+        self.expected = _Names(Qt.Orientation.Vertical, self)
+        self.setHorizontalHeader(self.answered)
+        self.setVerticalHeader(self.expected)
         self.setModel(self.cells)
         self.setItemDelegate(_Heat(self.cells))
         self.setShowGrid(False)
@@ -162,8 +167,8 @@ class _Grid(QTableView):
         self.setTabKeyNavigation(False)
         self.setMouseTracking(True)
         self.setSelectionMode(QTableView.SelectionMode.SingleSelection)
-        self.horizontalHeader().setFixedHeight(22)
-        self._corner = Label("Expected ↓  Answered →", "small", parent=self)
+        self.horizontalHeader().setFixedHeight(32)
+        self._corner = Label("Answered →\nExpected ↓", "small", parent=self)
         self._corner.setAutoFillBackground(True)
         self._corner.setBackgroundRole(QPalette.ColorRole.Base)
         for header in (self.horizontalHeader(), self.verticalHeader()):
@@ -175,9 +180,20 @@ class _Grid(QTableView):
         if not labels:
             return
         least, most = _CELL
-        longest = max(self.fontMetrics().horizontalAdvance(one_line(label)) for label in labels)
-        names = min(max(longest + _NUMBER + 4, self._corner.sizeHint().width() + 8), self.width() // 2)
-        across = (self.width() - names - 2) // len(labels)
+        font = self.font()
+        font.setPixelSize(_NAME_PIXELS)
+        metrics = QFontMetrics(font)
+        longest = max(metrics.horizontalAdvance(one_line(label)) for label in labels)
+
+        def widths(number: int) -> tuple[int, int]:
+            names = min(max(longest + number, self._corner.sizeHint().width()) + 8, self.width() // 2)
+            return names, (self.width() - names - 2) // len(labels)
+
+        room = min(widths(0)[1], most)
+        starts = {metrics.elidedText(one_line(label), Qt.TextElideMode.ElideRight, room) for label in labels}
+        is_named = longest + 4 <= room or (room >= _NAMED_COLUMN and len(starts) == len(labels))
+        self.answered.is_numbered = self.expected.is_numbered = not is_named
+        names, across = widths(0 if is_named else _NUMBER)
         down = (self.height() - self.horizontalHeader().height() - 2) // len(labels)
         self.verticalHeader().setFixedWidth(names)
         self._corner.setGeometry(0, 0, names, self.horizontalHeader().height())

@@ -94,12 +94,12 @@ class _Line(QStyledItemDelegate):
         elif one.fields and one.note:  # Two long objects cut short would look the same.
             _write(painter, lower, fault_of(one), "error")
         else:
-            lower = _write(painter, lower, "said", "faint")
+            lower = _write(painter, lower, "said", "muted")
             lower = _write(
-                painter, lower, one.answer or "nothing", "error" if one.right is False else "muted", most=0.5
+                painter, lower, one.answer or "nothing", "error" if one.right is False else "text", most=0.5
             )
-            lower = _write(painter, lower.adjusted(6, 0, 0, 0), "expected", "faint")
-            _write(painter, lower, one.expected, "muted")
+            lower = _write(painter, lower.adjusted(6, 0, 0, 0), "expected", "muted")
+            _write(painter, lower, one.expected, "text")
         painter.setFont(option.font)
         _write(painter, upper, self._rows.prompt(index), "text")
         painter.restore()

@@ -10,11 +10,13 @@ from studio.gui import theme
 from studio.gui.test import filters
 from studio.gui.verdict.bars import ScoreBars
 from studio.gui.verdict.headline import Headline
-from studio.gui.widgets import Button, Card, Label, column, row, set_tip
+from studio.gui.widgets import Button, Card, Icon, Label, column, row, set_tip
 from studio.results.evaluation import Verdict
 from studio.results.scores import TaskScores, percent
 
 WANTED_ACCURACY = (50, 95, 100)  # in per cent: the least, the first and the most
+_AIM = "To get {}% right"
+_UNCHECKED = "of rows may skip review"
 
 
 def _card(*items: QWidget) -> Card:
@@ -60,31 +62,43 @@ class Coverage(QWidget):
         self.rest_button = Button(
             "", lambda: self.focused.emit(filters.less_sure_than(self._least)), role="link"
         )
-        asking = row((self.wanted, 1), self.rest_button)
-        column(self.figure, asking, self.slider, gap=3, on=self)
+        self.expected = Label(role="small", elide=True)
+        self.doubt = Label(role="small", elide=True)
+        self._doubt_line = QWidget()
+        row(Icon("warning", "warning", 14), (self.doubt, 1), gap=4, on=self._doubt_line)
+        self.wanted.ensurePolished()
+        self.wanted.setFixedWidth(self.wanted.fontMetrics().horizontalAdvance(_AIM.format(most)) + 4)
+        asking = row(self.wanted, (self.slider, 1))
+        outcome = row((self.expected, 1), self.rest_button, gap=4)
+        column(asking, self.figure, outcome, self._doubt_line, gap=0, on=self)
 
     def show_scores(self, scores: TaskScores) -> None:
         self._scores = scores
         self._show()
 
     def _show(self) -> None:
-        cutoff = self._scores.cutoff_for(self.slider.value() / 100)
+        wanted = self.slider.value()
+        cutoff = self._scores.cutoff_for(wanted / 100)
         self._least = cutoff.confidence if cutoff else math.inf
-        self.wanted.setText(f"If you need {self.slider.value()}% right")
+        self.wanted.setText(_AIM.format(wanted))
+        self._doubt_line.setVisible(bool(cutoff and cutoff.accuracy.interval[0] < wanted / 100))
         rest = self._scores.rows - (cutoff.taken.count if cutoff else 0)
         self.rest_button.set(f"See the other {rest:,}")
         self.rest_button.setVisible(bool(cutoff and rest))
         if cutoff:
             sure = f"{math.floor(cutoff.confidence * 1000) / 10:g}%"
             rule = f"those at least {sure} sure" if rest else f"all {counted(cutoff.taken.count, 'row')}"
-            self.figure.set(str(cutoff.taken), "can be left to it", rule)
+            self.figure.set(str(cutoff.taken), _UNCHECKED, rule)
             low, high = map(percent, cutoff.accuracy.interval)
+            self.expected.setText(f"Expect {low} to {high} right")
+            self.doubt.setText(f"Tried on {counted(cutoff.taken.count, 'row')}: {wanted}% is not certain")
             tip = (
                 f"Of these {counted(cutoff.taken.count, 'row')}, {cutoff.accuracy} are right (95% interval: {low} "
                 f"to {high}). The threshold was chosen on the same rows, so expect a little less on new ones."
             )
         else:
-            self.figure.set("0%", "can be left to it", "Even its surest fall short.")
+            self.figure.set("0%", _UNCHECKED, "Even its surest fall short.")
+            self.expected.setText("")
             tip = ""
         set_tip(self, tip)
 
