@@ -144,11 +144,14 @@ def give_verdict(
     curve = [
         e for e in history if isinstance(e, Evaluation) and math.isfinite(e.eval_loss) and e.step <= step
     ]
+    was_picked = (
+        config.training.keep_best is True and folder.has_finished()
+    )  # The loop has weighed the curve.
     verdict = conclude(
         replace(measured, step=step),
         gains,
         pairs=config.objective.uses_pairs,
-        curve=curve,
+        curve=() if was_picked else curve,
         kept_steps=[checkpoint_step(path) for path in folder.checkpoints()],
     )
     verdict = _assessed(verdict, tested, tuned, settings.target_accuracy)

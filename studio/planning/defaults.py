@@ -177,7 +177,9 @@ def _keep_best(config: RunConfig, data: DataFacts, *, validates: bool) -> Choice
         return Choice(key, False, "An earlier checkpoint would not be fully pruned.")
     if config.training.max_steps or not config.training.is_auto("epochs"):
         return Choice(key, False, "You set the length, so the result is the model at its end.")
-    return Choice(key, True, "The run ends with the checkpoint whose held-out loss is lowest.")
+    return Choice(
+        key, True, "If an earlier checkpoint does clearly better on the held-out rows, it is the result."
+    )
 
 
 def _is_measured(config: RunConfig, data: DataFacts) -> bool:

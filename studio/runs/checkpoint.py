@@ -42,6 +42,7 @@ class TrainerState:
     tokenizer_fingerprint: str | None = None
     teacher_fingerprint: str | None = None
     earlier_results: list[int] = field(default_factory=list)  # steps whose checkpoints were once `final`
+    margin: float = 0.0  # A last validation loss within this of the best is as good.
     # Only version 1 has this: `fingerprint.sampled` of the model that the run started from.
     model_fingerprint: str | None = None
 
@@ -61,7 +62,11 @@ class TrainerState:
         return self.step >= self.total_steps or 0 < patience <= self.evaluations_since_best
 
     def result_step(self, ends_with_best: bool) -> int:
-        return self.best_step if ends_with_best and self.best_step else self.step
+        if not (ends_with_best and self.best_step):
+            return self.step
+        if self.eval_loss is None or self.best_eval_loss is None:
+            return self.best_step
+        return self.step if self.eval_loss - self.best_eval_loss < self.margin else self.best_step
 
     @classmethod
     def read(cls, checkpoint: Path) -> "TrainerState":

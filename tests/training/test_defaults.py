@@ -209,6 +209,30 @@ def test_the_run_ends_with_the_best_model(unset, monkeypatch, changes, is_best):
     torch.testing.assert_close(weights(folder.final), weights(folder.checkpoint(step)), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "nats, changes, is_best",
+    [
+        (14, {}, False),
+        (16, {}, True),
+        (14, {"data.task": "text"}, True),
+        (14, {"training.early_stopping": 99}, True),
+    ],
+)
+def test_a_lead_that_two_rows_could_give_does_not_pick_an_earlier_label_model(
+    unset, monkeypatch, nats, changes, is_best
+):
+    def validate(accumulator):
+        tokens = sum(int(accumulator._example(key)[0].trained.sum()) for key in accumulator.validation_keys)
+        return [0.01 + next(extra) / tokens]
+
+    extra = iter([500, 50, 0, *[nats] * 50])
+    monkeypatch.setattr(GradientAccumulator, "validate", validate)
+    settings = {"training.batch_size": 16, "training.eval_every": 1, "evaluation.verdict": True}
+    result = jobs.train(unset.changed(settings | changes))
+    assert RunFolder(result.run_dir).result_step() == (2 if is_best else result.step)
+    assert json.loads((result.run_dir / "verdict.json").read_text())["outcome"] != "overfitted" or is_best
+
+
 def test_the_plan_names_the_precision_that_the_run_takes(unset, monkeypatch):
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
     config = unset.changed({"training.precision": "auto", "training.max_steps": 1})

@@ -26,6 +26,7 @@ FIRST_LOSS_SCALE = 2.0**14
 # Steps between doublings of the loss scale. Too high a scale costs one redone step; too low a one, accuracy.
 _SCALE_RECOVERS_EVERY = 20
 _SCALE_GROWS_EVERY = 1000
+_CHANCE_NATS = 15  # about what two wrong answers cost, each given at odds of a thousand to one
 
 
 class Loop:
@@ -55,6 +56,7 @@ class Loop:
         self._objective.prepare(list(self._order.first_epoch()), self._accumulator.precompute)
         if resumed:
             self._checkpoints.load(resumed)
+        state.margin = self._margin()
         if self._network.dtype != torch.float16:
             state.loss_scale = 1.0
         elif state.loss_scale == 1:  # a new run, or one that began in another precision
@@ -93,6 +95,17 @@ class Loop:
         result = self._load_result()
         self._checkpoints.save_final(result)
         return result
+
+    def _margin(self) -> float:
+        """Where answers are right or wrong, one held-out row can move the loss more than an epoch's learning does.
+
+        A checkpoint that leads by so little tends to be the less accurate one on new rows.
+        """
+        data = self._session.data
+        if self._settings.early_stopping or not (data.validation and data.task.has_one_right_answer):
+            return 0.0
+        examples = [data.validation[key] for key in range(len(data.validation))]
+        return _CHANCE_NATS / max(1, self._objective.count(examples))
 
     def _step(self) -> None:
         state = self._state
