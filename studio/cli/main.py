@@ -75,7 +75,12 @@ def _run_command(arguments: list[str]) -> int:
     with Console() as console:
         monitor = Monitor(console.show)
         with _interruptible(monitor):
-            return args.run(args, monitor) or 0
+            try:
+                return args.run(args, monitor) or 0
+            except StudioError as error:
+                from studio.cli.mistaken import mistaken_run
+
+                raise mistaken_run(args, arguments) or error from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -147,6 +147,8 @@ class RunConfig(Section):
         try:
             values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (ValueError, RecursionError) as error:
+            if path.suffix.lower() != ".toml":
+                raise StudioError(f"{path} is not a run file.", "Give the path of a .toml file.") from None
             raise StudioError(
                 f"{path} is not valid TOML: {error}.",
                 "Save it as UTF-8, with text in quotes and Windows paths in 'single quotes'.",

@@ -167,6 +167,13 @@ class Dataset:
         """The row's file and line."""
         return self.about["files"][self._number("file", row)], self._number("line", row)
 
+    def title(self, row: int) -> str:
+        if self.is_added(row):
+            return "New example"
+        file, line = self.place(row)
+        several = len(set(self.about["files"]) - {ADDED_FILE}) > 1
+        return f"Line {line:,}" + (f" of {file[-40:]}" if several else "")
+
     def lines(self) -> Iterator[bytes]:
         """Every row's record, in order, without keeping any in memory."""
         with (self.folder / "rows.jsonl").open("rb") as file:

@@ -9,7 +9,7 @@ import numpy as np
 
 from studio import files, paths
 from studio.config import DataConfig
-from studio.data.dataset import ADDED_FILE, Dataset
+from studio.data.dataset import Dataset
 from studio.data.edits import Edit
 from studio.data.examples import Conversation, Document, Example, Message, from_record, to_record
 from studio.data.findings import find, measure
@@ -58,11 +58,7 @@ class Inspection:
         return int(np.where(lines <= line, lines, -1).argmax())
 
     def title(self, row: int) -> str:
-        if self.dataset.is_added(row):
-            return "New example"
-        file, line = self.dataset.place(row)
-        several = len(set(self.dataset.about["files"]) - {ADDED_FILE}) > 1
-        return f"Line {line:,}" + (f" of {file[-40:]}" if several else "")
+        return self.dataset.title(row)
 
     def state(self, row: int) -> str:
         """What the user has done to the row, if anything."""

@@ -1,5 +1,6 @@
 """What every reader yields, why a row can be unusable, and the limits on input."""
 
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -67,3 +68,14 @@ def quoted(text: object, most: int = 60) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shown(count: int, most: int) -> int:
+    """How many of a list to name. A single one takes no more room than saying that it is left out."""
+    return count if count <= most + 1 else most
+
+
+def listed(phrases: Iterable[str], most: int = 3) -> str:
+    every = list(phrases)
+    named = shown(len(every), most)
+    return ", ".join(every[:named]) + (f" and {len(every) - named:,} more" if every[named:] else "")

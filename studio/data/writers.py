@@ -84,6 +84,13 @@ def count_escaped(path: Path, rows: Rows) -> int:
     return sum(_inert(cell) != cell for row in rows for cell in row.values() if isinstance(cell, str))
 
 
+def free_name(name: str, taken: Sequence[str]) -> str:
+    """For a user's column that has the name of one that is added."""
+    while name in taken:
+        name = f"input_{name}"
+    return name
+
+
 def _text(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""

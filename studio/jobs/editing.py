@@ -40,7 +40,7 @@ def of_tested(data: DataConfig, run: str, monitor: Monitor) -> Draft:
         with suppress(StudioError):  # It has other columns.
             as_trained = data.changed({"columns": RunConfig.load(run).data.columns})
             return Draft(read_as_run(as_trained, None, monitor), monitor)
-    return Draft(read_as_run(data, folder, monitor), monitor)
+    return Draft(read_as_run(data, folder, monitor, source=run if folder else ""), monitor)
 
 
 def find_rows(draft: Draft, names: Sequence[str]) -> list[int]:

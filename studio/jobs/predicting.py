@@ -170,7 +170,9 @@ def _write(out: Path, sheet: Sheet, rows: list[PredictedRow], task: Task, monito
         _ORIGIN: bool(sheet.origins),
     }
     added = [name for name, is_wanted in wanted.items() if is_wanted]
-    names = {name: _free_name(name, sheet.columns) if name in added else name for name in sheet.columns}
+    names = {
+        name: writers.free_name(name, sheet.columns) if name in added else name for name in sheet.columns
+    }
     for name, new in names.items():
         if name != new:
             monitor.warn(f"The file's own column {quoted(name)} is kept as {quoted(new)}.")
@@ -204,9 +206,3 @@ def _save(out: Path, columns: list[str], records: Callable[[], writers.Rows]) ->
         raise StudioError(
             f"{out.name} could not be saved. {cause}", f"The answers are in {rescue}."
         ) from None
-
-
-def _free_name(name: str, taken: list[str]) -> str:
-    while name in taken:
-        name = f"input_{name}"
-    return name

@@ -1,6 +1,7 @@
 """Sends a finished export on to Ollama or to the Hugging Face Hub. Nothing here needs torch."""
 
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -9,8 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from studio import files
+from studio.data.unanswered.snippets import OLLAMA_PORT
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.results.export import METADATA, ExportResult, modelfile_name
@@ -22,6 +25,22 @@ _SIGN_IN = "Sign in with a token that can write, under Settings or with `hf auth
 
 def has_ollama() -> bool:
     return shutil.which("ollama") is not None
+
+
+def ollama_server() -> str:
+    """Where Ollama's command finds its server: it reads OLLAMA_HOST in this way."""
+    scheme, _, rest = os.environ.get("OLLAMA_HOST", "").strip().strip("\"'").rpartition("://")
+    place, slash, path = rest.partition("/")
+    is_bare_ipv6 = place.count(":") > 1 and "[" not in place
+    host = None
+    port = {"http": 80, "https": 443}.get(scheme, OLLAMA_PORT)
+    with suppress(ValueError):  # Ollama too takes the default for what it cannot read.
+        parts = urlsplit(f"//[{place}]" if is_bare_ipv6 else f"//{place}")
+        host = parts.hostname
+        port = parts.port or port
+    if not host or host in ("0.0.0.0", "::"):  # A server listens on these, but Windows cannot call them.
+        host = "localhost"
+    return f"{scheme or 'http'}://{f'[{host}]' if ':' in host else host}:{port}{slash}{path}".rstrip("/")
 
 
 def _ollama(monitor: Monitor, *arguments: str, folder: Path | None = None) -> str | None:
@@ -57,7 +76,8 @@ def prepare_ollama(name: str, overwrite: bool, monitor: Monitor) -> None:
             "Ollama is not installed.", "Get it from ollama.com, or use the Modelfile elsewhere."
         )
     if (complaint := _ollama(monitor, "list")) is not None:
-        raise StudioError(f"Ollama does not answer: {complaint}.", "Start it, and try again.")
+        detail = "" if "could not connect" in complaint else f": {complaint}"  # That has its own advice.
+        raise StudioError(f"Ollama does not answer at {ollama_server()}{detail}.", "Start it, and try again.")
     if not overwrite and _ollama(monitor, "show", name) is None:
         remedy = "Choose another name, or replace it with --overwrite."
         raise StudioError(f"Ollama already has a model named {name}.", remedy, field="overwrite")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from studio.data.answers import folded
 from studio.data.prepared.json_forms import value_of
+from studio.data.rows import listed
 from studio.results.evaluation import Answer
 from studio.results.scores import MarkedRow
 from studio.results.task import Task
@@ -144,5 +145,4 @@ def _plain(text: str) -> str:
 
 def _wrong(fields: dict[str, bool]) -> str:
     names = [name for name, is_right in fields.items() if not is_right]
-    more = ", …" * (len(names) > _NAMED_FIELDS)
-    return f"Wrong: {', '.join(names[:_NAMED_FIELDS])}{more}" if names else ""
+    return f"Wrong: {listed(names, _NAMED_FIELDS)}" if names else ""

@@ -2,18 +2,24 @@
 
 from contextlib import suppress
 
+import numpy as np
+
 from studio.config import DataConfig
 from studio.data.columns import pieces
 from studio.data.dataset import Dataset
 from studio.data.mapping.refusal import ColumnsNeeded
-from studio.data.rows import quoted
+from studio.data.rows import listed, quoted
 from studio.data.sources.locate import for_measuring
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models.lineage import known_of
+from studio.results.task import Task
 from studio.runs.folder import RunFolder
+from studio.scoring.fit import fits
 
-_PREDICT = "To have the model answer rows that have no answers yet, use `whetstone predict`."
+_PREDICT = (
+    "To have the model answer rows that have no answers yet, use `whetstone predict`, or Predict under Tools."
+)
 
 
 def read_as_run(
@@ -48,11 +54,30 @@ def read_as_run(
             f"{_PREDICT} If another column has them, use --map prompt=COLUMN --map response=COLUMN.",
             field=error.field,
         ) from None
+    if task and "response" not in data.columns and data.task == "auto":
+        _require_answers(dataset, task)
     if dataset.kind == "text" and dataset.about["columns"] and "response" in recorded and not data.columns:
         monitor.warn(
             f"These rows have no answers to mark, so only their loss as plain text is measured. {_PREDICT}"
         )
     return data
+
+
+def _require_answers(dataset: Dataset, task: Task) -> None:
+    """A sheet that has no answers often has some other column that looks like them."""
+    column = dataset.about["mapping"].get("response")
+    is_guessed = column and any(finding.code == "guessed_columns" for finding in dataset.findings)
+    if not is_guessed or not (task.labels or task.schema):
+        return
+    rows = np.flatnonzero(dataset.usable)
+    if fits(task, lambda number: dataset.example(int(rows[number])), len(rows)):
+        return
+    wanted = f"the model's labels ({listed(map(quoted, task.labels))})" if task.labels else "the model's JSON"
+    raise StudioError(
+        f"The file seems to have no answers to mark: its likeliest column, {quoted(column)}, does not hold {wanted}.",
+        f"{_PREDICT} If a column has them, use --map prompt=COLUMN --map response=COLUMN.",
+        field="data.path",
+    )
 
 
 def _opened(data: DataConfig, monitor: Monitor, limit: int | None) -> Dataset:

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from studio.data.writers import write_rows
+from studio.data.writers import free_name, write_rows
 from studio.results.scores import Correction, MarkedRow, TaskReport
+from studio.scoring.origins import SourceRow, source_rows
 
 _ALWAYS = ("prompt", "expected", "answer")
-_COLUMNS = ("line", *_ALWAYS, "right", "confidence", "valid", "unheld", "overlap", "note")
+_PLACE = ("file", "line")
+_MARKS = (*_ALWAYS, "right", "confidence", "valid", "unheld", "overlap", "note")
+_EXTRAS = ("wrong_fields", "corrected_to", "base_answer", "classifier", "key")
 
 
 def save(
@@ -18,19 +21,42 @@ def save(
     corrections: Mapping[str, Correction] | None = None,
 ) -> None:
     """All rows in the order of their file, or `rows` as they are. A column that is empty throughout is left out."""
-    chosen = sorted(report.rows, key=lambda row: row.line or 0) if rows is None else rows
+    chosen = report.rows if rows is None else rows
+    sources = source_rows(report, chosen)
     records = list(_records(report, chosen, corrections or {}))
-    names = dict.fromkeys([*_COLUMNS, *(name for record in records for name in record)])
+    own = _own_columns(sources, records)
+    for record, source in zip(records, sources, strict=True):
+        if source:
+            record |= {"line": source.line, **({"file": source.file} if source.file else {})}
+            record |= {own[name]: cell for name, cell in source.cells.items() if name in own}
+    if rows is None:
+        records.sort(key=lambda record: ("line" not in record, record.get("file", ""), record.get("line", 0)))
+    names = [*_PLACE, *own.values(), *_MARKS, *_EXTRAS]
     used = [name for name in names if name in _ALWAYS or any(name in record for record in records)]
     write_rows(path, used, records)
+
+
+def _own_columns(sources: Sequence[SourceRow | None], records: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """What each of the user's columns is saved as. One that is saved anyway, under its name, is not repeated."""
+    found = [(source.cells, record) for source, record in zip(sources, records, strict=True) if source]
+    names = dict.fromkeys(name for cells, _ in found for name in cells)
+    added = [*_PLACE, *_MARKS, *_EXTRAS]
+    return {
+        name: free_name(name, [*added, *names]) if name in added else name
+        for name in names
+        if name not in _ALWAYS or any(cells.get(name) != record[name] for cells, record in found)
+    }
 
 
 def _records(
     report: TaskReport, rows: Sequence[MarkedRow], corrections: Mapping[str, Correction]
 ) -> Iterator[dict[str, Any]]:
     places = {row.key: place for place, row in enumerate(report.rows)}
+    is_always_valid = report.task.kind == "labels" and all(row.valid for row in report.rows)
     for row in rows:
-        record = {name: getattr(row, name) for name in _COLUMNS}
+        record = {name: getattr(row, name) for name in ("line", *_MARKS)}
+        if is_always_valid:
+            del record["valid"]
         record["wrong_fields"] = ", ".join(name for name, is_right in row.fields.items() if not is_right)
         record["corrected_to"] = corrections.get(row.key, Correction()).answer
         record["key"] = row.key  # which names the row to `whetstone edits`

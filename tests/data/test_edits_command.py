@@ -140,3 +140,11 @@ def test_a_label_that_no_row_has_is_kept_with_a_warning(edits, run_file, tmp_pat
     assert "No other row" not in edits(run_file, "--row", 2, "--answer", "cash")[1]
     code, said = edits(run_file, "--row", 2, "--answer", "csah")
     assert code == 0 and "No other row of d.csv has the label 'csah'" in said
+
+
+def test_an_edit_shows_its_row_and_no_other(edits, run_file):
+    edits(run_file, "--row", 3, "--leave-out")
+    said = edits(run_file, "--row", 2, "--answer", "b")[1]
+    assert said.startswith("2    Line 2, changed  Café? | a\n       completion: b\n") and "Two" not in said
+    said = edits(run_file, "--revert", 1)[1]
+    assert said.startswith("Undone, no longer left out  Two | b\n") and "Café" not in said

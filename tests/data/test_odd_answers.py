@@ -73,6 +73,26 @@ def test_labels_that_differ_by_case_or_spacing_are_merged(labelled, capsys):
     assert trained(undone)["billing"] == 4
 
 
+def test_only_renamings_that_touch_a_row_are_reported(labelled):
+    config = labelled(TEAMS | {"billing": 1}).changed({"relabel": {"Netwrok": "Network"}})
+    assert "relabelled" not in [finding.code for finding in jobs.inspect_data(config).findings]
+    config = config.changed({"relabel": {"Netwrok": "Network", "billing": "Billing"}})
+    assert only(config, "relabelled").text == "Answers renamed: 'billing' to 'Billing'."
+
+
+def test_a_list_never_hides_just_one(labelled):
+    for count, ending in ((4, "'d' to 'Billing'."), (5, "'c' to 'Billing' and 2 more.")):
+        odd = "abcde"[:count]
+        config = labelled(TEAMS | dict.fromkeys(odd, 1)).changed({"relabel": dict.fromkeys(odd, "Billing")})
+        assert only(config, "relabelled").text.endswith(ending)
+
+
+def test_a_header_under_a_title_and_a_blank_line_is_told_without_a_count(tmp_path):
+    (tmp_path / "d.csv").write_text("Tickets,\n\nprompt,completion\nOne,a\nTwo,b\n")
+    said = [finding.text for finding in jobs.inspect_data(DataConfig(path=str(tmp_path / "d.csv"))).findings]
+    assert "d.csv: The header is on line 3; nothing above it is used." in said
+
+
 def test_typos_are_corrected_together_or_one_at_a_time(labelled, capsys):
     config = labelled(TEAMS | {"Biling": 2, "Netwrok": 1, "biling": 1})
     assert warnings(config) == ["label_typos"]

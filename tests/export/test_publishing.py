@@ -9,7 +9,7 @@ from studio.cli.main import main
 from studio.engine.text.encoder import Encoder
 from studio.errors import Cancelled, StudioError
 from studio.events import Monitor, Progress
-from studio.jobs import publishing
+from studio.jobs import past_exports, publishing
 from studio.results.export import Check
 from tests import tiny
 from tests.export.support import export, program
@@ -40,11 +40,28 @@ def test_ollama_that_is_absent_or_not_running_is_explained(exported, monkeypatch
     with pytest.raises(StudioError, match="cannot name"):
         publishing.add_to_ollama(exported, 0, "--help me", False, Monitor())
     program("ollama")
-    with pytest.raises(StudioError, match="Start it"):
+    with pytest.raises(StudioError, match=r"answer at http://127.0.0.1:\d+\. Start it, and try again"):
         publishing.add_to_ollama(exported, 0, "model", False, Monitor())
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(StudioError, match="not installed"):
         publishing.add_to_ollama(exported, 0, "model", False, Monitor())
+
+
+@pytest.mark.parametrize(
+    ("host", "server"),
+    [
+        ("", "http://localhost:11434"),
+        ("0.0.0.0", "http://localhost:11434"),
+        (":8000", "http://localhost:8000"),
+        ("'127.0.0.1:8000' ", "http://127.0.0.1:8000"),
+        ("::1", "http://[::1]:11434"),
+        ("localhost:x", "http://localhost:11434"),
+        ("https://localhost/ollama/", "https://localhost:443/ollama"),
+    ],
+)
+def test_the_snippet_calls_the_server_that_ollama_would(host, server, exported, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    assert f"address = '{server}/api/chat'" in past_exports.snippet(exported)
 
 
 def test_an_upload_is_private_whole_and_leaves_no_token_behind(hub, tiny_model, tmp_path, home, capsys):

@@ -159,7 +159,7 @@ def test_a_file_is_read_as_the_runs_was_and_saved_with_its_marks(run, tmp_path, 
         (line, f"Box {text}", label) for line, (text, label) in enumerate(rows, 2)
     ]
     assert [row["right"] for row in saved] == [True] * 9 + [False, True]
-    cell = load_workbook(tmp_path / "out.xlsx").active["C11"]
+    cell = load_workbook(tmp_path / "out.xlsx").active["E11"]
     assert (cell.value, cell.data_type) == ("=1+1", "s")
     assert ",'=1+1,red,false," in (tmp_path / "out.csv").read_text()
     assert Verdict.load(run).report.origin == "split"  # The run's own verdict is as it was.
@@ -284,6 +284,23 @@ def test_a_sheet_with_no_answers_is_sent_to_predict(run, tmp_path, capsys):
     (tmp_path / "odd.csv").write_text("ref,ticket,desk\n1,4 +++,Oslo\n2,5 ---,Rome\n")
     code, said = whetstone(capsys, "eval", run, "--data", tmp_path / "odd.csv")
     assert code == 2 and "no 'queue'" in said and "whetstone predict" in said and "=desk" not in said
+
+
+def test_a_guessed_column_is_not_marked_unless_it_holds_the_labels(run, tmp_path, capsys):
+    def written(answer):
+        rows = [
+            (f"Box number {text} is here", answer(n, label)) for n, (text, label) in enumerate(tickets(30))
+        ]
+        with (tmp_path / "new.csv").open("w", newline="") as file:
+            csv.writer(file).writerows([("Message", "Urgent"), *rows])
+        return "eval", run, "--data", tmp_path / "new.csv", "--answers", 2
+
+    command = written(lambda n, _: "FALSE" if n % 3 else "TRUE")
+    code, said = whetstone(capsys, *command)
+    assert code == 2 and "'Urgent', does not hold the model's labels" in said and "whetstone predict" in said
+    assert whetstone(capsys, *command, "--map", "prompt=Message", "--map", "response=Urgent")[0] == 0
+    assert whetstone(capsys, *command, "--set", "task=labels")[0] == 0
+    assert whetstone(capsys, *written(lambda _, label: label))[0] == 0
 
 
 def test_rows_that_an_earlier_run_taught_the_model_are_not_new(run, tmp_path):

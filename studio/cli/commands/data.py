@@ -1,22 +1,22 @@
 """Check training data: its shape, its problems, and what a model would learn from it.
 
-FILE is one or more files, a folder, hf://datasets/OWNER/NAME/SUBSET:SPLIT, or a run file, whose data, model and
-objective are then checked together.
+FILE is one or more files, a folder, hf://datasets/OWNER/NAME/SUBSET:SPLIT, or a run file or run folder, whose data,
+model and objective are then checked together.
 """
 
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from studio.cli import data_flags, run_file
 from studio.cli.plain import print_lines
-from studio.data.rows import counted
+from studio.data.rows import counted, listed, shown
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from studio.config import DataConfig, RunConfig
@@ -35,9 +35,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--first", metavar="N", type=int, help="read only the first N rows")
     add("--save", metavar="OUT.jsonl", help="write the usable examples")
     run_file.add_trust_flag(parser)
-    shown = parser.add_mutually_exclusive_group().add_argument
-    shown("--show", metavar="LINE", type=int, help="print the example on this line, as the model sees it")
-    shown("--json", action="store_true", help="print JSON")
+    one = parser.add_mutually_exclusive_group().add_argument
+    one("--show", metavar="LINE", type=int, help="print the example on this line, as the model sees it")
+    one("--json", action="store_true", help="print JSON")
 
 
 def run(args: Namespace, monitor: Monitor) -> None:
@@ -74,12 +74,16 @@ def run(args: Namespace, monitor: Monitor) -> None:
 
 def _config(args: Namespace, monitor: Monitor) -> "DataConfig | RunConfig":
     from studio.config import DataConfig
+    from studio.jobs.corrections import next_run
 
     changes = data_flags.changes(args)
     if len(args.files) == 1 and args.files[0].lower().endswith(".toml"):
         config = run_file.load(args.files[0], args, monitor, [args.model] if args.model else [])
-        return config.changed({f"data.{name}": value for name, value in changes.items()})
-    return DataConfig.parse({"path": args.files}).changed(changes)
+    elif len(args.files) == 1 and RunFolder(args.files[0]).exists():
+        config = next_run(args.files[0]).changed({"trust_remote_code": args.trust_remote_code})
+    else:
+        return DataConfig.parse({"path": args.files}).changed(changes)
+    return config.changed({f"data.{name}": value for name, value in changes.items()})
 
 
 def _described(report: "DataReport", reading: Mapping[str, Any], config: "DataConfig") -> Iterator[str]:
@@ -103,16 +107,16 @@ def _described(report: "DataReport", reading: Mapping[str, Any], config: "DataCo
             yield f"{'':10}{remedy.label}: {as_flags(remedy.changes, config)}"
     if report.problems:
         yield "\nLeft out"
-    for problem in report.problems[:_LISTED_PROBLEMS]:
+    named = shown(len(report.problems), _LISTED_PROBLEMS)
+    for problem in report.problems[:named]:
         yield f"  {problem.file}, line {problem.line}: {problem.reason}"
-    if (more := len(report.problems) - _LISTED_PROBLEMS) > 0:
+    if more := len(report.problems) - named:
         yield f"  and {more:,} more, which --json lists"
 
 
 def _labels(labels: Mapping[str, int]) -> str:
-    listed = ", ".join(f"{label} {rows:,}" for label, rows in islice(labels.items(), _LISTED_LABELS))
-    more = len(labels) - _LISTED_LABELS
-    return f"Labels    {len(labels):,}: {listed}" + (f" and {more:,} more" if more > 0 else "")
+    counts = (f"{label} {rows:,}" for label, rows in labels.items())
+    return f"Labels    {len(labels):,}: {listed(counts, _LISTED_LABELS)}"
 
 
 def _lengths(lengths: "Lengths") -> Iterator[str]:

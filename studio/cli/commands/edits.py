@@ -6,6 +6,7 @@ itself is never changed.
 
 import json
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,16 +17,18 @@ from studio.cli.data_flags import assignment
 from studio.cli.plain import print_lines
 from studio.config import DataConfig
 from studio.config.run import EDITS_SUFFIX
-from studio.data.rows import counted, quoted
+from studio.data.rows import counted, quoted, shown
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.runs.folder import RunFolder
 
 if TYPE_CHECKING:
+    from studio.data.edits import Edit, Edits
     from studio.data.inspection import Inspection
     from studio.jobs.drafts import Draft
 
 _LINE_CHARS = 200
+_LISTED_UNDONE = 10
 _ROW = "rows, by line, FILE:LINE, or the key that `eval --out` gives"
 
 
@@ -124,13 +127,38 @@ def _edit(args: Namespace, draft: "Draft", monitor: Monitor) -> None:
         own = editing.of_run(args.run_file, monitor)
         drafts.append((own, own.edits))
         editing.add_from(own, draft, rows, only_again=not args.add)
-    changed = [one for one, before in drafts if one.edits != before]
-    for one in reversed(changed):  # A run file may refuse.
+    changed = [(one, before) for one, before in drafts if one.edits != before]
+    for one, before in reversed(changed):  # A run file may refuse.
         file = one.save()
         kept = f", in {file}" if file.exists() else ""
+        print_lines(_changes(one, before))
         print_lines([f"{Path(one.data.paths[0]).name} now has {counted(len(one.edits), 'edit')}{kept}."])
     if not changed:
         print("Nothing has changed.")
+
+
+def _changes(draft: "Draft", before: "Edits") -> Iterator[str]:
+    """The rows whose edits are not as they were, in the form of the list."""
+    dataset = draft.edited()
+    rows = {edit.target: row for row, edit in dataset.applied.items()}
+    for number, edit in enumerate(draft.edits.values(), 1):
+        if edit != before.get(edit.target):
+            row = rows.get(edit.target)
+            yield from _described(number, "Not applied" if row is None else dataset.title(row), edit)
+    undone = [edit for target, edit in before.items() if target not in draft.edits]
+    named = shown(len(undone), _LISTED_UNDONE)
+    for edit in undone[:named]:
+        yield " ".join(
+            f"Undone, no longer {edit.state}  {edit.was or ' | '.join(edit.typed())}".splitlines()
+        )[:_LINE_CHARS]
+    if undone[named:]:
+        yield f"and {len(undone) - named:,} more"
+
+
+def _described(number: int, place: str, edit: "Edit") -> list[str]:
+    lines = [f"{number:<5}{place}, {edit.state}  {edit.was}".rstrip()]
+    lines += [f"{'':7}{cell[:_LINE_CHARS]}" for cell in edit.typed()]
+    return [" ".join(line.splitlines()) for line in lines]
 
 
 def _numbers(typed: list[str], count: int) -> set[int]:
@@ -160,6 +188,4 @@ def _list(inspection: "Inspection", as_json: bool) -> None:
     if not inspection.edits():
         print("The data has no edits.")
     for number, (edit, row) in enumerate(inspection.edits(), 1):
-        lines = [f"{number:<5}{inspection.place_of_edit(row)}, {edit.state}  {edit.was}".rstrip()]
-        lines += [f"{'':7}{cell[:_LINE_CHARS]}" for cell in edit.typed()]
-        print_lines(" ".join(line.splitlines()) for line in lines)
+        print_lines(_described(number, inspection.place_of_edit(row), edit))

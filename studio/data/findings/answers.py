@@ -1,13 +1,14 @@
 """Answers that are out of line: misspelt and rare labels, conflicts, and broken JSON."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from studio.config import DataConfig
 from studio.data.answers import folded
 from studio.data.answers.label_slips import shared_start
 from studio.data.columns import typeable
-from studio.data.findings.wording import first_lines, listed, marked
-from studio.data.rows import counted, quoted
+from studio.data.findings.wording import first_lines, marked
+from studio.data.rows import counted, listed, quoted
 from studio.data.selection import Selection
 from studio.results.data import Finding, Remedy
 
@@ -28,9 +29,23 @@ def odd_answers(selection: Selection, config: DataConfig) -> Iterator[Finding]:
         if name in selection.marks and selection.marks[name].any():
             yield check(selection, config)
     yield from _unlabelled(selection)
-    if config.relabel:
-        text = f"Answers renamed: {listed(f'{quoted(a, 30)} to {quoted(b, 30)}' for a, b in config.relabel.items())}."
+    if config.relabel and (renamed := _renamed(selection, config)):
+        pairs = listed(f"{quoted(old, 30)} to {quoted(config.relabel[old], 30)}" for old in renamed)
+        text = f"Answers renamed: {pairs}."
         yield Finding("relabelled", "info", text, remedies=(Remedy("Undo the renaming", {"relabel": {}}),))
+
+
+def _renamed(selection: Selection, config: DataConfig) -> list[str]:
+    """The answers that some row has. The files' were counted before any edit."""
+    dataset = selection.dataset
+    rows = Counter(dataset.about["renamed"])
+    if selection.validation is not None:
+        rows.update(selection.validation.about["renamed"])
+    for row, edit in dataset.applied.items():
+        rows.subtract(cell for cell in dataset.own_cells(row).values() if isinstance(cell, str))
+        if edit.keep is not False:
+            rows.update(cell for cell in dataset.cells(row).values() if isinstance(cell, str))
+    return [old for old in config.relabel if rows[old] > 0]
 
 
 def _unlabelled(selection: Selection) -> Iterator[Finding]:

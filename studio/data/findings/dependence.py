@@ -13,13 +13,12 @@ from studio.data import columns
 from studio.data.answers.marks import disagreeing
 from studio.data.columns import typeable
 from studio.data.findings.evidence import Evidence, Seen, word_set
-from studio.data.findings.wording import listed
 from studio.data.mapping import vocabulary
 from studio.data.mapping.formats import FORMATS, labelled, structure
 from studio.data.mapping.sample import is_chat
 from studio.data.mapping.vocabulary import name_words
 from studio.data.prepared import media
-from studio.data.rows import quoted
+from studio.data.rows import listed, quoted
 from studio.results.data import Finding, Remedy
 
 _ROWS = 200

@@ -8,10 +8,9 @@ from studio.data.columns import typeable
 from studio.data.findings.dependence import needed_columns
 from studio.data.findings.evidence import Evidence, word_set
 from studio.data.findings.quality import quality_columns
-from studio.data.findings.wording import listed
 from studio.data.mapping import vocabulary
 from studio.data.mapping.vocabulary import name_words
-from studio.data.rows import quoted
+from studio.data.rows import listed, quoted
 from studio.results.data import Finding, Remedy
 
 _TITLES = {"system": "the system prompt", "history": "the earlier turns", "tools": "the tools"}

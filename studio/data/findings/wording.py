@@ -1,11 +1,9 @@
 """Phrases that findings share."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from studio.config import DataConfig
-from studio.data.rows import counted
+from studio.data.rows import counted, shown
 from studio.data.selection import Selection
 from studio.results.data import Finding, Remedy
 
@@ -17,14 +15,10 @@ def first_lines(selection: Selection, mask: np.ndarray) -> str:
     first = rows[:_ALIKE].tolist()
     places = list(dict.fromkeys(map(selection.dataset.place, first)))  # Unfolded rows share their line.
     several = len(selection.dataset.about["files"]) > 1
-    lines = ", ".join(f"{line} of {file}" if several else str(line) for file, line in places[:3])
-    has_more = len(places) > 3 or len(rows) > _ALIKE
+    named = shown(len(places), 3)
+    lines = ", ".join(f"{line} of {file}" if several else str(line) for file, line in places[:named])
+    has_more = len(places) > named or len(rows) > _ALIKE
     return f"line{'s' if len(places) > 1 else ''} {lines}{', …' if has_more else ''}"
-
-
-def listed(phrases: Iterable[str], most: int = 3) -> str:
-    phrases = list(phrases)
-    return ", ".join(phrases[:most]) + (", …" if len(phrases) > most else "")
 
 
 def marked(

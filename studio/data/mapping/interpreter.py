@@ -41,6 +41,7 @@ class Interpreter:
         self._chats = None if version1 else Chats(config)
         self._findings: dict[str, Finding] = {}
         self._used: set[str] = set()  # the columns that any row so far was read from
+        self._renamed: Counter[str] = Counter()  # how often each answer was
         self._last: tuple[tuple[str, ...] | None, Layout] = None, PROSE
         self._is_prose = False
         first, self.rows = _peeked(rows)
@@ -81,7 +82,7 @@ class Interpreter:
         if not self._chats:
             return example
         example = self._chats.finished(example)
-        return _relabelled(example, self._config.relabel) if self._config.relabel else example
+        return _relabelled(example, self._config.relabel, self._renamed) if self._config.relabel else example
 
     def about(self) -> dict[str, Any]:
         """How the rows so far were read."""
@@ -93,6 +94,7 @@ class Interpreter:
             "kind": layout.shape.kind,
             **offered,
             "unused": [name for name in offered["columns"] if name not in used],
+            "renamed": dict(self._renamed),
             "copies": self._copies(),
             "findings": list(self._findings.values()),
             **(self._chats.about() if self._chats else {}),
@@ -323,9 +325,10 @@ def _hidden(hidden: list[str], layout: Layout) -> Finding:
     return Finding("hidden_columns", "warning", text, remedies=(remedy,))
 
 
-def _relabelled(example: Example, relabel: dict[str, str]) -> Example:
+def _relabelled(example: Example, relabel: dict[str, str], renamed: Counter[str]) -> Example:
     for message in filter(is_answer, example.messages if isinstance(example, Conversation) else ()):
         if message["content"] and message["content"] in relabel:  # A tool call has no text.
+            renamed[message["content"]] += 1
             message["content"] = relabel[message["content"]]
             if not message["content"].strip():
                 raise BadRow("The answer is empty once it is renamed.", Fault.EMPTY_ANSWER)

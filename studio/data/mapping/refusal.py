@@ -19,7 +19,7 @@ from studio.data.mapping.mapper import Mapper
 from studio.data.mapping.sample import Sample
 from studio.data.mapping.unfold import unfolded
 from studio.data.messages import as_text
-from studio.data.rows import BadRow, Row, quoted
+from studio.data.rows import BadRow, Row, listed, quoted
 from studio.errors import StudioError
 
 _LISTED_NAMES = 30
@@ -70,7 +70,7 @@ def _typable(text: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(quoted, names[:_LISTED_NAMES])) + (", …" if len(names) > _LISTED_NAMES else "")
+    return listed(map(quoted, names), _LISTED_NAMES)
 
 
 def _hints(sample: Sample, config: DataConfig) -> Iterator[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """One pass over the files, which writes every row into the cache."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -67,6 +67,12 @@ class Source:
         """For rows that are edited later. It reads only as far as it must to tell the layout."""
         with closing(self._rows(self._readers(), Monitor())) as rows:
             return self._interpret(rows)
+
+    def read_again(self, rows: Collection[int]) -> dict[int, Any]:
+        """These rows with the types of their cells, which the cache does not keep."""
+        with closing(self._rows(self._readers(), Monitor())) as found:
+            first = islice(self._interpret(found).rows, max(rows, default=-1) + 1)
+            return {number: row.value for number, (_, row) in enumerate(first) if number in rows}
 
     @cached_property
     def _size(self) -> int:

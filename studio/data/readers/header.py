@@ -9,7 +9,7 @@ from studio.config import DataConfig
 from studio.data.columns import plain, recognised
 from studio.data.readers.grid import Cells, Covered, Hidden, place
 from studio.data.readers.notes import Notes
-from studio.data.rows import BadRow, Row, counted, quoted
+from studio.data.rows import BadRow, Row, quoted
 from studio.results.data import Finding, Remedy
 
 SAMPLE_ROWS = 50
@@ -154,8 +154,8 @@ def _note_header(header: Header, table: Table, config: DataConfig, notes: Notes,
         text = f"The header was taken from {where}, which looks like an example: {quoted(', '.join(header.titles))}."
         remedy = Remedy("The table has no header", {"header": False, "columns": {}})
         notes.add(Finding("doubtful_header", "warning", text, remedies=(remedy,)))
-    elif skipped := sum(line < header.line for line, _ in table):
-        notes.add(f"The header is on {where}; the {counted(skipped, 'row')} above it held no examples.")
+    elif any(line < header.line for line, _ in table):
+        notes.add(f"The header is on {where}; nothing above it is used.")
 
 
 def _unique(titles: list[str]) -> list[str]:

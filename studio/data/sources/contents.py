@@ -8,7 +8,7 @@ from pathlib import Path
 from studio import paths
 from studio.config.address import HUB_DATASET, Address
 from studio.data.columns import guess, recognised
-from studio.data.rows import counted
+from studio.data.rows import counted, listed
 from studio.data.sources.card import Card, read_card
 from studio.data.sources.repository import HubRepository, Repository
 from studio.data.sources.splits import (
@@ -25,6 +25,7 @@ from studio.data.sources.subsets import Subset, find_subsets, splits_in
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.files import format_bytes
+from studio.runs.folder import RunFolder
 
 _CARD_LEVELS = 3  # how far above a file or folder the README of its dataset is looked for
 _LISTED = 12
@@ -68,6 +69,9 @@ class Contents:
         splits = self.subsets[self.subset()].splits
         named = self.address.split
         if not any(splits.values()):
+            if RunFolder(self.address.root).exists():
+                remedy = "Name a data file or, to test on the rows that it held out, use `whetstone eval` with --held-out."
+                raise StudioError(f"{self.address} is a run folder, not data.", remedy)
             suffixes = ", ".join(TABLE_SUFFIXES + PROSE_SUFFIXES)
             raise StudioError(f"{self.address} holds no data files.", f"Whetstone reads {suffixes}.")
         whole = replace(self.address, split="")
@@ -106,14 +110,14 @@ class Contents:
         return f"{counted(found.rows[split], 'row')}, {size}" if split in found.rows else size
 
     def splits_listed(self, subset: str, splits: Iterable[str]) -> str:
-        return listed(f"{split} ({self.size(subset, split)})" for split in splits)
+        return listed((f"{split} ({self.size(subset, split)})" for split in splits), _LISTED)
 
     def subsets_listed(self, subsets: Iterable[str]) -> str:
         def size(subset: str) -> str:
             names = {name for files in self.subsets[subset].splits.values() for name in files}
             return format_bytes(sum(self.repository.sizes[name] for name in names))
 
-        return listed(f"{subset} ({size(subset)})" for subset in subsets)
+        return listed((f"{subset} ({size(subset)})" for subset in subsets), _LISTED)
 
     def name_of(self, subset: str, split: str) -> str:
         """The shortest name for this part that stays unambiguous."""
@@ -152,11 +156,6 @@ def dataset_above(path: Path) -> tuple[Path, Card] | None:
         if card := card_beside(folder):
             return folder, card
     return None
-
-
-def listed(names: Iterable[str], most: int = _LISTED) -> str:
-    every = list(names)
-    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
 
 
 def _settings_beside_prose(repository: Repository) -> set[str]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from studio import paths
 from studio.config import DataConfig
 from studio.config.address import Address
-from studio.data.sources.contents import Contents, dataset_above, labels_for, listed
+from studio.data.rows import listed
+from studio.data.sources.contents import Contents, dataset_above, labels_for
 from studio.data.sources.labels import Labels, Names
 from studio.data.sources.repository import HubRepository
 from studio.data.sources.splits import (

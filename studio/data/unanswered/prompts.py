@@ -13,7 +13,7 @@ from studio.data.mapping.mapper import Mapper
 from studio.data.mapping.sample import Sample
 from studio.data.mapping.templates import Template, find_template
 from studio.data.readers.grid import BadCell
-from studio.data.rows import BadRow, quoted
+from studio.data.rows import BadRow, listed, quoted
 from studio.errors import StudioError
 
 _QUESTIONS = ("prompt", "messages")
@@ -94,7 +94,7 @@ class PromptFormat:
 
     def _lacking(self, missing: list[str]) -> StudioError:
         absent = " or ".join(quoted(self._renamed.get(field) or field) for field in missing)
-        there = ", ".join(map(quoted, self._names[:12])) + ", …" * (len(self._names) > 12)
+        there = listed(map(quoted, self._names), 12)
         is_prompt = "prompt" in self.parts and self._fields_of("prompt") == missing
         keys = ["prompt"] if is_prompt else missing
         flags = " ".join(f"--map {key if key.isidentifier() else quoted(key)}=COLUMN" for key in keys)

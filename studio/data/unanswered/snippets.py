@@ -3,6 +3,7 @@
 from studio.data.columns import pieces
 from studio.models.trained import Provenance
 
+OLLAMA_PORT = 11434
 _OLLAMA = """\
 import urllib.request
 
@@ -10,7 +11,7 @@ import urllib.request
 def answer({argument}):
     messages = {messages}
     body = {{"model": {name!r}, "messages": messages, "stream": False}}
-    address = "http://localhost:11434/api/chat"
+    address = {address!r}
     with urllib.request.urlopen(address, json.dumps(body).encode()) as response:
         reply = json.load(response)["message"]["content"]
 """
@@ -49,10 +50,12 @@ model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(ba
 _EXAMPLE = "Your text here"
 
 
-def for_ollama(model: Provenance, name: str) -> str:
+def for_ollama(model: Provenance, name: str, server: str = f"http://localhost:{OLLAMA_PORT}") -> str:
     """The Modelfile has the system prompt and the temperature."""
     question = _Question(model)
-    program = _OLLAMA.format(argument=question.argument, messages=question.messages(None), name=name)
+    program = _OLLAMA.format(
+        argument=question.argument, messages=question.messages(None), name=name, address=f"{server}/api/chat"
+    )
     return f"import json\n{program}{question.ending(_is_json(model))}"
 
 

@@ -1,21 +1,15 @@
 """Which task a model's answers are scored by."""
 
-from collections.abc import Sequence
-
 from studio.config import DataConfig
-from studio.data.answers import Answers, folded
+from studio.data.answers import Answers
 from studio.data.dataset import Dataset
-from studio.data.prepared.json_forms import value_of
 from studio.engine.text import kept
 from studio.engine.text.corpus import Corpus, Examples
 from studio.engine.text.kept import Kept
 from studio.events import Monitor
 from studio.models.trained import TrainedModel
 from studio.results.task import Task
-from studio.scoring.cases import Case, cases_in
-from studio.scoring.structured import schema_fault
-
-_SAMPLE = 200
+from studio.scoring.fit import fits
 
 
 def task_of_run(model: TrainedModel, examples: Kept, monitor: Monitor) -> Task:
@@ -33,22 +27,7 @@ def task_of_run(model: TrainedModel, examples: Kept, monitor: Monitor) -> Task:
 
 def task_on(examples: Examples, detected: Task, trained: Task | None) -> Task:
     """The model's own, unless most of the examples are of another. A few rows seldom show all its labels."""
-    cases = cases_in(
-        examples.example(index) for index in range(0, len(examples), 1 + len(examples) // _SAMPLE)
-    )
-    return _scorable(trained if trained and _fits(trained, cases) else detected)
-
-
-def _fits(task: Task, cases: Sequence[Case]) -> bool:
-    if task.kind == "tools":
-        return any(case.tools or case.calls for case in cases)
-    if task.kind == "labels":
-        known = set(map(folded, task.labels))
-        return 2 * sum(folded(case.text) in known for case in cases) > len(cases)
-    if task.kind == "json":
-        values = [value for case in cases if (value := value_of(case.text)) is not None]
-        return 2 * sum(not schema_fault(value, task.schema or {}) for value in values) > len(cases)
-    return False
+    return _scorable(trained if trained and fits(trained, examples.example, len(examples)) else detected)
 
 
 def _scorable(task: Task) -> Task:

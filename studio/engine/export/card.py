@@ -9,6 +9,7 @@ from huggingface_hub import ModelCardData
 
 from studio.config import RunConfig
 from studio.config.address import title_of
+from studio.data.rows import listed
 from studio.data.unanswered import snippets
 from studio.files import format_bytes
 from studio.models.trained import Provenance
@@ -49,8 +50,8 @@ def _usage(kind: str, name: str, file: str, model: Provenance, multimodal: bool)
 
 def _labels(model: Provenance) -> str:
     labels = model.task.labels if model.task else ()
-    listed = ", ".join(map(_code, labels[:_LISTED_LABELS])) + ", …" * (len(labels) > _LISTED_LABELS)
-    return f"It answers with one of {len(labels):,} labels: {listed}." if labels else ""
+    named = listed(map(_code, labels), _LISTED_LABELS)
+    return f"It answers with one of {len(labels):,} labels: {named}." if labels else ""
 
 
 def model_card(

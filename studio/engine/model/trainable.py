@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from studio.config import RunConfig, TuningConfig
+from studio.data.rows import listed
 from studio.engine import compat, hardware
 from studio.engine.model import adapters, embeddings, experts, loader, placement
 from studio.engine.model.layers import CausalLM, towers
@@ -162,8 +163,7 @@ def _require_known(
 
 
 def _listed(tokens: list[int], tokenizer: PreTrainedTokenizerBase) -> str:
-    more = f" and {len(tokens) - 5:,} more" if len(tokens) > 5 else ""
-    return ", ".join(tokenizer.convert_ids_to_tokens(tokens[:5])) + more
+    return listed(tokenizer.convert_ids_to_tokens(tokens), 5)
 
 
 def lora_targets(model: PreTrainedModel, tuning: TuningConfig) -> targets.PeftTargets:
