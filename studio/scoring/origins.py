@@ -62,7 +62,7 @@ def _numbers(dataset: Dataset, rows: Sequence[MarkedRow]) -> list[int | None]:
     """Copies of an example are told apart by their lines, or else taken in turn."""
     digests = dataset.index["digest"]
     wanted = np.array([int(row.key, 16) for row in rows], np.uint64)
-    copies = defaultdict(list)
+    copies: dict[tuple[str, int | None], list[int]] = defaultdict(list)
     for number in np.flatnonzero(dataset.usable & np.isin(digests, wanted)).tolist():
         if not dataset.is_added(number):
             key = f"{digests[number]:016x}"

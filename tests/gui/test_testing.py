@@ -235,7 +235,7 @@ def test_the_listed_rows_are_saved_as_text(result, click, settle, dialogs, tmp_p
     first = json.loads((tmp_path / "wrong.jsonl").read_text("utf-8").splitlines()[0])
     assert (first["prompt"], first["expected"], first["answer"]) == ("Q20", CASH, LOAN)
     assert first["corrected_to"] == LOAN
-    cell = load_workbook(tmp_path / "wrong.xlsx").active["C2"]
+    cell = load_workbook(tmp_path / "wrong.xlsx").active[2][list(first).index("answer")]
     assert (cell.value, cell.data_type) == (LOAN, "s") and "Saved 4 rows" in result.status.text()
 
 
