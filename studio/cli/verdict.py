@@ -55,9 +55,16 @@ def _print_report(report: TaskReport, target: float | None) -> None:
     _table(["Label", "Rows", "Precision", "Recall", "F1"], lines)
     cutoffs = [(wanted, scores.cutoff_for(wanted)) for wanted in _accuracies(target)]
     lines = [
-        [percent(wanted), str(one.taken), _rounded_down(one.confidence)] for wanted, one in cutoffs if one
+        [
+            percent(wanted),
+            str(one.taken),
+            _rounded_down(one.confidence),
+            " to ".join(map(percent, one.accuracy.interval)),
+        ]
+        for wanted, one in cutoffs
+        if one
     ]
-    _table(["For an accuracy of", "Rows left to it", "From confidence"], lines)
+    _table(["For an accuracy of", "Rows left to it", "From confidence", "Expect"], lines)
     if scores.valid and report.task.kind != "labels":
         shares = [("Valid", scores.valid), ("Right as a whole", scores.accuracy)]
         shares += sorted(scores.fields.items(), key=lambda field: field[1].value)

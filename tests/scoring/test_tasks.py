@@ -15,12 +15,21 @@ from sklearn.pipeline import make_pipeline
 from transformers import AutoModelForCausalLM
 
 from studio import checksums, jobs
-from studio.config import EvaluateConfig, ExportConfig, MergeConfig, PredictConfig, PruneConfig, RunConfig
+from studio.config import (
+    DataConfig,
+    EvaluateConfig,
+    ExportConfig,
+    MergeConfig,
+    PredictConfig,
+    PruneConfig,
+    RunConfig,
+)
 from studio.engine.evaluate import evaluator, exam
 from studio.engine.export.formats.merged_model import MergedModel
 from studio.engine.generate.predictions import Prediction, Predictor
 from studio.engine.text import kept
 from studio.events import Monitor
+from studio.gui.test.preview import preview
 from studio.jobs import corrections
 from studio.results.evaluation import Answer, Verdict
 from studio.results.scores import Correction, TaskScore
@@ -298,6 +307,8 @@ def test_a_guessed_column_is_not_marked_unless_it_holds_the_labels(run, tmp_path
     command = written(lambda n, _: "FALSE" if n % 3 else "TRUE")
     code, said = whetstone(capsys, *command)
     assert code == 2 and "'Urgent', does not hold the model's labels" in said and "whetstone predict" in said
+    shown = preview(DataConfig(path=str(tmp_path / "new.csv")), str(run), Monitor())
+    assert "'Urgent', does not hold" in shown.problem and "Predict" in shown.problem
     assert whetstone(capsys, *command, "--map", "prompt=Message", "--map", "response=Urgent")[0] == 0
     assert whetstone(capsys, *command, "--set", "task=labels")[0] == 0
     assert whetstone(capsys, *written(lambda _, label: label))[0] == 0

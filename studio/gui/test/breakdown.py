@@ -103,10 +103,10 @@ class Breakdown(Card):
         self.findings: QScrollArea = scrolling(findings)
         self.findings.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # so that the keyboard can scroll it
         self._parts = self.confusion, self.labels, self.fields
-        for part, title in zip(
-            (*self._parts, self.findings), ("Confusion", "Labels", "Fields", "Findings"), strict=True
-        ):
-            self.tabs.addTab(part, title)
+        self.tabs.addTab(self.confusion, "Confusion")
+        self.tabs.addTab(self.labels, "Labels")
+        self.tabs.addTab(self.fields, "Fields")
+        self.tabs.addTab(self.findings, "Findings")
         for part in self._parts:
             part.focused.connect(self._focused)
         self.confusion.setContentsMargins(0, 6, 0, 0)

@@ -1,6 +1,5 @@
 """A file's first rows, as a test would read them."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -17,8 +16,8 @@ from studio.runs.folder import RunFolder
 from studio.scoring.reading import read_as_run
 
 ROWS = 50
-_NO_ANSWERS = (
-    "Read as plain text, these rows have no answers to mark, so only their loss is measured. "
+_NO_ANSWERS = "Read as plain text, these rows have no answers to mark, so only their loss is measured."
+_NO_ANSWERS_REMEDY = (
     "Choose the answer's column above or, to have the model fill it in, use Predict under Tools."
 )
 
@@ -32,16 +31,19 @@ class Preview:
 
 
 def preview(data: DataConfig, source: str, monitor: Monitor) -> Preview:
-    with suppress(StudioError):  # The columns must be offered all the same.
+    doubt = ""
+    try:
         data = read_as_run(data, RunFolder.holding(source) if source else None, monitor, ROWS, source=source)
+    except StudioError as error:  # The columns must be offered all the same.
+        doubt = f"{error.cause} {_NO_ANSWERS_REMEDY}"
     try:
         dataset = Dataset.open(drafts.corrected(data), monitor, limit=ROWS)
     except ColumnsNeeded as needed:
         return Preview(needed.about, needed.names, needed.rows, f"{needed.reason} Choose the columns above.")
     rows = [_sides(example) for example in islice(dataset.examples(), ROWS)]
-    problem = "" if rows else f"None of the first rows can be used. {dataset.record(0)['reason']}"
+    problem = doubt if rows else f"None of the first rows can be used. {dataset.record(0)['reason']}"
     if rows and dataset.kind == "text":
-        problem = _NO_ANSWERS
+        problem = f"{_NO_ANSWERS} {_NO_ANSWERS_REMEDY}"
     return Preview(dataset.about, ["Prompt", "Expected answer"], rows, problem)
 
 
