@@ -240,7 +240,7 @@ def test_a_name_that_is_not_utf8_is_read_or_refused_in_words(tiny_model, tmp_pat
         ["data", file],
         ["eval", tiny_model, "--data", file],
         ["export", tiny_model, "--format", "gguf", "--out", file],
-        ["resume", file],
+        ["resume", file.with_suffix("")],
     ):
         code, said = whetstone(capsys, *command)
         assert code == 2 and "Rename it" in said
