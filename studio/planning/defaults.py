@@ -23,7 +23,7 @@ LARGEST_SHARE = 0.2
 _BATCHES = {4: 0, 8: 200, 16: 2000}  # each with the fewest examples that it is for
 _EPOCHS = {5: 0, 4: 400, 3: 1000}  # likewise, where there is one right answer
 
-# The rate, and about the largest run that it was measured on. Tools were not, and take the rate for text.
+# The rate, and about the largest run that it was measured on.
 _MEASURED_RATES: dict[TaskKind, float] = {"labels": 1e-3, "json": 2e-3, "tools": 1e-3, "text": 1e-3}
 _MEASURED_PARAMETERS = 150_000_000
 _MEASURED_EXAMPLES = 600
