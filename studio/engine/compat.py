@@ -323,14 +323,32 @@ def merge_layer(layer: nn.Module) -> nn.Module:
     return layer.get_base_layer()  # type: ignore[operator]
 
 
+def _acting(layer: "LoraLayer") -> list[str]:
+    names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
+    return [name for name in names if name in layer.lora_A]
+
+
 def is_plain_lora(layer: "LoraLayer") -> bool:
-    """Whether the layer adds just `scaling * B A x` of the adapter named "default" to its base's output."""
-    return (
-        list(layer.lora_A) == ["default"]
-        and not (layer.lora_variant or layer.merged or layer.disable_adapters)
-        and isinstance(layer.lora_dropout["default"], nn.Identity)
-        and layer.lora_B["default"].bias is None
+    """Whether the layer, as it is just now, adds to its base's output at most one adapter's `scaling * B A x`.
+
+    Dropout is of no account in an adapter that is not being trained.
+    """
+    names = _acting(layer)
+    if layer.merged or len(names) > 1:
+        return False
+    return all(
+        name not in layer.lora_variant
+        and layer.lora_B[name].bias is None
+        and (isinstance(layer.lora_dropout[name], nn.Identity) or not layer.lora_A[name].weight.requires_grad)
+        for name in names
     )
+
+
+def acting_lora_parts(layer: "LoraLayer") -> list[tuple[Tensor, Tensor, float]]:
+    """As `lora_parts`, of only the adapters that act just now."""
+    return [
+        (layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in _acting(layer)
+    ]
 
 
 def lora_parts(layer: "LoraLayer") -> list[tuple[Tensor, Tensor, float]]:
@@ -366,14 +384,9 @@ def lora_factors(layer: nn.Module, parameter: str) -> tuple[Tensor, Tensor, floa
 def expert_lora_parts(layer: "ParamWrapper") -> list[tuple[Tensor, Tensor, float]]:
     """Views of A as [experts, rank, inputs] and of B as [experts, outputs, rank], and the scaling, of each adapter
     that acts on a stack just now."""
-    names = [] if layer.disable_adapters or layer.merged else layer.active_adapters
     return [
-        (
-            *_by_expert(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.num_experts),
-            layer.scaling[name],
-        )
-        for name in names
-        if name in layer.lora_A
+        (*_by_expert(lora_a, lora_b, layer.num_experts), scaling)
+        for lora_a, lora_b, scaling in acting_lora_parts(layer)
     ]
 
 

@@ -553,10 +553,19 @@ def test_is_plain_lora():
     assert compat.is_plain_lora(lora_layer(use_rslora=True))
     for settings in ({"use_dora": True}, {"lora_dropout": 0.1}, {"lora_bias": True}):
         assert not compat.is_plain_lora(lora_layer(**settings))
-    for change in (lambda layer: layer.merge(), lambda layer: layer.enable_adapters(False)):
-        layer = lora_layer()
-        change(layer)
-        assert not compat.is_plain_lora(layer)
+    assert compat.is_plain_lora(lora_layer(lora_dropout=0.1).requires_grad_(False))
+    layer = lora_layer()
+    layer.merge()
+    assert not compat.is_plain_lora(layer)
+
+
+def test_acting_lora_parts():
+    layer = lora_layer(use_dora=True)
+    [(lora_a, _, _)] = compat.acting_lora_parts(layer)
+    assert lora_a is layer.lora_A["default"].weight
+    layer.enable_adapters(False)
+    assert compat.acting_lora_parts(layer) == []
+    assert compat.is_plain_lora(layer)
 
 
 @pytest.mark.parametrize("rank_stabilized", [False, True])

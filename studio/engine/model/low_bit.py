@@ -1,6 +1,6 @@
 """4- and 8-bit base weights. bitsandbytes stores them; the arithmetic stays in floating point."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import bitsandbytes as bnb
@@ -37,6 +37,12 @@ def dense_weight(layer: LowBitLinear, out: Tensor) -> Tensor:
     if not isinstance(layer, bnb.nn.Linear4bit):
         return torch.mul(weight.data, compat.int8_row_scales(layer)[:, None], out=out)
     return four_bit.expand(weight.data, weight.quant_state, out)
+
+
+def packed_product(layers: Sequence[bnb.nn.Linear4bit], x: Tensor) -> Tensor:
+    """x Wᵀ of each layer, side by side. For a few tokens on a GPU, bitsandbytes expands no weight to do it."""
+    products = [bnb.matmul_4bit(x, layer.weight.data, layer.weight.quant_state) for layer in layers]
+    return torch.cat(products, 1) if len(products) > 1 else products[0]
 
 
 class _DenseProduct(torch.autograd.Function):

@@ -19,6 +19,8 @@ from studio.engine import compat
 
 # By name, so that bitsandbytes is imported only for a model that uses it.
 _QUANTIZED_LAYERS = ("Linear4bit", "Linear8bit")
+# Up to here, bitsandbytes' product with a weight in 4 bits is quicker on a GPU than expanding it.
+_FEW_TOKENS = 32
 
 
 def _base(layer: nn.Module) -> nn.Linear:
@@ -36,6 +38,12 @@ def is_ordinary(layer: nn.Module, dtype: torch.dtype) -> bool:
     if any(parameter.requires_grad for parameter in base.parameters()):
         return False
     return base is layer or compat.is_plain_lora(layer)
+
+
+def _is_followed_by(a: Tensor, b: Tensor) -> bool:
+    same_storage = a.untyped_storage() is b.untyped_storage()
+    adjacent = a.storage_offset() + a.numel() == b.storage_offset()
+    return same_storage and adjacent and a.is_contiguous() and b.is_contiguous()
 
 
 def _matmul_to_fp32(a: Tensor, b: Tensor) -> Tensor:
@@ -79,13 +87,15 @@ class Projections:
         first = self._bases[0]
         self.widths = [base.out_features for base in self._bases]
         self._stacked = self._stack() if all(type(base) is nn.Linear for base in self._bases) else None
+        self._four_bits = all(type(base).__name__ == "Linear4bit" for base in self._bases)
         biases: list[Tensor] = [base.bias for base in self._bases if base.bias is not None]
         self._bias = torch.cat(biases).to(dtype) if biases else None
 
         adapters = {
-            number: compat.lora_parts(layer)[0]
+            number: parts
             for number, layer in enumerate(layers)
             if isinstance(layer, LoraLayer)
+            for parts in compat.acting_lora_parts(layer)
         }
         self.parameters = [adapter[0] for adapter in adapters.values()]
         self._ranks = [len(lora_a) for lora_a in self.parameters]
@@ -108,9 +118,13 @@ class Projections:
 
     def _stack(self) -> Tensor:
         """The layers keep working, on views of the stack, so no weight is held twice."""
-        if len(self._bases) == 1:
-            return self._bases[0].weight.detach()
-        stacked = torch.cat([base.weight.detach() for base in self._bases])
+        weights = [base.weight.detach() for base in self._bases]
+        first = weights[0]
+        if len(weights) == 1:
+            return first
+        if all(map(_is_followed_by, weights, weights[1:])):  # Another network on this base has stacked them.
+            return first.as_strided((sum(self.widths), first.shape[1]), first.stride())
+        stacked = torch.cat(weights)
         for base, view in zip(self._bases, stacked.split(self.widths), strict=True):
             base.weight.data = view
         return stacked
@@ -135,8 +149,14 @@ class Projections:
 
     def forward(self, x: Tensor, low_rank: Tensor | None) -> Tensor:
         """y. The frozen product is added to the adapter's as it is computed, which saves a pass over it."""
-        weight = self._weight().T
-        y = x.mm(weight) if low_rank is None else low_rank.mm(self._b_t).addmm_(x, weight)
+        if len(x) <= _FEW_TOKENS and x.is_cuda and self._four_bits:
+            from studio.engine.model.low_bit import packed_product
+
+            y = packed_product(self._bases, x)
+            y = y if low_rank is None else y.addmm_(low_rank, self._b_t)
+        else:
+            weight = self._weight().T
+            y = x.mm(weight) if low_rank is None else low_rank.mm(self._b_t).addmm_(x, weight)
         return y if self._bias is None else y.add_(self._bias)
 
     def low_rank_grad(self, grad: Tensor) -> Tensor | None:
