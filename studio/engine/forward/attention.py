@@ -1,22 +1,25 @@
 """Causal attention over a packed row, in which no example sees another."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from torch import Tensor
 
 from studio.engine import compat, hardware
 from studio.engine.forward.batches import Packing
 from studio.planning.kernels import largest_flash_head
 
-# A model with this attention takes `packing=`.
-PACKED = "whetstone_packed"
-
 _HEAD_ALIGNMENT = 8
+
+
+class Form(NamedTuple):
+    """The last arguments of `attend`: how one layer attends."""
+
+    scale: float | None
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
 
 
 def uses_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
@@ -137,63 +140,32 @@ def _attend_one(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    explicit = bool(softcap) or sinks is not None
     mask = None
-    if window or explicit or len(q) != len(k):
+    if window or softcap or sinks is not None or len(q) != len(k):
         mask = _causal_mask(packing, len(q), len(k), window)
     q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    if explicit and mask is not None:
-        scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
-        if softcap:
-            scores = torch.tanh(scores / softcap) * softcap
-        scores = scores.masked_fill(~mask, -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
-        out = scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype) @ v
-    else:
-        grouped = q.shape[1] != k.shape[1]
-        out = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
-        )
-    return out[0].transpose(0, 1)
+    return masked(q, k, v, mask, scale, softcap, None if sinks is None else sinks[:, None])[0].transpose(0, 1)
 
 
-def _interface(
-    module: nn.Module,
+def masked(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    packing: Packing,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **options: object,
-) -> tuple[Tensor, None]:
-    """The form in which a transformers model calls its attention, with tensors [1, heads, tokens, head size]."""
-    if attention_mask is not None:
-        raise NotImplementedError("the model's attention has a mask of its own")
-    if "sliding_window" not in options and getattr(getattr(module, "config", None), "sliding_window", None):
-        raise NotImplementedError("the model keeps its sliding window in its mask alone")
-    for name, value in options.items():
-        if isinstance(value, Tensor) and value.is_floating_point():
-            raise NotImplementedError(f"the model's attention has a term of its own, {name}")
-    window = cast("int | None", options.get("sliding_window"))
-    # Under autocast, rotary embeddings can leave the queries and keys in fp32.
-    q, k, v = (tensor[0].transpose(0, 1).to(v.dtype) for tensor in (q, k, v))
-    return attend(q, k, v, packing, scaling, window, softcap, s_aux)[None], None
-
-
-AttentionInterface.register(PACKED, _interface)
-
-
-@contextmanager
-def using(config: PreTrainedConfig, name: str) -> Iterator[None]:
-    """Afterwards the model has its own attention again, with which it can generate."""
-    previous = compat.attention_name(config)
-    compat.set_attention_name(config, name)
-    try:
-        yield
-    finally:
-        compat.set_attention_name(config, previous)
+    mask: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Of [sequences, heads, tokens, head size], with `sinks` [heads, queries or 1]. No `mask` stands for a causal one."""
+    if mask is None or (not softcap and sinks is None):
+        grouped = q.shape[1] != k.shape[1]
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+        )
+    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[..., None].expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype) @ v

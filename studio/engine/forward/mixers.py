@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from studio.engine.forward.kernels.normalized import normalized
 from studio.engine.forward.kernels.ops import Norm, Ops
-from studio.engine.forward.sequences import Sequences
+from studio.engine.forward.rows import Row
 from studio.engine.model.recomputing import recomputed
 
 _L2_EPS = 1e-6
@@ -29,27 +29,27 @@ class Mixer:
     def inputs(self) -> list[nn.Module]:
         return [self.module.get_submodule(name) for name in self.input_names]
 
-    def __call__(self, sequences: Sequences, *projected: Tensor) -> Tensor:
+    def __call__(self, row: Row, *projected: Tensor) -> Tensor:
         """From the outputs of `inputs`, each [tokens, its width], to the input of `out_proj`."""
-        return sequences.packed(self._mix(sequences, *map(sequences.whole, projected)))
+        return row.packed(self._mix(row, *map(row.whole, projected)))
 
-    def forward(self, sequences: Sequences, /, hidden_states: Tensor, *_: object, **__: object) -> Tensor:
-        mixed = self(sequences, *(layer(hidden_states)[0] for layer in self.inputs))
+    def forward(self, row: Row, /, hidden_states: Tensor, *_: object, **__: object) -> Tensor:
+        mixed = self(row, *(layer(hidden_states)[0] for layer in self.inputs))
         return self.module.out_proj(mixed[None])
 
-    def _mix(self, sequences: Sequences, *projected: Tensor) -> Tensor:
+    def _mix(self, row: Row, *projected: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _convolve(self, layer: nn.Conv1d, x: Tensor, sequences: Sequences, *, silu: bool) -> Tensor:
-        return self._ops.convolve(x, layer.weight[:, 0], layer.bias, sequences, silu=silu)
+    def _convolve(self, layer: nn.Conv1d, x: Tensor, row: Row, *, silu: bool) -> Tensor:
+        return row.convolve(self._ops, x, layer.weight[:, 0], layer.bias, silu=silu)
 
 
 class ShortConvolution(Mixer):
     """LFM2's: y = c * conv(b * x)."""
 
-    def _mix(self, sequences: Sequences, *projected: Tensor) -> Tensor:
+    def _mix(self, row: Row, *projected: Tensor) -> Tensor:
         b, c, x = projected[0].chunk(3, 1)
-        return c * self._convolve(self.module.conv, b * x, sequences, silu=False)
+        return c * self._convolve(self.module.conv, b * x, row, silu=False)
 
 
 class GatedDeltaNet(Mixer):
@@ -57,19 +57,19 @@ class GatedDeltaNet(Mixer):
 
     input_names: tuple[str, ...] = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 
-    def _mix(self, sequences: Sequences, *projected: Tensor) -> Tensor:
+    def _mix(self, row: Row, *projected: Tensor) -> Tensor:
         qkv, z, b, a = projected
         module = self.module
-        qkv = self._convolve(module.conv1d, qkv, sequences, silu=True)
+        qkv = self._convolve(module.conv1d, qkv, row, silu=True)
         q, k, v = qkv.split([module.key_dim, module.key_dim, module.value_dim], 1)
         g = -module.A_log.float().exp() * F.softplus(a.float() + module.dt_bias)
-        y = self._ops.scan(
+        y = row.scan(
+            self._ops,
             self._with_length(q, module.head_k_dim**-0.5),
             self._with_length(k, 1.0),
             v.unflatten(1, (-1, module.head_v_dim)),
             g,
             b.float().sigmoid(),
-            sequences,
         )
         norm = module.norm
         return self._ops.gated_norm(y, z.view(y.shape), norm.weight, norm.variance_epsilon).flatten(1)
@@ -86,30 +86,30 @@ class InterleavedDeltaNet(GatedDeltaNet):
 
     input_names = ("in_proj_qkvz", "in_proj_ba")
 
-    def _mix(self, sequences: Sequences, *projected: Tensor) -> Tensor:
+    def _mix(self, row: Row, *projected: Tensor) -> Tensor:
         parts = self.module.fix_query_key_value_ordering(*(one[None] for one in projected))
         q, k, v, z, b, a = (part[0].flatten(1) for part in parts)
-        return super()._mix(sequences, torch.cat([q, k, v], 1), z.contiguous(), b, a)
+        return super()._mix(row, torch.cat([q, k, v], 1), z.contiguous(), b, a)
 
 
 class Mamba2(Mixer):
     """Granite 4's and Nemotron's: y = norm(scan(C, B, x dt) + D x, z), with x, B and C convolved."""
 
-    def _mix(self, sequences: Sequences, *projected: Tensor) -> Tensor:
+    def _mix(self, row: Row, *projected: Tensor) -> Tensor:
         module = self.module
         z, xbc, dt = projected[0].split([module.intermediate_size, module.conv_dim, module.num_heads], 1)
         state_width = module.n_groups * module.ssm_state_size
-        xbc = self._convolve(module.conv1d, xbc, sequences, silu=True)
+        xbc = self._convolve(module.conv1d, xbc, row, silu=True)
         x, b, c = xbc.split([module.intermediate_size, state_width, state_width], 1)
         x = x.unflatten(1, (module.num_heads, -1))
         dt = F.softplus(dt.float() + module.dt_bias).clamp(*module.time_step_limit)
-        y = self._ops.scan(
+        y = row.scan(
+            self._ops,
             c.unflatten(1, (module.n_groups, -1)),
             b.unflatten(1, (module.n_groups, -1)),
             (x * dt[..., None]).to(x.dtype),
             -module.A_log.float().exp() * dt,
             None,
-            sequences,
         )
         return recomputed(module.norm, (y + module.D[:, None] * x).flatten(1), z).to(z.dtype)
 

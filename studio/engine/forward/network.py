@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from studio.engine import compat, hardware
-from studio.engine.forward import attention, batches, forwards, mixers
+from studio.engine.forward import attention, batches, forwards, mixers, rows
 from studio.engine.forward.batches import Batch
-from studio.engine.forward.fused.block import FusedBlocks, Row, can_fuse
+from studio.engine.forward.fused.block import FusedBlocks, can_fuse
 from studio.engine.forward.kernels import Ops, ops_for
 from studio.engine.forward.logprobs import Head, token_logprobs
-from studio.engine.forward.sequences import Sequences
+from studio.engine.forward.rows import PackedRow, Row
 from studio.engine.forward.trial import Trial, open_trial
 from studio.engine.model.layers import blocks, device_of, unwrapped
 from studio.engine.text.tokens import EncodedExample
@@ -27,7 +27,7 @@ from studio.models.families import ATTENTION_KINDS, PACKABLE_KINDS, family_of
 
 
 class Network:
-    """`model` stays an ordinary transformers or PEFT model, which can generate.
+    """`model` stays an ordinary transformers or PEFT model.
 
     `refusals` has a sentence for each path that looked possible and failed its trial.
     """
@@ -45,6 +45,7 @@ class Network:
         self._coarse = batches.is_launch_bound(self.device, width)
         self.packed = False
         self.checkpointing = False
+        self.can_replay = self.device.type == "cuda"  # whether a pass may be captured as a CUDA graph
         self.refusals: list[str] = []
         self._own_logits = False
         self._fused: FusedBlocks | None = None
@@ -88,7 +89,7 @@ class Network:
     def hidden(self, batch: Batch) -> Tensor:
         """[labelled tokens, width]: what `head` turns into the logits for `batch.targets`."""
         if batch.packing is not None:
-            return self._hidden_of_row(batch, Row(batch.packing, Sequences(batch.packing)))
+            return self.hidden_of_row(PackedRow(batch.packing), batch.ids, batch.positions, batch.picks)
         inputs = {"input_ids": batch.ids, "attention_mask": batch.mask, "use_cache": False}
         with self.autocast(), self._running([block.forward for block in self._blocks], nullcontext):
             states = self._inner(**inputs).logits if self._own_logits else self._decoder(**inputs)[0]
@@ -98,11 +99,13 @@ class Network:
         """The log-probability of each of `batch.targets`, in fp32."""
         return token_logprobs(self.head, self.hidden(batch), batch.targets, self.ops)
 
-    def _hidden_of_row(self, batch: Batch, row: Row) -> Tensor:
-        # The last block can leave out the unlabelled tokens, but that makes products of a new size.
-        picks_early = self._fused and self._fused.can_pick and not self._coarse and len(batch.picks) > 0
+    def hidden_of_row(self, row: Row, ids: Tensor, positions: Tensor, picks: Tensor | None) -> Tensor:
+        """[tokens, width] of the `picks`, or of all tokens. `ids` and `positions` are [1, tokens]."""
+        # The last block can leave out the other tokens, but that makes products of a new size.
+        can_pick = self._fused and self._fused.can_pick and not self._coarse
+        picks_early = can_pick and picks is not None and len(picks) > 0
         if self._fused:
-            block_forwards = self._fused.forwards(row, batch.picks if picks_early else None)
+            block_forwards = self._fused.forwards(row, picks if picks_early else None)
         else:
             block_forwards = [block.forward for block in self._blocks]
         with (
@@ -110,16 +113,16 @@ class Network:
             self._on(row),
             self._running(block_forwards, partial(self._on, row, again=True)),
         ):
-            inputs = {"input_ids": batch.ids, "position_ids": batch.positions, "packing": row.packing}
+            inputs = {"input_ids": ids, "position_ids": positions, "packed_row": row}
             states = self._decoder(**inputs, use_cache=False)[0].squeeze(0)
-        return states if picks_early else states.index_select(0, batch.picks)
+        return states if picks is None or picks_early else states.index_select(0, picks)
 
     @contextmanager
     def _on(self, row: Row, *, again: bool = False) -> Iterator[None]:
         """Makes the model's own mixers keep the row's examples apart."""
         row.recomputing = again
-        own = {} if self.fused else {one.module: partial(one.forward, row.sequences) for one in self._mixers}
-        with attention.using(self._decoder.config, attention.PACKED), forwards.replaced(own):
+        own = {} if self.fused else {one.module: partial(one.forward, row) for one in self._mixers}
+        with rows.attending(self._decoder.config), forwards.replaced(own):
             yield
 
     def _running(

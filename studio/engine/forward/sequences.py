@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from studio.engine.forward.batches import Packing, to_device
@@ -17,6 +18,7 @@ class Levels(NamedTuple):
     """Every sequence's first chunk, then every second one, and so on. Longer sequences come first in each level."""
 
     sizes: list[int]  # chunks in each level
+    order: np.ndarray  # the sequences, longest first
     tokens: Tensor  # [chunks, CHUNK]: places in the row. Where a chunk is short, the place just past the row.
     places: Tensor  # [tokens]: where each token is in the flattened `tokens`
 
@@ -29,6 +31,12 @@ class Sequences:
         self._lengths = np.array(packing.keys)
         self._starts = np.cumsum(self._lengths) - self._lengths
         self._chunk_counts = -(-self._lengths // CHUNK)
+
+    @classmethod
+    def apart(cls, lengths: list[int], device: torch.device) -> "Sequences":
+        """Of a row in which nothing is shared."""
+        bounds = to_device(np.cumsum([0, *lengths], dtype=np.int32), device)
+        return cls(Packing(lengths, lengths, bounds, bounds, None))
 
     def whole(self, x: Tensor) -> Tensor:
         """From the packed row to one in which nothing is shared. The other tables describe that one."""
@@ -63,7 +71,9 @@ class Sequences:
         positions = np.repeat(np.arange(len(sizes)), sizes)[:, None] * CHUNK + np.arange(CHUNK)
         total = self._lengths.sum()
         tokens = np.where(positions < self._lengths[owners], self._starts[owners] + positions, total)
-        return Levels(sizes, self._send(tokens), self._send(np.argsort(tokens, axis=None)[:total]))
+        return Levels(
+            sizes, longest_first, self._send(tokens), self._send(np.argsort(tokens, axis=None)[:total])
+        )
 
     @cached_property
     def _own_tokens(self) -> Tensor:

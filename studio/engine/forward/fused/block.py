@@ -4,7 +4,6 @@ It reads the transformers model's own weights. The model's decoder still embeds 
 """
 
 from collections.abc import Callable, MutableMapping
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,34 +11,17 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from studio.engine.forward.batches import Packing
 from studio.engine.forward.forwards import Forward
 from studio.engine.forward.fused import sublayers
 from studio.engine.forward.fused.parts import Builder, part
 from studio.engine.forward.fused.projections import is_ordinary
-from studio.engine.forward.kernels.ops import Ops, Rope
+from studio.engine.forward.kernels.ops import Ops
 from studio.engine.forward.mixers import mixers_in
-from studio.engine.forward.sequences import Sequences
+from studio.engine.forward.rows import Row
 from studio.engine.model.layers import linears, plain
 from studio.models.families import SLIDING_ATTENTION, family_of
 
 _GELU = "gelu_pytorch_tanh"
-
-
-@dataclass
-class Row:
-    """The packed row of one pass."""
-
-    packing: Packing
-    sequences: Sequences
-    recomputing: bool = False
-    _ropes: dict[Tensor, Rope] = field(default_factory=dict)
-
-    def rope(self, cos: Tensor, sin: Tensor) -> Rope:
-        """From transformers' [1, tokens, rotated width]. Most blocks get the same ones."""
-        if cos not in self._ropes:
-            self._ropes[cos] = Rope(cos[0].contiguous(), sin[0].contiguous())
-        return self._ropes[cos]
 
 
 def _activation(config: PreTrainedConfig) -> str:
@@ -124,13 +106,11 @@ class Block:
         **_: object,
     ) -> Tensor:
         """`hidden_states` is [1, tokens, width], and so is the result. With `picks`, it has only those tokens."""
-        if (
-            not row.recomputing
-        ):  # For all the blocks at once, it would keep the GPU waiting for its first product.
+        # For all the blocks at once, it would keep the GPU waiting for its first product.
+        if not row.recomputing and not row.follows_a_pass:
             self._copies.refresh()
         inputs = sublayers.Inputs(
-            packing=row.packing,
-            sequences=row.sequences,
+            row=row,
             rope=position_embeddings and row.rope(*position_embeddings),
             # Read for each pass, as the model's own layers do, so that the trial can shrink it for both.
             window=self._config.sliding_window if self._sliding else None,

@@ -7,20 +7,18 @@ from torch import Tensor, nn
 
 from studio.engine import compat
 from studio.engine.forward import attention
-from studio.engine.forward.batches import Packing
 from studio.engine.forward.fused.parts import Builder, part
 from studio.engine.forward.kernels.normalized import normalized
 from studio.engine.forward.kernels.ops import Ops, Rope, activate
 from studio.engine.forward.mixers import Mixer
-from studio.engine.forward.sequences import Sequences
+from studio.engine.forward.rows import Row
 from studio.engine.model import experts
 
 
 class Inputs(NamedTuple):
     """What a block gets besides x."""
 
-    packing: Packing
-    sequences: Sequences
+    row: Row
     rope: Rope | None
     window: int | None
     shared_keys: MutableMapping[str, tuple[Tensor, Tensor]]  # and values, by layer kind
@@ -63,7 +61,7 @@ class Attention:
                 q, gate = q.unflatten(1, (-1, 2)).unbind(2)
             q = normalized(self._ops, q, self._q_norm, rope)
             k, v = self._keys_and_values(keys_and_values, rope, inputs)
-        y = attention.attend(q, k, v, inputs.packing, module.scaling, inputs.window, self._softcap)
+        y = inputs.row.attend(q, k, v, attention.Form(module.scaling, inputs.window, self._softcap))
         if self._gated:
             y = y * gate.sigmoid()
         return self._exit(x, y.flatten(1))
@@ -89,7 +87,7 @@ class Recurrence:
     def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
         x, h = self._entry(x)
         projected = h.split_with_sizes(self._entry.projections.widths, 1)
-        return self._exit(x, self._mixer(inputs.sequences, *projected))
+        return self._exit(x, self._mixer(inputs.row, *projected))
 
 
 class GatedMlp:

@@ -39,7 +39,7 @@ class RecurrentOps:
         q and k are [tokens, key heads, key width], v and y [tokens, heads, value width], g and beta [tokens, heads].
         Neighbouring heads share a key head.
         """
-        return recomputed(_scan, q, k, v, g, beta, sequences.levels)
+        return recomputed(scan_from, None, q, k, v, g, beta, sequences.levels)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor, silu: bool) -> Tensor:
@@ -59,7 +59,11 @@ def _gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (normed * F.silu(gate.float())).to(x.dtype)
 
 
-def _scan(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, levels: Levels) -> Tensor:
+def scan_from(
+    carried: Tensor | None, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, levels: Levels
+) -> Tensor:
+    """`carried` [sequences, heads, key width, value width], in `levels.order`, has the states at the start, and gets
+    those at the end. None stands for zeros."""
     key_heads = k.shape[1]
 
     def chunked(x: Tensor) -> Tensor:
@@ -71,12 +75,20 @@ def _scan(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, level
     with torch.autocast(q.device.type, enabled=False):
         chunked_beta = None if beta is None else chunked(beta[..., None])
         y = _scan_chunks(
-            chunked(q), chunked(k), chunked(v), chunked(g[..., None]), chunked_beta, levels.sizes
+            chunked(q),
+            chunked(k),
+            chunked(v),
+            chunked(g[..., None]),
+            chunked_beta,
+            levels.sizes,
+            None if carried is None else carried.unflatten(1, (key_heads, -1)),
         )
     return y.to(v.dtype).permute(0, 3, 1, 2, 4).reshape(-1, *v.shape[1:]).index_select(0, levels.places)
 
 
-def _scan_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, sizes: list[int]) -> Tensor:
+def _scan_chunks(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, sizes: list[int], carried: Tensor | None
+) -> Tensor:
     """The recurrence, a chunk at a time. Rows are a chunk's tokens, and S is the state before it.
 
     c = cumsum(g), and c₋ is its last       D[i, j] = exp(c[i] - c[j]) for j ≤ i
@@ -99,7 +111,9 @@ def _scan_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None
     faded_keys = (k * (last - c).exp()).mT.split(sizes)
     fading = last.exp().split(sizes)
 
-    state = v.new_zeros(sizes[0], *v.shape[1:3], k.shape[-1], v.shape[-1])
+    state = (
+        v.new_zeros(sizes[0], *v.shape[1:3], k.shape[-1], v.shape[-1]) if carried is None else carried.clone()
+    )
     states = []
     for level, size in enumerate(sizes):
         state = state[:size]
@@ -107,4 +121,6 @@ def _scan_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None
         if erased:
             updates[level] = updates[level] - erased[level] @ state
         state = torch.addcmul(faded_keys[level] @ updates[level], state, fading[level])
+        if carried is not None:
+            carried[:size] = state
     return (q * c.exp()) @ torch.cat(states) + (q @ k.mT * decay) @ torch.cat(updates)
