@@ -16,6 +16,9 @@ TARGET_ACCURACY = 0.9
 
 _INSTRUCTION = "What a model that was not tuned for the task is told. Auto names the labels or the schema."
 _JUDGE = "A model that marks free text right or wrong, by the expected answer."
+_DOCUMENTS = (
+    "What the held-out questions are about. Answers are marked by their facts, and compared with retrieval."
+)
 _TARGET = "The share of right answers from which a model counts as usable."
 
 
@@ -30,6 +33,7 @@ class EvaluationConfig(Section):
     target_accuracy: Accuracy = setting(TARGET_ACCURACY, "Target accuracy", _TARGET, advanced=True)
     instruction: Instruction = setting("auto", "Prompt for the base", _INSTRUCTION, advanced=True)
     judge: str | None = setting(None, "Judge", _JUDGE, advanced=True, path="source")
+    documents: list[str] = setting([], "Documents", _DOCUMENTS, advanced=True, path="file")
     samples: int = setting(
         3, "Samples", "Prompts to answer at each validation; 0 turns it off.", advanced=True, ge=0, le=16
     )

@@ -276,7 +276,7 @@ def test_a_bad_row_is_listed_and_spoils_no_other(write, report, name):
         ("header.csv", "prompt,response\n", "holds no rows"),
         ("page.csv", "<!DOCTYPE html>\n<html>Sign in, please</html>", "is a web page"),
         ("train.parquet", "version https://git-lfs.github.com/spec/v1\r\noid sha256:00\r\n", "git lfs pull"),
-        ("paper.txt", "%PDF-1.7", "is a PDF"),
+        ("paper.txt", "%PDF-1.7", "damaged or incomplete"),
         ("old.xls", b"\xd0\xcf\x11\xe0....", "Save it as .xlsx"),
         ("noise.txt", bytes(range(256)) * 9 + bytes(99), "is not text"),
         ("cut.jsonl.gz", gzip.compress(LINES.encode())[:-20], "damaged or incomplete"),

@@ -190,13 +190,13 @@ def test_formulas_without_values_are_a_warning_and_are_not_trained(report):
 
 def test_the_zero_that_xlsxwriter_stores_for_a_formula_is_no_value(write):
     book = book_of(["prompt", "response"], ["Q", "=1+1"])
-    content = rewritten(book, lambda xml: xml.replace("<v />", "<v>0</v>"))
+    content = rewritten(book, lambda xml: xml.replace("<v></v>", "<v>0</v>"))
     assert cells(write(content, "a.xlsx")) == (
         [{"prompt": "Q", "response": "=1+1"}],
         ["uncalculated_formulas"],
     )
     book.calculation.fullCalcOnLoad = False
-    content = rewritten(book, lambda xml: xml.replace("<v />", "<v>0</v>"))
+    content = rewritten(book, lambda xml: xml.replace("<v></v>", "<v>0</v>"))
     assert cells(write(content, "b.xlsx")) == ([{"prompt": "Q", "response": "0"}], [])
 
 
@@ -406,7 +406,7 @@ def test_an_error_in_another_language_is_not_trained(write, exchanges, error):
 @pytest.mark.parametrize(
     ("name", "text", "what"),
     [
-        ("a.html", "<html><table><tr><td>a</td><td>b</td></tr></table></html>", "web page"),
+        ("a.xml", "<html><table><tr><td>a</td><td>b</td></tr></table></html>", "web page"),
         ("a.slk", 'ID;PCALCOOO32\nC;X1;Y1;K"prompt"\nE\n', "SYLK"),
         ("a.rtf", "{\\rtf1 Hello\\par}", "RTF"),
         ("a.yaml", "- prompt: a\n  response: b\n", "YAML"),

@@ -20,6 +20,7 @@ from studio.data.mapping.sample import Sample
 from studio.data.mapping.unfold import lists_named, unfolded
 from studio.data.mapping.version1 import Version1Mapper
 from studio.data.messages import transcript, turns_in
+from studio.data.provenance import provenance_columns
 from studio.data.rows import BadRow, Fault, Row, quoted
 from studio.errors import StudioError
 from studio.results.data import Finding, Remedy
@@ -88,7 +89,7 @@ class Interpreter:
         """How the rows so far were read."""
         layout = self._layout
         offered = self._offered(layout.choices, [condition.written for condition, _ in layout.where])
-        used = self._used | {self._sample.unfold}
+        used = self._used | {self._sample.unfold, *provenance_columns(offered["columns"])}
         return {
             "shape": layout.name,
             "kind": layout.shape.kind,

@@ -34,7 +34,7 @@ class Source:
     notes: list[Finding]  # what was found as the files were chosen
 
     def scan(self, folder: Path, limit: int | None, monitor: Monitor) -> None:
-        readers = self._readers()
+        readers = self._readers(monitor)
         if limit is None:
             files.require_space(folder, 2 * self._size, "Preparing the data")
         try:
@@ -78,8 +78,8 @@ class Source:
     def _size(self) -> int:
         return sum(path.stat().st_size for path in self.paths)
 
-    def _readers(self) -> list[Reader]:
-        return [Reader(path, self.config, version1=self.version1) for path in self.paths]
+    def _readers(self, monitor: Monitor | None = None) -> list[Reader]:
+        return [Reader(path, self.config, version1=self.version1, monitor=monitor) for path in self.paths]
 
     def _interpret(self, rows: Generator[tuple[str, Row], None, None]) -> Interpreter:
         return Interpreter(rows, self.config, self.paths[0].name, version1=self.version1)

@@ -12,8 +12,8 @@ from studio.data.rows import counted, listed
 from studio.data.sources.card import Card, read_card
 from studio.data.sources.repository import HubRepository, Repository
 from studio.data.sources.splits import (
+    DOCUMENT_SUFFIXES,
     HELD_OUT,
-    PROSE_SUFFIXES,
     TABLE_SUFFIXES,
     TRAIN,
     is_held_out,
@@ -72,7 +72,7 @@ class Contents:
             if RunFolder(self.address.root).exists():
                 remedy = "Name a data file or, to test on the rows that it held out, use `whetstone eval` with --held-out."
                 raise StudioError(f"{self.address} is a run folder, not data.", remedy)
-            suffixes = ", ".join(TABLE_SUFFIXES + PROSE_SUFFIXES)
+            suffixes = ", ".join(TABLE_SUFFIXES + DOCUMENT_SUFFIXES)
             raise StudioError(f"{self.address} holds no data files.", f"Whetstone reads {suffixes}.")
         whole = replace(self.address, split="")
         suited = [named] if named else self.suited(self.subset(), validation=validation)
@@ -164,7 +164,7 @@ def _settings_beside_prose(repository: Repository) -> set[str]:
     small = [
         name for name in names if name.lower().endswith(".json") and repository.sizes[name] < _SETTINGS_BYTES
     ]
-    if len(small) > _SETTINGS_FILES or not any(suffix_of(name) in PROSE_SUFFIXES for name in names):
+    if len(small) > _SETTINGS_FILES or not any(suffix_of(name) in DOCUMENT_SUFFIXES for name in names):
         return set()
     return {name for name in small if _is_settings(repository.folder / name)}
 

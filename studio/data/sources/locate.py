@@ -12,8 +12,8 @@ from studio.data.sources.contents import Contents, dataset_above, labels_for
 from studio.data.sources.labels import Labels, Names
 from studio.data.sources.repository import HubRepository
 from studio.data.sources.splits import (
+    DOCUMENT_SUFFIXES,
     HELD_OUT,
-    PROSE_SUFFIXES,
     TABLE_SUFFIXES,
     TRAIN,
     names_training,
@@ -162,7 +162,7 @@ def _is_outweighed(files: list[str], unread: list[str], sizes: dict[str, int]) -
     """A small table beside much text may be only its index, and a short text beside much JSON only a note."""
     if any(map(names_training, files)):
         return False
-    others = PROSE_SUFFIXES if suffix_of(files[0]) in TABLE_SUFFIXES else TABLE_SUFFIXES
+    others = DOCUMENT_SUFFIXES if suffix_of(files[0]) in TABLE_SUFFIXES else TABLE_SUFFIXES
     return sum(sizes[file] for file in unread if suffix_of(file) in others) > sum(
         sizes[file] for file in files
     )

@@ -23,6 +23,8 @@ TABLE_SUFFIXES = (
 )
 MARKDOWN_SUFFIXES = (".md", ".markdown")
 PROSE_SUFFIXES = (".txt", *MARKDOWN_SUFFIXES)
+WEB_SUFFIXES = (".html", ".htm", ".xhtml")
+DOCUMENT_SUFFIXES = (*PROSE_SUFFIXES, ".pdf", ".docx", *WEB_SUFFIXES)
 TRAIN = "train"
 HELD_OUT = ("validation", "test")
 
@@ -80,7 +82,7 @@ def data_files(names: list[str], *, one_format: bool) -> list[str]:
     """The tables or, if there are none, the prose. With `one_format`, only those in the commonest."""
     counts = Counter(map(suffix_of, names))
     suffixes = [one for one in TABLE_SUFFIXES if counts[one]] or [
-        one for one in PROSE_SUFFIXES if counts[one]
+        one for one in DOCUMENT_SUFFIXES if counts[one]
     ]
     if one_format and suffixes:
         suffixes = [max(suffixes, key=counts.__getitem__)]
@@ -123,7 +125,8 @@ def _named_split(name: str, training_patterns: set[str]) -> str | None:
     suffix = suffix_of(name)
     # A document's title may hold any word: blood-test.md, or testing.md. But wiki.test.txt beside wiki.train.txt
     # is a split.
-    exact = filter(is_only_split, parts[1:] if suffix in MARKDOWN_SUFFIXES else parts)
+    is_titled = suffix in DOCUMENT_SUFFIXES and suffix != ".txt"
+    exact = filter(is_only_split, parts[1:] if is_titled else parts)
     mentions = (part for part in parts if suffix in TABLE_SUFFIXES or _pattern(part) in training_patterns)
     if role := next(filter(None, map(role_of, [*exact, *mentions])), None):
         return role

@@ -1,0 +1,37 @@
+"""The columns that say where a written row is from. They are about the row, and no part of its example."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from studio.results.documents import Passage
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Each field is a column, and empty where a row lacks it."""
+
+    source: str = ""  # the file, the page and the headings
+    source_text: str = ""  # the passage
+    written_by: str = ""  # the model that wrote the answer
+    fact: str = ""  # the words that any right answer has
+    teacher_answer: str = ""  # what the teacher said, where the answer is the user's own
+
+    @staticmethod
+    def of(cells: Mapping[str, Any]) -> "Provenance":
+        names = (field.name for field in fields(Provenance))
+        return Provenance(**{name: str(cells[name]) for name in names if cells.get(name) is not None})
+
+
+def provenance_columns(names: Collection[str]) -> list[str]:
+    """Alone, `source` and `source_text` are a translation's as often."""
+    if "written_by" not in names and "teacher_answer" not in names:
+        return []
+    return [field.name for field in fields(Provenance) if field.name in names]
+
+
+def written_row(
+    question: str, answer: str, passage: Passage, written_by: str, fact: str = ""
+) -> dict[str, str]:
+    row = {"question": question, "answer": answer, "source": passage.source, "source_text": passage.text}
+    return row | {"written_by": written_by} | ({"fact": fact} if fact else {})
