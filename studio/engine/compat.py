@@ -304,6 +304,21 @@ def adapter_layer_types() -> tuple[type[nn.Module], ...]:
     return BaseTunerLayer, AuxiliaryTrainingWrapper
 
 
+def adapter_selector(model: nn.Module) -> Callable[[], None]:
+    """A function that makes the adapters as active or disabled as they are now. PEFT's own take tens of
+    milliseconds, and a server changes adapters between steps."""
+    names = ("_active_adapter", "_disable_adapters")
+    kinds = adapter_layer_types()
+    layers = [layer for layer in model.modules() if isinstance(layer, kinds)]
+    settings = [(vars(layer), {name: getattr(layer, name) for name in names}) for layer in layers]
+
+    def select() -> None:
+        for attributes, values in settings:
+            attributes.update(values)
+
+    return select
+
+
 _UNLOAD = "unload_and_optionally_merge_module"
 
 

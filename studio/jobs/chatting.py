@@ -1,7 +1,6 @@
 """Conversation with one model, or with two that are given the same messages."""
 
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -11,9 +10,8 @@ from studio.config.data import Thinking
 from studio.data.examples import Message, Tools
 from studio.data.messages.toolbox import checked_tools
 from studio.engine import hardware
-from studio.engine.generate.answers import generate
-from studio.engine.model.loader import load_tokenizer
-from studio.engine.model.pool import ModelPool
+from studio.engine.generate.loaded import Generators
+from studio.engine.generate.requests import Request
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
 from studio.events import Monitor, Text, Thought
@@ -36,8 +34,7 @@ class Chat:
         found = [resolve(name, monitor, trust=config.trust_remote_code) for name in config.sources]
         self._models = found
         self.system_prompt = found[0].system_prompt
-        self._encoders = [Encoder(load_tokenizer(model), sys.maxsize) for model in found]
-        self._pool: ModelPool | None = ModelPool(with_bits(found, config.base_bits), device, monitor)
+        self._generators: Generators | None = Generators(with_bits(found, config.base_bits), device, monitor)
 
     def reply(
         self,
@@ -53,7 +50,7 @@ class Chat:
         system message stands for none. Cancelling returns what has been said.
         """
         monitor = monitor or Monitor()
-        if not self._pool:
+        if not self._generators:
             raise StudioError("This chat is closed.", "Open a new one.")
         if not messages:
             raise StudioError("There is no message to answer.", "Give at least one.")
@@ -67,29 +64,28 @@ class Chat:
         if self._models[0].is_greedy and "temperature" not in sampling.model_fields_set:
             sampling = sampling.changed({"temperature": 0})
         answers: list[Answer] = []
-        for side, encoder in enumerate(self._encoders):
+        for side, encoder in enumerate(self._generators.encoders):
             if monitor.cancelled:
                 answers.append(Answer("", 0, "cut"))
                 continue
             prompt = _prompt(self._models[side], encoder, conversation, offered, sampling.thinking, monitor)
+            request = Request(
+                prompt,
+                sampling,
+                offered,
+                on_text=partial(_send, monitor, Text, side),
+                on_thought=partial(_send, monitor, Thought, side),
+            )
             with (
-                self._pool.using(side) as model,
+                self._generators.using(side) as generator,
                 hardware.needing_memory("answer", "Start a new chat, or use 4 bits."),
             ):
-                answers += generate(
-                    model,
-                    encoder,
-                    [prompt],
-                    sampling,
-                    monitor,
-                    tools=[offered],
-                    on_text=partial(_send, monitor, Text, side),
-                    on_thought=partial(_send, monitor, Thought, side),
-                )
+                generator.monitor = monitor
+                answers.append(generator.answer(request))
         return tuple(answers)
 
     def close(self) -> None:
-        self._pool = None
+        self._generators = None
         hardware.release_memory()
 
     def __enter__(self) -> Self:

@@ -1,9 +1,8 @@
 """Answers every row of a file, and writes the rows out again with their answers."""
 
 import json
-import sys
 import uuid
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -19,11 +18,10 @@ from studio.data.unanswered.prompts import PromptBuilder
 from studio.data.unanswered.sheet import Sheet
 from studio.engine import hardware
 from studio.engine.evaluate.tasks import task_of_run
+from studio.engine.generate.generator import Generator
+from studio.engine.generate.loaded import Generators
 from studio.engine.generate.predictions import Prediction, Predictor, Prompt
 from studio.engine.model import loader
-from studio.engine.model.layers import context_length
-from studio.engine.model.pool import ModelPool
-from studio.engine.text.encoder import Encoder
 from studio.engine.text.run_examples import run_examples
 from studio.errors import Cancelled, StudioError
 from studio.events import Monitor, Progress
@@ -34,7 +32,6 @@ from studio.results.predictions import PredictedRow, PredictResult
 from studio.results.task import Task
 
 THOUGHT_TOKENS = 4096
-_CHUNK_ROWS = 256  # sorted by length together. So a job that is stopped has answered the top of the file.
 _SHOWN_ROWS = 500
 _SHOWN_CHARS = 500
 _NOT_REACHED = PredictedRow(note="The job stopped before this row.")
@@ -47,7 +44,7 @@ def predict(config: PredictConfig, monitor: Monitor | None = None) -> PredictRes
     monitor = monitor or Monitor()
     out = paths.expand(config.out).absolute()
     writers.check_destination(out, [paths.expand(config.data)], config.overwrite)
-    device = hardware.pick_device(config.device)
+    hardware.pick_device(config.device)
     found = resolve_for("source", config.source, monitor, trust=config.trust_remote_code)
     (model,) = with_bits([found], config.base_bits)
     sheet, builder = open_sheet(config, model, monitor)
@@ -56,15 +53,13 @@ def predict(config: PredictConfig, monitor: Monitor | None = None) -> PredictRes
     for warning in sheet.warnings:
         monitor.warn(warning)
     task = _task_of(model, monitor) if config.hold else Task()
-    answerer = _Answerer(model, task, builder, config.max_tokens)
     rows = [_NOT_REACHED] * len(sheet.rows)
     answered = 0
     stopped = False
     try:
-        with hardware.needing_memory("answer", "Use 4 bits, or shorter rows."):
-            for number, row in answerer.answers(sheet, ModelPool([model], device, monitor), monitor):
-                rows[number] = row
-                answered += not row.note
+        for number, row in _answer_rows(config, model, task, builder, sheet, monitor):
+            rows[number] = row
+            answered += not row.note
     except Cancelled:
         if not answered:
             raise
@@ -95,49 +90,70 @@ def _task_of(model: TrainedModel, monitor: Monitor) -> Task:
         return Task()
 
 
+def _answer_rows(
+    config: PredictConfig,
+    model: TrainedModel,
+    task: Task,
+    builder: PromptBuilder,
+    sheet: Sheet,
+    monitor: Monitor,
+) -> Iterator[tuple[int, PredictedRow]]:
+    """The model lives only as long as this does."""
+    with (
+        hardware.needing_memory("answer", "Use 4 bits, or shorter rows."),
+        Generators([model], hardware.pick_device(config.device), monitor).using(0) as generator,
+    ):
+        yield from _Answerer(generator, model, task, builder, config.max_tokens).answers(sheet, monitor)
+
+
 class _Answerer:
-    def __init__(self, model: TrainedModel, task: Task, builder: PromptBuilder, max_tokens: int) -> None:
+    def __init__(
+        self, generator: Generator, model: TrainedModel, task: Task, builder: PromptBuilder, max_tokens: int
+    ) -> None:
         self._task = task
         self._builder = builder
         self._max_tokens = max_tokens
-        self._encoder = Encoder(loader.load_tokenizer(model), sys.maxsize)
-        self._context = context_length(loader.load_config(model))
+        self._generator = generator
+        self._encoder = generator.encoder
+        self._context = generator.context
         self._thinks = model.thinks
         may_think = self._encoder.template.thoughts.is_own if model.thinks is None else model.thinks
         self._thought_tokens = THOUGHT_TOKENS if may_think else 0
 
-    def answers(self, sheet: Sheet, pool: ModelPool, monitor: Monitor) -> Iterator[tuple[int, PredictedRow]]:
+    def answers(self, sheet: Sheet, monitor: Monitor) -> Iterator[tuple[int, PredictedRow]]:
         total = len(sheet.rows)
-        done = 0
-        monitor.progress("Answering", done, total, "rows")
-        with pool.using(0) as loaded:
-            predictor = Predictor(loaded, self._encoder, self._task, monitor)
-            for start in range(0, total, _CHUNK_ROWS):
-                monitor.check()
-                for answer in self._chunk(sheet, range(start, min(start + _CHUNK_ROWS, total)), predictor):
-                    yield answer
-                    done += 1
-                    monitor.emit(
-                        Progress("Answering", done, total, "rows")
-                    )  # Cancel waits for the batch's rest.
+        monitor.progress("Answering", 0, total, "rows")
+        for done, answer in enumerate(self._answers(sheet, monitor), 1):
+            yield answer
+            monitor.emit(
+                Progress("Answering", done, total, "rows")
+            )  # Cancel waits for the step's other answers.
 
-    def _chunk(
-        self, sheet: Sheet, numbers: range, predictor: Predictor
-    ) -> Iterator[tuple[int, PredictedRow]]:
-        asked = []
-        prompts = []
-        for number in numbers:
-            text = ""
-            try:
-                chat = self._builder.build(sheet.rows[number])
-                text = chat.messages[-1]["content"][:_SHOWN_CHARS] if number < _SHOWN_ROWS else ""
-                prompts.append(self._prompt(chat))
+    def _answers(self, sheet: Sheet, monitor: Monitor) -> Iterator[tuple[int, PredictedRow]]:
+        """Rows start in order, so a job that is stopped has answered the top of the file."""
+        asked: list[tuple[int, str]] = []
+        refused: deque[tuple[int, PredictedRow]] = deque()
+
+        def prompts() -> Iterator[Prompt]:
+            for number, row in enumerate(sheet.rows):
+                monitor.check()
+                text = ""
+                try:
+                    chat = self._builder.build(row)
+                    text = chat.messages[-1]["content"][:_SHOWN_CHARS] if number < _SHOWN_ROWS else ""
+                    prompt = self._prompt(chat)
+                except BadRow as bad:
+                    refused.append((number, PredictedRow(text, note=bad.reason)))
+                    continue
                 asked.append((number, text))
-            except BadRow as bad:
-                yield number, PredictedRow(text, note=bad.reason)
-        for prediction in predictor.predict(prompts):
+                yield prompt
+
+        for prediction in Predictor(self._generator, self._task, monitor).predict(prompts()):
+            while refused:
+                yield refused.popleft()
             number, text = asked[prediction.index]
             yield number, replace(self._row(prediction), prompt=text)
+        yield from refused
 
     def _prompt(self, chat: Conversation) -> Prompt:
         try:

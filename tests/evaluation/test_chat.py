@@ -11,7 +11,7 @@ from studio.cli.answers import printable
 from studio.cli.main import main
 from studio.config.chat import ChatConfig, SamplingConfig
 from studio.data import read_examples
-from studio.engine.generate.answers import generate
+from studio.engine.generate.generator import Generator
 from studio.errors import StudioError
 from studio.events import Monitor, Text
 from studio.jobs import feedback
@@ -52,7 +52,7 @@ def test_two_sources_share_their_base_and_answer_as_each_does_alone(sides, tiny_
     expected = [stock_answer(tiny_model, adapter, messages) for adapter in chosen]
     assert len(set(expected)) == len(set(sides))
     with jobs.Chat(ChatConfig(sources=[str(one or tiny_model) for one in chosen], device="cpu")) as chat:
-        assert chat._pool.loaded[0] is chat._pool.loaded[1]
+        assert chat._generators._pool.loaded[0] is chat._generators._pool.loaded[1]
         chat.reply(messages[:1], GREEDY)  # Switching back and forth must leave nothing behind.
         assert [answer.text for answer in chat.reply(messages, GREEDY, Monitor(events.append))] == expected
     for side in (0, 1):
@@ -133,7 +133,7 @@ def test_running_out_of_memory_is_explained(tiny_model, monkeypatch, capsys):
     def fail(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("studio.jobs.chatting.generate", fail)
+    monkeypatch.setattr("studio.engine.generate.sampling.extend", fail)
     assert main(["chat", str(tiny_model), "--prompt", "Hi"]) == 2
     assert "not enough memory to answer" in capsys.readouterr().err
 
@@ -160,11 +160,13 @@ def test_a_real_model_answers_and_stops():
 def test_a_router_is_asked_as_it_was_trained_unless_the_user_says_otherwise(router, monkeypatch, capsys):
     asked = []
 
-    def spy(model, encoder, prompts, sampling, *rest, **options):
-        asked.append((encoder.tokenizer.decode(prompts[0]), sampling.temperature))
-        return generate(model, encoder, prompts, sampling, *rest, **options)
+    submit = Generator.submit
 
-    monkeypatch.setattr("studio.jobs.chatting.generate", spy)
+    def spy(generator, request):
+        asked.append((generator.encoder.tokenizer.decode(request.ids), request.sampling.temperature))
+        return submit(generator, request)
+
+    monkeypatch.setattr(Generator, "submit", spy)
     command = ["chat", str(router), "--prompt", "Ticket: box 1 is green", "--max-tokens", "9"]
     assert main(command) == 0 and capsys.readouterr().out == "007\n"
     assert main([*command, "--system", "", "--temperature", "0.7"]) == 0

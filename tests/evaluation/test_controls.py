@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from studio import jobs
-from studio.config import ChatConfig, PruneConfig, SamplingConfig
+from studio.config import ChatConfig, PruneConfig
 from studio.errors import StudioError
 from tests import tiny
 from tests.commands import as_json, whetstone
@@ -97,15 +97,13 @@ def test_a_swapped_base_is_refused_everywhere(method, run_config, tmp_path, caps
         assert code == 2 and "have changed" in said, command
 
 
-def test_chat_in_bf16_keeps_a_small_update(fast_at_bf16, run_config, bf16_model, tmp_path, monkeypatch):
+def test_chat_in_bf16_keeps_a_small_update(fast_at_bf16, run_config, bf16_model, tmp_path):
     run = train(
         run_config, tmp_path / "run", SMALL | {"model": str(bf16_model), "training.precision": "auto"}
     )
     ids = torch.randint(3, 320, (16, 64), generator=torch.Generator().manual_seed(0))
-    used = []
-    monkeypatch.setattr("studio.jobs.chatting.generate", lambda model, *_, **__: used.append(model) or [])
     with jobs.Chat(ChatConfig(sources=[str(run)], device="cpu")) as chat:
-        chat.reply([{"role": "user", "content": "Hi"}], SamplingConfig())
+        used = chat._generators._pool.loaded
     base = AutoModelForCausalLM.from_pretrained(bf16_model, dtype=torch.float32)
     with torch.no_grad():
         before = base(ids).logits

@@ -9,13 +9,14 @@ import torch
 
 from studio.data.examples import Conversation
 from studio.engine.generate import labels as label_search
-from studio.engine.generate.answers import generate, greedy
 from studio.engine.generate.predictions import Predictor, Prompt
+from studio.engine.generate.requests import Request, greedy
 from studio.engine.text.encoder import Encoder
 from studio.errors import Cancelled
 from studio.events import Monitor
 from studio.results.task import JsonStyle, Task
 from tests import templates, tiny
+from tests.generate.support import generator_of, scripted
 
 LABELS = Task("labels", ("red", "red box", "reddish", "blue", "b", "bl", "é"))
 SCHEMA = {
@@ -50,20 +51,13 @@ def probability(model, prompt, answer):
 
 def inclined_to(tokens, encoder):
     """A model whose likeliest tokens are `tokens`, and after them the stop token."""
-    model, script = (
-        tiny.model(vocab_size=len(encoder.tokenizer) + 7, max_position_embeddings=2048),
-        iter(tokens),
-    )
-
-    def speak(module, inputs, logits):
-        logits[..., next(script, encoder.stop_ids[0])] = 1e3
-
-    model.lm_head.register_forward_hook(speak)
-    return model
+    model = tiny.model(vocab_size=len(encoder.tokenizer) + 7, max_position_embeddings=2048)
+    return scripted(generator_of(model, encoder), [*tokens, *encoder.stop_ids[:1] * 999])
 
 
 def predict(model, encoder, task, prompts, **options):
-    found = Predictor(model, encoder, task, Monitor(), **options).predict(prompts)
+    generator = generator_of(model, encoder) if isinstance(model, torch.nn.Module) else model
+    found = Predictor(generator, task, Monitor(), **options).predict(prompts)
     return sorted(found, key=lambda prediction: prediction.index)
 
 
@@ -128,19 +122,23 @@ def test_a_model_that_knows_no_json_is_held_to_the_schema_and_its_own_answer_is_
         value = json.loads(found.answer.text)
         jsonschema.validate(value, schema)
         assert found.answer.text == json.dumps({"z": value["z"], "a": value["a"]})
-    free = generate(model, encoder, [prompt.ids for prompt in prompts], greedy(30), Monitor())
+    free = [generator_of(model, encoder).answer(Request(prompt.ids, greedy(30))) for prompt in prompts]
     assert [found.unheld for found in predictions] == free
 
 
-def test_batches_come_shortest_first_until_cancelled(encoder):
+def test_prompts_start_in_order_until_cancelled(encoder):
     monitor = Monitor()
-    prompts = [Prompt([5] * (70 - n), max_tokens=2) for n in range(70)]
+    generator = generator_of(tiny.model(), encoder, requests=8)
     found = []
     with pytest.raises(Cancelled):
-        for prediction in Predictor(tiny.model(), encoder, Task(), monitor).predict(prompts):
+        for prediction in Predictor(generator, Task(), monitor).predict(
+            Prompt([5] * (70 - n), max_tokens=2) for n in range(70)
+        ):
             found.append(prediction.index)
             monitor.cancel()
-    assert found == list(range(69, 37, -1))
+    assert found == list(range(8))
+    generator.step()
+    assert not generator.busy
 
 
 @pytest.mark.gpu

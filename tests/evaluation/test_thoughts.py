@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from studio import jobs, paths
 from studio.cli.main import main
 from studio.config import ChatConfig, EvaluateConfig, ResumeConfig, SamplingConfig
-from studio.engine.generate import answers
+from studio.engine.generate import generator
 from studio.engine.text.encoder import Encoder
 from studio.models.trained import Provenance
 from tests import templates, tiny
@@ -24,12 +24,12 @@ def asked(monkeypatch):
     """The text of each prompt that a model is given."""
     prompts = []
 
-    class Reader(answers._Reader):
-        def __init__(self, encoder, prompt, tools):
-            prompts.append(encoder.tokenizer.decode(prompt))
-            super().__init__(encoder, prompt, tools)
+    class Generation(generator.Generation):
+        def __init__(self, request, encoder, limit):
+            prompts.append(encoder.tokenizer.decode(request.ids))
+            super().__init__(request, encoder, limit)
 
-    monkeypatch.setattr(answers, "_Reader", Reader)
+    monkeypatch.setattr(generator, "Generation", Generation)
     return prompts
 
 

@@ -90,6 +90,7 @@ def asked(monkeypatch):
     predict = Predictor.predict
 
     def recording(self, prompts):
+        prompts = list(prompts)
         found.append([TOKENIZER.decode(prompt.ids) for prompt in prompts])
         return predict(self, prompts)
 

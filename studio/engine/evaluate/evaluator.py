@@ -14,6 +14,7 @@ from studio.engine.evaluate import measure
 from studio.engine.evaluate.exam import Exam
 from studio.engine.evaluate.measure import Losses
 from studio.engine.forward.network import Network
+from studio.engine.generate.generator import Generator
 from studio.engine.generate.predictions import Prediction, Predictor, Prompt
 from studio.engine.model import embeddings, loader
 from studio.engine.model.layers import context_length
@@ -72,13 +73,20 @@ class Evaluator:
                 told = exam
                 instruction = ""
             deadline = time.monotonic() + self.baseline_s if is_baseline else math.inf
-            ask = partial(self._answers, network, f"Asking {name}", deadline, confidence=not is_baseline)
+            ask = partial(
+                self._answers,
+                Generator(network, exam.encoder, self.monitor),
+                f"Asking {name}",
+                deadline,
+                confidence=not is_baseline,
+            )
             is_asked_twice = is_baseline and bool(instruction)
             predictions = ask(told, unheld=not is_asked_twice)
             own = ask(exam.unheld(), unheld=False) if is_asked_twice else predictions
+            del ask  # with its cache
             label = f"Measuring {name}"
             losses = measure.losses(exam.examples, exam.order, network, self.monitor, label, self.loss_s)
-            del network, ask  # so that its memory can be released
+            del network  # so that its memory can be released
         answers = [one.unheld or one.answer for one in own]
         return Measured(losses, exam.marked(predictions), instruction, answers)
 
@@ -87,8 +95,8 @@ class Evaluator:
     ) -> tuple[list[MarkedRow], JudgeTrial]:
         """The rows as the judge marks them, or as they are if it fails its trial."""
         encoder = loader.load_encoder(judge, 2**20)
-        with self._loaded(judge, 0) as network, network.autocast():
-            predictor = Predictor(network.model, encoder, prompts.JUDGING, self.monitor)
+        with self._loaded(judge, 0) as network:
+            predictor = Predictor(Generator(network, encoder, self.monitor), prompts.JUDGING, self.monitor)
 
             def marked(some: Sequence[MarkedRow], label: str) -> list[MarkedRow]:
                 chats = ([{"role": "user", "content": prompts.question_for_judge(row)}] for row in some)
@@ -115,17 +123,16 @@ class Evaluator:
         ], trial
 
     def _answers(
-        self, network: Network, label: str, deadline: float, exam: Exam, *, confidence: bool, unheld: bool
+        self, generator: Generator, label: str, deadline: float, exam: Exam, *, confidence: bool, unheld: bool
     ) -> list[Prediction]:
         count = len(exam.asked)
         size = BASELINE_ROWS if math.isfinite(deadline) else max(count, 1)
         found: list[Prediction] = []
         for start in range(0, count, size):
             part = range(start, min(start + size, count))
-            with network.autocast():
-                found += exam.answers(
-                    network.model, self.monitor, label, confidence=confidence, unheld=unheld, part=part
-                )
+            found += exam.answers(
+                generator, self.monitor, label, confidence=confidence, unheld=unheld, part=part
+            )
             if time.monotonic() > deadline:
                 break
         return found

@@ -8,8 +8,8 @@ import numpy as np
 
 from studio.engine.evaluate import questions
 from studio.engine.evaluate.questions import Question
+from studio.engine.generate.generator import Generator
 from studio.engine.generate.predictions import Prediction, Predictor, Prompt
-from studio.engine.model.layers import CausalLM
 from studio.engine.text.corpus import Examples
 from studio.engine.text.encoder import Encoder
 from studio.events import Monitor
@@ -90,7 +90,7 @@ class Exam:
 
     def answers(
         self,
-        model: CausalLM,
+        generator: Generator,
         monitor: Monitor,
         label: str,
         *,
@@ -101,7 +101,7 @@ class Exam:
         """To all the questions or a `part` of them, in their order."""
         part = range(len(self.asked)) if part is None else part
         prompts = [self._prompt(self.asked[place]) for place in part]
-        predictor = Predictor(model, self.encoder, self.task, monitor, confidence=confidence, unheld=unheld)
+        predictor = Predictor(generator, self.task, monitor, confidence=confidence, unheld=unheld)
         monitor.progress(label, part.start, len(self.asked), "rows")
         found = []
         for prediction in predictor.predict(prompts):

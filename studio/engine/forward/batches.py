@@ -93,7 +93,7 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def _common_start(a: np.ndarray, b: np.ndarray) -> int:
+def common_start(a: np.ndarray, b: np.ndarray) -> int:
     """Leaves `b` at least one token of its own."""
     length = min(len(a), len(b) - 1)
     differing = np.flatnonzero(a[:length] != b[:length])
@@ -102,7 +102,7 @@ def _common_start(a: np.ndarray, b: np.ndarray) -> int:
 
 def shared_starts(rows: Sequence[np.ndarray]) -> list[int]:
     """How many tokens each sequence takes from the one before."""
-    shared = [0, *map(_common_start, rows, rows[1:])]
+    shared = [0, *map(common_start, rows, rows[1:])]
     return shared if sum(shared) >= _WORTH_SHARING * sum(map(len, rows)) else [0] * len(rows)
 
 

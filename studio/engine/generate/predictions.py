@@ -1,23 +1,24 @@
 """Greedy answers to many prompts, held to what the task allows."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from studio.data.examples import Tools
-from studio.engine.generate.answers import generate, greedy
-from studio.engine.generate.batching import padded_batches
 from studio.engine.generate.constraints import Constraint, Held
+from studio.engine.generate.generator import Generator
 from studio.engine.generate.json_grammar import JsonGrammar
 from studio.engine.generate.labels import LabelConstraint, LabelSearch, LabelSet
-from studio.engine.model.layers import CausalLM, context_length, unwrapped
-from studio.engine.text.encoder import Encoder
+from studio.engine.generate.requests import Generation, Request, greedy
 from studio.events import Monitor
 from studio.results.evaluation import Answer
 from studio.results.task import Task
 
-BATCH_PROMPTS = 32
-BATCH_TOKENS = 4096
+T = TypeVar("T")
+# Work that yields requests, and goes on when all of them have ended.
+_Work: TypeAlias = abc.Generator[list[Generation], None, T]
+
 _MARKUP_TOKENS = 24  # to close a thought, and head the answer
 
 
@@ -38,20 +39,19 @@ class Prediction:
 
 
 class Predictor:
-    """With `confidence` off, doubtful labels take no further passes. With `unheld` on, overruled answers take one."""
+    """With `confidence` off, doubtful labels take no further requests. With `unheld` on, overruled answers take one."""
 
     def __init__(
         self,
-        model: CausalLM,
-        encoder: Encoder,
+        generator: Generator,
         task: Task,
         monitor: Monitor,
         *,
         confidence: bool = True,
         unheld: bool = False,
     ) -> None:
-        self._model = model
-        self._encoder = encoder
+        encoder = generator.encoder
+        self._generator = generator
         self._monitor = monitor
         self._wants_confidence = confidence
         self._wants_unheld = unheld
@@ -60,74 +60,72 @@ class Predictor:
         if task.kind == "json" and task.schema:
             self._form = JsonGrammar(encoder, task.schema, task.style)
 
-    def predict(self, prompts: Sequence[Prompt]) -> Iterator[Prediction]:
-        """Yields a batch at a time, shortest prompts first. Cancelling raises."""
-        for batch in _batches([len(prompt.ids) for prompt in prompts]):
-            yield from self._batch(batch, [prompts[index] for index in batch])
+    def predict(self, prompts: Iterable[Prompt]) -> Iterator[Prediction]:
+        """Starts them in order as there is room, and yields each as it is done. Cancelling raises."""
+        generator = self._generator
+        unstarted = (self._predict(index, prompt) for index, prompt in enumerate(prompts))
+        awaited: dict[_Work[Prediction], list[Generation]] = {}
+        try:
+            while True:
+                while generator.wants_more and (work := next(unstarted, None)):
+                    awaited[work] = next(work)
+                if not awaited:
+                    return
+                has_ended = generator.step()
+                self._monitor.check()
+                for work, generations in list(awaited.items()) if has_ended else ():
+                    if all(generation.answer for generation in generations):
+                        try:
+                            awaited[work] = next(work)
+                        except StopIteration as done:
+                            del awaited[work]
+                            yield done.value
+        finally:
+            for generations in awaited.values():
+                for generation in generations:
+                    generation.cancel()
 
-    def _batch(self, indices: list[int], prompts: list[Prompt]) -> list[Prediction]:
+    def _predict(self, index: int, prompt: Prompt) -> _Work[Prediction]:
         if self._form is None:
-            return list(map(Prediction, indices, self._generate(prompts)))
-        start = self._form.start
-        held: list[Held[Any]] = [Held(self._encoder, one.ids, one.thought_tokens, start) for one in prompts]
-        answers = self._generate(prompts, held)
-        labelled = [n for n, answer in enumerate(answers) if self._labels and answer.ending == "stop"]
-        confidences = self._confidences(prompts, held, labelled if self._wants_confidence else [])
-        bound = [n for n, one in enumerate(held) if one.bound and self._wants_unheld]
-        unheld = dict(zip(bound, self._generate([prompts[n] for n in bound]), strict=True))
-        unheld = {n: free for n, free in unheld.items() if free.shown != answers[n].shown}
-        for n in labelled:  # as the data spells it, whatever the template or the tokenizer made of it
-            answers[n] = replace(answers[n], text=_walk(held[n]).at.node.label or "", calls=())
-        return [
-            Prediction(index, answers[n], confidences.get(n), unheld.get(n))
-            for n, index in enumerate(indices)
-        ]
-
-    def _confidences(
-        self, prompts: list[Prompt], held: list[Held[LabelConstraint]], which: list[int]
-    ) -> dict[int, float]:
-        searches = {n: LabelSearch(_walk(held[n])) for n in which}
-        context = context_length(unwrapped(self._model).config)
-        while branches := [(n, branch) for n in which for branch in searches[n].take_branches()]:
-            starts = [
-                [*prompts[n].ids, *held[n].tokens[: held[n].answer_at], *branch.tokens]
-                for n, branch in branches
-            ]
-            walks = [LabelConstraint(branch) for _, branch in branches]
-            fitting = [place for place, ids in enumerate(starts) if len(ids) < context]
-            for batch in _batches([len(starts[place]) for place in fitting]):
-                places = [fitting[place] for place in batch]
-                self._generate(
-                    [Prompt(starts[at], max_tokens=1) for at in places], [walks[at] for at in places]
-                )
-            for (n, _), walk in zip(branches, walks, strict=True):
-                searches[n].add(walk)
-        return {n: search.confidence for n, search in searches.items()}
-
-    def _generate(self, prompts: list[Prompt], constraints: Sequence[Constraint] = ()) -> list[Answer]:
-        if not prompts:
-            return []
-        limit = max(self._labels.longest if self._labels else 0, *(prompt.max_tokens for prompt in prompts))
-        thought_tokens = max(prompt.thought_tokens for prompt in prompts)
-        answers = generate(
-            self._model,
-            self._encoder,
-            [prompt.ids for prompt in prompts],
-            greedy(limit + thought_tokens + _MARKUP_TOKENS * bool(thought_tokens)),
-            self._monitor,
-            tools=[prompt.tools for prompt in prompts],
-            constraints=constraints,
+            return Prediction(index, (yield from self._answer(prompt)))
+        held: Held[Any] = Held(self._generator.encoder, prompt.ids, prompt.thought_tokens, self._form.start)
+        answer = yield from self._answer(prompt, held)
+        unheld = (yield from self._answer(prompt)) if held.bound and self._wants_unheld else answer
+        own = unheld if unheld.shown != answer.shown else None
+        if not self._labels or answer.ending != "stop":
+            return Prediction(index, answer, None, own)
+        confidence = (yield from self._confidence(prompt, held)) if self._wants_confidence else None
+        # As the data spells it, whatever the template or the tokenizer made of it.
+        return Prediction(
+            index, replace(answer, text=_walk(held).at.node.label or "", calls=()), confidence, own
         )
-        self._monitor.check()
-        return answers
+
+    def _confidence(self, prompt: Prompt, held: Held[LabelConstraint]) -> _Work[float]:
+        search = LabelSearch(_walk(held))
+        before = [*prompt.ids, *held.tokens[: held.answer_at]]
+        while branches := search.take_branches():
+            walks = [LabelConstraint(branch) for branch in branches]
+            fitting = [walk for walk in walks if len(before) + len(walk.at.tokens) < self._generator.context]
+            if fitting:
+                yield [
+                    self._submit(Prompt([*before, *walk.at.tokens], max_tokens=1), walk) for walk in fitting
+                ]
+            for walk in walks:
+                search.add(walk)
+        return search.confidence
+
+    def _answer(self, prompt: Prompt, constraint: Constraint | None = None) -> _Work[Answer]:
+        generation = self._submit(prompt, constraint)
+        yield [generation]
+        assert generation.answer
+        return generation.answer
+
+    def _submit(self, prompt: Prompt, constraint: Constraint | None) -> Generation:
+        limit = max(self._labels.longest if self._labels else 0, prompt.max_tokens)
+        limit += prompt.thought_tokens + _MARKUP_TOKENS * bool(prompt.thought_tokens)
+        return self._generator.submit(Request(prompt.ids, greedy(limit), prompt.tools, constraint))
 
 
 def _walk(held: Held[LabelConstraint]) -> LabelConstraint:
     assert held.answer is not None
     return held.answer
-
-
-def _batches(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """Indices of prompts of about one length, so that little of a batch is padding."""
-    length = lengths.__getitem__
-    return padded_batches(sorted(range(len(lengths)), key=length), length, BATCH_TOKENS, BATCH_PROMPTS)

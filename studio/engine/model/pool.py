@@ -1,11 +1,11 @@
 """Models that are loaded together to answer. Those with one base share a copy of its weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
 
-from studio.engine import hardware
+from studio.engine import compat, hardware
 from studio.engine.model import adapters, experts, loader
 from studio.engine.model.layers import CausalLM
 from studio.events import Monitor
@@ -45,41 +45,60 @@ def _can_share(models: Sequence[TrainedModel], dtypes: Sequence[torch.dtype]) ->
     same_base = all(one.source.same_files(first.source) and one.bits == first.bits for one in models)
     if same_base and any(one.whole_experts != first.whole_experts for one in models):
         same_base = not experts.find(loader.load_skeleton(first))
-    are_alike = len(models) > 1 and same_base and len(set(dtypes)) == 1
+    are_alike = same_base and len(set(dtypes)) == 1
     return are_alike and all(map(_leaves_base_alone, models)) and _fit_together(models)
+
+
+def _sharing(models: Sequence[TrainedModel], dtypes: Sequence[torch.dtype]) -> list[list[int]]:
+    """The sides, in groups that can share a base."""
+    groups: list[list[int]] = []
+    for side in range(len(models)):
+        for group in groups:
+            sides = [*group, side]
+            if _can_share([models[one] for one in sides], [dtypes[one] for one in sides]):
+                group.append(side)
+                break
+        else:
+            groups.append([side])
+    return groups
 
 
 class ModelPool:
     def __init__(self, models: Sequence[TrainedModel], device: torch.device, monitor: Monitor) -> None:
         self._device = device
-        self._dtypes = [loader.compute_dtype(model, device, monitor) for model in models]
-        self._adapters: list[str | None] = [None] * len(models)
-        if _can_share(models, self._dtypes):
-            self.loaded = [self._load_shared(models, monitor)] * len(models)
-        else:
-            pairs = zip(models, self._dtypes, strict=True)
-            self.loaded = [loader.load(model, device, dtype, monitor) for model, dtype in pairs]
+        self.dtypes = [loader.compute_dtype(model, device, monitor) for model in models]
+        self.loaded: dict[int, CausalLM] = {}
+        self._selectors: dict[int, Callable[[], None]] = {}
+        for sides in _sharing(models, self.dtypes):
+            if len(sides) > 1:
+                self._load_shared({side: models[side] for side in sides}, self.dtypes[sides[0]], monitor)
+            else:
+                (side,) = sides
+                self.loaded[side] = loader.load(models[side], device, self.dtypes[side], monitor)
 
-    def _load_shared(self, models: Sequence[TrainedModel], monitor: Monitor) -> CausalLM:
-        shared = loader.load_base(models[0], self._device, self._dtypes[0], monitor)
-        for side, model in enumerate(models):
-            if model.adapter and any(self._adapters):
-                name = f"side{side}"
-                self._adapters[side] = name
+    def _load_shared(self, models: Mapping[int, TrainedModel], dtype: torch.dtype, monitor: Monitor) -> None:
+        shared = loader.load_base(next(iter(models.values())), self._device, dtype, monitor)
+        names: dict[int, str] = {}
+        for side, model in models.items():
+            if model.adapter and names:
+                names[side] = f"side{side}"
                 with loader.explained(model):
-                    adapters.attach(shared, model.adapter, name)
+                    adapters.attach(shared, model.adapter, names[side])
             elif model.adapter:
                 shared = loader.load_adapter(shared, model)
-                self._adapters[side] = shared.active_adapter
-        return shared.eval()
+                names[side] = shared.active_adapter
+        for side in models:
+            self.loaded[side] = shared.eval()
+            if side in names:
+                shared.set_adapter(names[side], inference_mode=True)
+            with shared.disable_adapter() if names and side not in names else nullcontext():
+                self._selectors[side] = compat.adapter_selector(shared)
+        shared.requires_grad_(False)
 
     @contextmanager
     def using(self, side: int) -> Iterator[CausalLM]:
         """One of the models, for as long as the block lasts."""
-        loaded = self.loaded[side]
-        adapter = self._adapters[side]
-        if adapter:
-            loaded.set_adapter(adapter, inference_mode=True)
-        bare = loaded.disable_adapter() if any(self._adapters) and not adapter else nullcontext()
-        with bare, hardware.autocast(self._device, self._dtypes[side]):
-            yield loaded
+        if side in self._selectors:
+            self._selectors[side]()
+        with hardware.autocast(self._device, self.dtypes[side]):
+            yield self.loaded[side]

@@ -38,7 +38,7 @@ class ReplyReader:
         if self._thoughts.is_open(prompt_end) or written.lstrip().startswith(opening):
             thought, closed, written = written.lstrip().removeprefix(opening).partition(closing)
             if not closed and not finished:
-                thought = _without_start_of(closing, thought)
+                thought = without_start_of(closing, thought)
             written = written.lstrip()
         elif prompt_end.rstrip().endswith(closing):  # The space after a thought may be written once more.
             written = written.lstrip("\n")
@@ -58,7 +58,7 @@ class ReplyReader:
             return self._headings.sub("", written), ()
         start = form.start(written)
         if not finished:
-            text = _without_start_of(form.opening.strip(), written) if start is None else written[:start]
+            text = without_start_of(form.opening.strip(), written) if start is None else written[:start]
             return self._headings.sub("", text), ()
         calls = form.read(written[start:], tools) if start is not None else []
         if not calls:  # A call that cannot be read stays in view, as text.
@@ -66,6 +66,6 @@ class ReplyReader:
         return self._headings.sub("", written[:start]).rstrip(), tuple(calls)
 
 
-def _without_start_of(marker: str, text: str) -> str:
+def without_start_of(marker: str, text: str) -> str:
     sizes = (size for size in range(len(marker), 0, -1) if text.endswith(marker[:size]))
     return text[: len(text) - next(sizes, 0)]

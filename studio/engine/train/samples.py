@@ -5,7 +5,8 @@ import numpy as np
 from studio.engine import hardware
 from studio.engine.evaluate import questions
 from studio.engine.evaluate.questions import Question
-from studio.engine.generate.answers import generate, greedy
+from studio.engine.generate.generator import Generator
+from studio.engine.generate.requests import Request, greedy
 from studio.engine.model.layers import context_length
 from studio.engine.train.session import Hook, Session
 from studio.errors import StudioError
@@ -70,12 +71,8 @@ class SampleHook(Hook):
         monitor.emit(Progress("Answering the sample prompts"))
         sampling = greedy(sample_tokens(session, self._asked))
         try:
-            with session.network.autocast():
-                prompts = [question.ids for question in self._asked]
-                tools = [question.tools for question in self._asked]
-                answers = generate(
-                    session.network.model, session.encoder, prompts, sampling, monitor, tools=tools
-                )
+            generator = Generator(session.network, session.encoder, monitor)
+            found = dict(generator.run(Request(one.ids, sampling, one.tools) for one in self._asked))
         except RuntimeError as error:
             if not hardware.is_out_of_memory(error):
                 raise
@@ -84,4 +81,5 @@ class SampleHook(Hook):
             return
         if not monitor.cancelled:
             prompts_shown = tuple(question.prompt for question in self._asked)
-            monitor.emit(Samples(step, prompts_shown, tuple(answer.shown for answer in answers)))
+            answers = [found[index].answer for index in sorted(found)]
+            monitor.emit(Samples(step, prompts_shown, tuple(answer.shown for answer in answers if answer)))

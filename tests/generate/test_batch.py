@@ -1,0 +1,140 @@
+"""The running batch and its cache change no answer: each equals transformers', alone and without a cache."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from studio.engine.generate import batch, cache, sampling
+from studio.engine.generate.requests import Request, greedy
+from studio.engine.model import experts
+from tests import tiny, today
+from tests.generate.support import assert_greedy, generator_of, greedily, random_prompts
+
+FALLING_BACK = {"phi4-mini", "qwen4", "qwen4-moe"}
+KINDS = pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+
+
+def adapted(family):
+    model = today.model(family) if family in today.FAMILIES else tiny.model(family)
+    names = [
+        name
+        for name, _ in model.named_modules()
+        if name.endswith(("q_proj", "in_proj_qkv", "c_attn", "o_proj"))
+    ]
+    names = [name for name in names if "vis" not in name and "audio" not in name]
+    config = LoraConfig(r=4, target_modules=names, init_lora_weights=False, fan_in_fan_out=family == "gpt2")
+    model = get_peft_model(model, config).requires_grad_(False).eval()
+    experts.install(model)
+    return model
+
+
+def computed_tokens(generator):
+    counts = []
+    embeddings = generator.network.model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda module, inputs, output: counts.append(inputs[0].numel()))
+    return counts
+
+
+@pytest.mark.parametrize("family", sorted({*tiny.FAMILIES, *today.FAMILIES}))
+def test_requests_join_leave_and_share_a_start_in_every_family(family):
+    model = adapted(family)
+    generator = generator_of(model, requests=3, pass_tokens=48)
+    assert generator._has_cache == (family not in FALLING_BACK)
+    prompts = [*random_prompts([3, 70, 1, 9], start=18), [40]]
+    requests = [Request(prompt, greedy(3 + 2 * n), logprobs=0) for n, prompt in enumerate(prompts)]
+    found = [generation for _, generation in generator.run(requests)]
+    assert len(found) == len(prompts)
+    assert_greedy(model, found)
+
+
+@pytest.mark.parametrize(("family", "fault"), [("qwen3", "list_places"), ("qwen3.5", "copy_states")])
+def test_a_fault_in_the_cache_is_noticed(family, fault, monkeypatch):
+    sound = getattr(cache.Cache, fault)
+    faults = {
+        "list_places": lambda self, slot, places: sound(self, slot, places.clip(places[1])),
+        "copy_states": lambda self, sources, targets: sound(self, [cache.BLANK for _ in sources], targets),
+    }
+    monkeypatch.setattr(cache.Cache, fault, faults[fault])
+    model = adapted(family)
+    with pytest.raises(AssertionError):
+        assert_greedy(model, greedily(generator_of(model), random_prompts([3, 4], start=18), 4))
+
+
+@KINDS
+def test_a_shared_start_is_computed_once(family):
+    generator = generator_of(adapted(family))
+    counts = computed_tokens(generator)
+    found = greedily(generator, random_prompts([5] * 6, start=40), 1)
+    assert sum(counts) == 40 + 6 * 5
+    assert [generation.cached_tokens for generation in found] == [0] + [40] * 5
+
+
+@KINDS
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_a_chat_keeps_its_cache_between_turns(family, is_rewritten):
+    """A template may write an earlier answer otherwise than the model did, as it does when it drops a thought."""
+    model = adapted(family)
+    generator = generator_of(model)
+    said = []
+    for turn in range(5):
+        (question,) = random_prompts([20], seed=turn)
+        (found,) = greedily(generator, [said + question], 6)
+        assert_greedy(model, [found])
+        computed = len(found.prompt) - found.cached_tokens
+        assert computed <= (26 * 2 if is_rewritten else 21)
+        said += question + ([7] * 6 if is_rewritten else found.ids)
+
+
+@KINDS
+def test_with_little_memory_requests_wait_or_start_again_and_nothing_leaks(family, monkeypatch):
+    monkeypatch.setattr(batch, "PAGE", 4)
+    model = adapted(family)
+    held = generator_of(model)._batch._cache
+    allowed = 80 * held.places.row_bytes + 6 * held.slots.row_bytes
+    generator = generator_of(model, cache_bytes=allowed)
+    counts = computed_tokens(generator)
+    found = greedily(generator, random_prompts([3] * 6, start=17), 24)
+    assert_greedy(model, found)
+    assert sum(counts) > sum(len(one.prompt) + len(one.ids) for one in found)
+    held = generator._batch._cache
+    assert held.bytes <= allowed
+    while generator._batch._prefixes.evict():
+        pass
+    assert (held.places.free, held.slots.free) == (held.places.size - 1, held.slots.size - 2)
+
+
+@KINDS
+def test_a_request_joins_those_that_run_and_a_cancelled_one_frees_its_place(family):
+    model = adapted(family)
+    generator = generator_of(model, requests=2)
+    requests = [Request(prompt, greedy(12), logprobs=0) for prompt in random_prompts([4, 9, 6, 5])]
+    first = generator.submit(requests[0])
+    generator.step()
+    leaving, waiting, unstarted = map(generator.submit, requests[1:])
+    generator.step()
+    assert leaving.ids and not waiting.ids
+    leaving.cancel()
+    unstarted.cancel()
+    assert generator.step() == [leaving, unstarted]
+    assert leaving.answer.ending == "cut" and waiting.ids and not first.answer
+    while generator.busy:
+        generator.step()
+    assert_greedy(model, [first, waiting])
+
+
+def test_after_a_failed_step_it_starts_afresh(monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    model = adapted("qwen3")
+    generator = generator_of(model)
+    prompts = random_prompts([9, 4])
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(sampling, "extend", fail)
+        greedily(generator, prompts, 4)
+    assert not generator.busy
+    assert_greedy(model, greedily(generator, prompts, 4))
+
+
+def test_layers_that_share_their_keys_store_them_once():
+    assert len(generator_of(adapted("gemma4-e"))._batch._cache.places.tensors) == 2 * 2
