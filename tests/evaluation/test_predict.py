@@ -7,6 +7,7 @@ import pytest
 
 from studio import jobs
 from studio.config import PredictConfig
+from studio.engine.generate import limits
 from studio.errors import Cancelled
 from studio.events import Monitor, Progress
 from studio.models.trained import Provenance
@@ -67,7 +68,9 @@ def test_no_file_is_written_over_unasked_and_the_input_never(tiny_model, tmp_pat
 
 
 @pytest.mark.parametrize("ending", ["cancel", "interrupt", "early"])
-def test_stopping_keeps_what_is_done(router, tmp_path, ending):
+def test_stopping_keeps_what_is_done(router, tmp_path, ending, monkeypatch):
+    monkeypatch.setitem(limits._MOST_REQUESTS, "cpu", 1)
+
     def listen(event):
         if (
             isinstance(event, Progress)

@@ -28,6 +28,13 @@ def adapted(family):
     return model
 
 
+def only_text(generator):
+    """The other ids stand for pictures and sound, which a multimodal class would look for."""
+    head = generator.network.model.get_output_embeddings()
+    head.register_forward_hook(lambda module, inputs, logits: logits[..., :320])
+    return generator
+
+
 def computed_tokens(generator):
     counts = []
     embeddings = generator.network.model.get_input_embeddings()
@@ -38,7 +45,7 @@ def computed_tokens(generator):
 @pytest.mark.parametrize("family", sorted({*tiny.FAMILIES, *today.FAMILIES}))
 def test_requests_join_leave_and_share_a_start_in_every_family(family):
     model = adapted(family)
-    generator = generator_of(model, requests=3, pass_tokens=48)
+    generator = only_text(generator_of(model, requests=3, pass_tokens=48))
     assert generator._has_cache == (family not in FALLING_BACK)
     prompts = [*random_prompts([3, 70, 1, 9], start=18), [40]]
     requests = [Request(prompt, greedy(3 + 2 * n), logprobs=0) for n, prompt in enumerate(prompts)]
