@@ -16,9 +16,7 @@ TARGET_ACCURACY = 0.9
 
 _INSTRUCTION = "What a model that was not tuned for the task is told. Auto names the labels or the schema."
 _JUDGE = "A model that marks free text right or wrong, by the expected answer."
-_DOCUMENTS = (
-    "What the held-out questions are about. Answers are marked by their facts, and compared with retrieval."
-)
+_DOCUMENTS = "What the questions are about. Answers are marked by their facts, and compared with retrieval."
 _TARGET = "The share of right answers from which a model counts as usable."
 
 
@@ -60,6 +58,7 @@ class VerdictConfig(Section):
     target_accuracy: Accuracy | None = setting(None, "Target accuracy", _TARGET)
     instruction: Instruction | None = setting(None, "Prompt for the base", _INSTRUCTION)
     judge: str | None = setting(None, "Judge", _JUDGE)
+    documents: list[str] | None = setting(None, "Documents", _DOCUMENTS)
     trust_remote_code: bool = trust_setting()
 
 
@@ -84,6 +83,7 @@ class EvaluateConfig(Section):
     instruction: Instruction = setting("auto", "Prompt", _INSTRUCTION)
     tell: bool = setting(False, "Tell it the task", "Give that prompt to the measured model too.")
     judge: str | None = setting(None, "Judge", _JUDGE)
+    documents: list[str] = setting([], "Documents", f"{_DOCUMENTS} Empty: those of the model's run.")
     target_accuracy: Accuracy = setting(TARGET_ACCURACY, "Target accuracy", _TARGET, advanced=True)
     device: str = setting("auto", "Device", "auto, cpu, mps or cuda:0.", advanced=True)
     base_bits: Auto | Bits = setting(

@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from studio.results.documents import Passage
+from studio.results.documents import Passage, TeacherRecord
+from studio.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -35,3 +36,8 @@ def written_row(
 ) -> dict[str, str]:
     row = {"question": question, "answer": answer, "source": passage.source, "source_text": passage.text}
     return row | {"written_by": written_by} | ({"fact": fact} if fact else {})
+
+
+def teacher_of(run: RunFolder) -> TeacherRecord | None:
+    """The model that wrote the run's data, if one did."""
+    return TeacherRecord.load(run.sources)

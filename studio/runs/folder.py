@@ -46,6 +46,7 @@ _OWN = (
     "initial",
     "initial-adapter",
     "kept-examples",
+    "kept-sources",
     "reference.safetensors",
     "tensorboard",
 )
@@ -76,6 +77,7 @@ class RunFolder:
         self.initial_adapter = self.path / "initial-adapter"
         self.inherited_rows = self.path / "inherited_rows.digests"  # those that this model had seen
         self.examples = self.path / "kept-examples"
+        self.sources = self.path / "kept-sources"  # of the exam: its documents, and its teacher
         self.exports = self.path / ownership.EXPORTS
 
     @classmethod

@@ -20,6 +20,7 @@ SENTENCE_END = re.compile(r"""[.!?:;。！？：]["'”’)\]⁰¹²³⁴-⁹]*$
 SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 HEADING_CHARS = 120
 _PAGE_REFERENCE = re.compile(r"[\s.·…_]{1,400}\d{1,4}$")
+_LEADER = re.compile(r"(\. ?){4} ?\d{1,4}$")
 _SECTION_NUMBER = re.compile(r"^[\d.\s]+")
 
 
@@ -67,9 +68,14 @@ def without_contents(blocks: Sequence[Block]) -> list[Block]:
 
     def is_contents(block: Block) -> bool:
         lines = [" ".join(row).strip() for row in block.rows] if block.kind == "table" else [block.text]
-        return block.kind != "heading" and all(map(is_entry, lines))
+        return block.kind != "heading" and 2 * sum(map(is_entry, lines)) > len(lines)
 
     marks = list(map(is_contents, blocks))
+    # Beside such entries, dots that lead to a number make one too. Elsewhere they may lead to a price.
+    pages = {block.page for block, is_marked in zip(blocks, marks, strict=True) if is_marked and block.page}
+    for number, block in enumerate(blocks):
+        lines = [block.text, *map(" ".join, block.rows)]
+        marks[number] |= block.page in pages and any(map(_LEADER.search, lines))
     kept = []
     for block, is_marked, is_next_marked in zip(blocks, marks, [*marks[1:], False], strict=False):
         is_their_title = block.kind == "heading" and is_next_marked

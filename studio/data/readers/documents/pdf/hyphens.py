@@ -7,6 +7,7 @@ from itertools import pairwise
 _WORD = re.compile(r"[^\W\d_]+(?:-[^\W\d_]+)*")
 _BROKEN = re.compile(r"([^\W\d_]{1,40})[-‐]$")
 _REST = re.compile(r"[^\W\d_]+")
+_OFTEN = 0.02  # of the lines
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]")
 
 
@@ -21,7 +22,7 @@ class Joiner:
                 breaks.append("".join(halves))
             self._words.update(words[bool(halves) : -1 if _BROKEN.search(line) else None])
         # Unless it is asked to, Word breaks a line only at a hyphen that is there anyway.
-        self._hyphenates = not self._words.isdisjoint(breaks)
+        self._hyphenates = not self._words.isdisjoint(breaks) or len(breaks) > max(3, _OFTEN * len(lines))
 
     def join(self, lines: Iterable[str]) -> str:
         pieces = [self._ended(line, following) for line, following in pairwise([*lines, ""])]

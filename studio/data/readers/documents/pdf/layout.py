@@ -10,6 +10,7 @@ from studio.data.readers.documents.pdf.pages import Box, Line, Page, Word
 
 _CELL_LINES = 8  # Longer texts side by side are the columns of the page.
 _RULED_CELL_LINES = 25
+_ROW_GAP = 2.5  # ems
 ITEM = re.compile(rf"({BULLET.pattern}|{NUMBERING.pattern}|o) ")
 
 Cell = list[Line]
@@ -123,12 +124,14 @@ def _is_beside(row: list[Cell], stack: Cell) -> bool:
 
 def _aligned(row: list[Cell], above: list[list[Cell]]) -> list[Cell] | None:
     """The row with an empty cell for each column that it skips, if it fits under the others."""
-    if len(row) < 2:
+    gap = row[0][0].box.top - box_of([line for cell in above[-1] for line in cell]).bottom
+    if len(row) < 2 or not -_ROW_GAP < gap / (row[0][0].style.size or 1) < _ROW_GAP:
         return None
-    columns = [
-        box_of([line for cells in (above[0], above[-1]) for line in cells[n]]) for n in range(len(above[0]))
-    ]
-    if len(row) == len(columns):
+    columns = [box_of(first + last) for first, last in zip(above[0], above[-1], strict=True)]
+    # A header may be set to the left of figures that are set to the right.
+    if len(row) == len(columns) and all(
+        box_of(cell).left < following.left for cell, following in zip(row, columns[1:], strict=False)
+    ):
         return row
     aligned: list[Cell] = [[] for _ in columns]
     for cell in row:
@@ -141,15 +144,19 @@ def _aligned(row: list[Cell], above: list[list[Cell]]) -> list[Cell] | None:
 
 def _paragraphs(page: int, stack: Cell) -> Iterator[Paragraph]:
     """Where paragraphs have no space between them, one ends on a line that had room for the next word."""
-    right = box_of(stack).right
+    left, _, right, _ = box_of(stack)
     paragraph = Paragraph(page, stack[:1])
     for line in stack[1:]:
         last = paragraph.lines[-1]
         word = line.words[0].box
         had_room = last.box.right + (word.right - word.left) + line.style.size < right
         has_ended = bool(SENTENCE_END.search(last.text))
-        is_item = ITEM.match(line.text) and (has_ended or had_room or ITEM.match(paragraph.lines[0].text))
-        if is_item or (had_room and not line.text[0].islower()):
+        is_in_list = bool(ITEM.match(paragraph.lines[0].text))
+        is_item = ITEM.match(line.text) and (has_ended or had_room or is_in_list)
+        is_indented = (
+            has_ended and not is_in_list and line.box.left > max(left, last.box.left) + line.style.size / 2
+        )
+        if is_item or is_indented or (had_room and not line.text[0].islower()):
             yield paragraph
             paragraph = Paragraph(page, [])
         paragraph.lines.append(line)

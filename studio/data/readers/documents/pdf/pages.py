@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from studio.data.readers.documents.blocks import BULLET, NUMBERING, SUPERSCRIPTS
 # Lengths are in ems, unless they say otherwise.
 _WORD_GAP = 0.15
 _CELL_GAP = 0.95
+_WIDEST_SPACE = 3
+_DOT_POINTS = (2, 7)
 _RULE_POINTS = 3  # A rectangle that is no thicker is a line.
 _MOST_RULES = 3000  # More are a drawing, in which the search for tables takes minutes.
 _BOLD = re.compile(r"bold|black|heavy|demi|-medi\b|cmbx|sfbx", re.IGNORECASE)
@@ -76,7 +78,8 @@ class Line:
     @cached_property
     def style(self) -> Style:
         """It is bold only if all of it is."""
-        size = max(self.words, key=lambda word: len(word.text)).style.size
+        sizes = (word.style.size for word in self.words for _ in word.text)
+        size = Counter(sizes).most_common(1)[0][0]
         return Style(size, all(word.style.is_bold for word in self.words))
 
 
@@ -90,11 +93,20 @@ class Page:
 
 
 def read_page(page: PlumbedPage) -> Page:
-    lines = [line for words in _rows(_words(page)) for line in _split(words)]
+    dots = [
+        Box(one["x0"], one["top"], one["x1"], one["bottom"])
+        for one in filter(_is_dot, page.curves[:_MOST_RULES])
+    ]
+    lines = [line for words in _rows(_words(page)) for line in _split(_bulleted(words, dots))]
     ruled = page.filter(_is_rule)
     tables = ruled.find_tables() if lines and len(ruled.edges) <= _MOST_RULES else []
     grids = [[Box(*cell) for cell in table.cells] for table in tables]
     return Page(page.page_number, page.height, lines, grids, bool(page.images))
+
+
+def _is_dot(curve: dict[str, Any]) -> bool:
+    least, most = _DOT_POINTS
+    return least <= curve["width"] <= most and abs(curve["width"] - curve["height"]) < 0.5
 
 
 def _is_rule(thing: dict[str, Any]) -> bool:
@@ -145,14 +157,28 @@ def _rows(words: Iterator[Word]) -> list[list[Word]]:
     return rows
 
 
+def _bulleted(words: list[Word], dots: Sequence[Box]) -> list[Word]:
+    """A browser draws its bullets, and TeX's may be glyphs without a name."""
+    first = words[0]
+    if len(words) > 1 and UNMAPPED.fullmatch(first.text):
+        return [replace(first, text="•"), *words[1:]]
+    before = first.box._replace(left=first.box.left - 2 * first.style.size, right=first.box.left)
+    dot = next(filter(before.holds, dots), None)
+    return [Word("•", before._replace(left=dot.left, right=dot.right), first.style), *words] if dot else words
+
+
 def _split(words: list[Word]) -> Iterator[Line]:
-    """At the gaps between cells. A justified line has wide gaps too, but they are all alike."""
+    """At the gaps between cells. A justified line has wide gaps too: all alike, or wider after a sentence."""
     gaps = [(after.box.left - word.box.right) / (word.style.size or 1) for word, after in pairwise(words)]
-    is_justified = len(gaps) > 1 and max(gaps) < 1.05 * min(gaps) and any(one.text.islower() for one in words)
+    is_even = len(gaps) > 1 and max(gaps) < 1.05 * min(gaps) and any(one.text.islower() for one in words)
+    is_hyphenated = words[-1].text[-2:-1].isalpha() and words[-1].text.endswith("-")
     start = 0
-    for end, gap in enumerate(gaps, 1):
-        is_after_marker = end == 1 and gap < 4 and _MARKER.fullmatch(words[0].text)
-        if gap > _CELL_GAP and not (is_justified or is_after_marker):
+    for end, (word, gap) in enumerate(zip(words, gaps, strict=False), 1):
+        is_marker = end == 1 and (
+            _MARKER.fullmatch(word.text) or (word.style.is_bold and word.text.isdigit())
+        )
+        may_be_wide = is_marker or is_hyphenated or (len(word.text) > 2 and word.text.endswith((".", ",")))
+        if gap > (_WIDEST_SPACE if may_be_wide else _CELL_GAP) and not is_even:
             yield Line(words[start:end])
             start = end
     yield Line(words[start:])

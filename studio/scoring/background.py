@@ -1,0 +1,73 @@
+"""What is known of an exam beyond its examples: the documents, where each row is from, and the teacher."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from studio import checksums, files
+from studio.data.dataset import Dataset
+from studio.data.passages import read_passages, write_passages
+from studio.data.provenance import Provenance, provenance_columns
+from studio.events import Monitor
+from studio.results.documents import TEACHER_FILE, Passage, TeacherRecord
+from studio.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+_PASSAGES = "passages.jsonl"
+_ROWS = "rows.json"
+
+
+@dataclass(frozen=True)
+class _Stored:
+    rows: Mapping[str, Provenance]
+
+
+@dataclass(frozen=True)
+class Background:
+    passages: Sequence[Passage] = ()
+    rows: Mapping[str, Provenance] = field(default_factory=dict)  # by the example's key
+    teacher: TeacherRecord | None = None
+
+    @property
+    def is_about_documents(self) -> bool:
+        return bool(self.passages) or any(row.source_text for row in self.rows.values())
+
+    @staticmethod
+    def of_rows(dataset: Dataset, rows: Iterable[int]) -> "Background":
+        """A teacher's record lies beside the rows that it wrote."""
+        names = dataset.about["columns"]
+        if not (provenance_columns(names) or "fact" in names):
+            return Background()
+        digests = dataset.index["digest"]
+        found = {f"{digests[row]:016x}": Provenance.of(dataset.cells(row)) for row in rows}
+        return Background(rows=found, teacher=TeacherRecord.load(dataset.paths[0].parent))
+
+    @staticmethod
+    def of_run(run: RunFolder, monitor: Monitor) -> "Background":
+        """As the run kept it. It is empty for a run on ordinary data."""
+        if not run.sources.exists():
+            return Background()
+        checksums.verify(run.sources)
+        stored = files.read_record(run.sources / _ROWS, _Stored, FORMAT_VERSION)
+        kept = Background(rows=stored.rows, teacher=TeacherRecord.load(run.sources))
+        passages = run.sources / _PASSAGES
+        return kept.about([str(passages)] if passages.exists() else [], monitor)
+
+    def about(self, documents: Sequence[str], monitor: Monitor) -> "Background":
+        """With the passages of these documents, if there are any, in place of its own."""
+        return replace(self, passages=read_passages(documents, monitor)) if documents else self
+
+    def keep(self, run: RunFolder) -> None:
+        """So that the run can be judged whatever becomes of its data."""
+        for name in (checksums.MANIFEST, _PASSAGES, _ROWS, TEACHER_FILE):
+            (run.sources / name).unlink(missing_ok=True)
+        if not (self.passages or self.rows or self.teacher):
+            if run.sources.exists():
+                run.sources.rmdir()
+            return
+        with files.new_folder(run.sources) as staged:
+            files.write_record(staged / _ROWS, _Stored(self.rows), FORMAT_VERSION)
+            if self.passages:
+                write_passages(self.passages, staged / _PASSAGES)
+            if self.teacher:
+                self.teacher.save(staged)
+            checksums.seal(staged)

@@ -1,0 +1,151 @@
+"""Marks an answer in free text by the fact that it must state. Where words cannot tell, it is marked wrong."""
+
+import re
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+from studio.data.passages import sentences
+from studio.data.rows import listed, quoted
+from studio.scoring.terms import Term, is_negated, term_set, terms
+
+_SPARE_TERMS = 25  # that an answer may have, beyond twice those of the expected one
+_RECITED = 0.7  # of a sentence's own terms
+_ASKS_NUMBER = re.compile(
+    r"\b(how (many|much|long|often|old|far|soon|early|late|large|big|high|heavy)|when|"
+    r"(what|which)\b.*\b(time|year|date|number|percent\w*|price|cost|fee|rate|limit|amount|maximum|minimum|extension))\b",
+    re.IGNORECASE,
+)
+_ASKS_NAME = re.compile(r"^\W*(\w+ )?who(m|se)?\b|\b(called|named?)\b", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"\W*(yes|no)\s*([,.!;:]|$)", re.IGNORECASE)
+_CLAUSE_END = re.compile(
+    r";|, (?=(?:and|but|which|who|whose|provided|while)\b)| and (?=[a-z]+ [a-z]+ [^;,]*\d)"
+)
+_UNITS = term_set(
+    "second minute hour day night week month quarter year am pm percent hundred thousand million billion "
+    "cent pence pound euro dollar metre meter km mile gram kg tonne litre liter"
+)
+_VAGUE_NUMBERS = ("one", "first", "second")  # as in "one of them"
+
+
+def fault_in(answer: str, *, question: str, expected: str, fact: str = "", passage: str = "") -> str:
+    """Why the answer is wrong, or nothing. `fact` is the part of `expected` that is asked for, if that is known."""
+    said = terms(answer)
+    asked = term_set(question)
+    own, others = _divided(passage, term_set(expected) | asked)
+    context = f"{expected}\n{own}"
+    if len(said) > 2 * len(terms(expected)) + _SPARE_TERMS or _recites(
+        said, others, term_set(context) | asked
+    ):
+        return "It says much more than was asked."
+    if verdict := _YES_OR_NO.match(expected):
+        given = _YES_OR_NO.match(answer)
+        if given and given[1].casefold() != verdict[1].casefold():
+            return "It says the opposite."
+        if given:
+            return _wrong_number(said, context, asked)
+    clause = _clause(expected, asked)
+    new = [term for term in terms(clause) if term.text not in asked] or terms(clause)
+    key = _key(question, new, fact if term_set(fact) <= term_set(expected) else "")
+    if not new:  # such as "No." or a symbol
+        return "" if _plain(answer) == _plain(expected) else "It is not the expected answer."
+    foreign = [term for term in said if term.text not in asked | term_set(context)]
+    if lacking := _lacking(key, said) if key else _lacking_words(new, said, foreign):
+        return f"It lacks {_named(lacking)}."
+    if (
+        key
+        and all(term.kind == "name" for term in key)
+        and (names := [t for t in foreign if t.kind == "name"])
+    ):
+        return f"It also names {_named(names)}."
+    # A name or a number may stand alone, where the expected sentence denies something else.
+    if (is_negated(answer) and not is_negated(context)) or (
+        not key and is_negated(clause) and not is_negated(answer)
+    ):
+        return "It says the opposite."
+    return _wrong_number(said, context, asked)
+
+
+def _divided(passage: str, about: set[str]) -> tuple[str, list[str]]:
+    """The passage's sentence that the question is about, and its others."""
+    every = sentences(passage)
+    own = max(every, key=lambda sentence: len(term_set(sentence) & about), default="")
+    return own, [sentence for sentence in every if sentence != own]
+
+
+def _recites(said: Sequence[Term], others: Sequence[str], known: set[str]) -> bool:
+    """An answer that gives the whole passage has the fact, and leaves the reader to find it."""
+    words = {term.text for term in said}
+    unasked = [rest for sentence in others if len(rest := term_set(sentence) - known) > 1]
+    recited = sum(len(rest & words) >= _RECITED * len(rest) for rest in unasked)
+    return recited >= max(1, min(2, len(unasked)))
+
+
+def _clause(expected: str, asked: set[str]) -> str:
+    """Of an answer that states several things, the one that is asked for. All of it, if that is unclear."""
+    clauses = [part for sentence in sentences(expected) for part in _CLAUSE_END.split(sentence)]
+    shared = [len(term_set(clause) & asked) for clause in clauses]
+    best = [clause for clause, count in zip(clauses, shared, strict=True) if count == max(shared)]
+    is_clear = len(best) == 1 and sum(map(bool, shared[1:])) == (best[0] != clauses[0])
+    return best[0] if is_clear and len(term_set(best[0]) - asked) > 1 else expected
+
+
+def _key(question: str, new: Sequence[Term], fact: str) -> list[Term]:
+    """The terms that are enough, where it is known which: those of the fact, or the name or number that is asked for."""
+    if fact:
+        return terms(fact)
+    names = [term for term in new if term.kind == "name"]
+    numbers = [term for term in new if term.kind == "number"]
+    if names and _ASKS_NAME.search(question):
+        return names
+    if numbers and _ASKS_NUMBER.search(question):
+        # A date has its month.
+        beside = [
+            name for pair in pairwise(new) if set(pair) & set(numbers) for name in pair if name in names
+        ]
+        return numbers + beside
+    return []
+
+
+def _lacking(key: Iterable[Term], said: Sequence[Term]) -> list[Term]:
+    words = {term.text for term in said}
+    return [term for term in key if term.text not in words]
+
+
+def _lacking_words(new: Sequence[Term], said: Sequence[Term], foreign: Sequence[Term]) -> list[Term]:
+    """A shorter answer passes if it is a part of the expected one. With other words in their place, it does not."""
+    lacking = _lacking(new, said)
+    has_enough = new[-1] not in lacking or 2 * len(lacking) <= len(new)
+    lacks_number = any(term.kind == "number" for term in lacking)
+    return [] if has_enough and not foreign and not lacks_number else lacking
+
+
+def _wrong_number(said: Sequence[Term], context: str, asked: set[str]) -> str:
+    """One that the source lacks, one with another unit, or two that have changed places."""
+    source = terms(context)
+    known = list(dict.fromkeys(term.text for term in source if term.kind == "number"))
+    numbers = [term for term in said if term.kind == "number" and term.text not in asked]
+    if strays := [
+        one for one in numbers if one.text not in known and one.written.casefold() not in _VAGUE_NUMBERS
+    ]:
+        return f"It gives {_named(strays)}, which is not in the source."
+    units = {(number.text, unit.text) for number, unit in _measures(source)}
+    for number, unit in _measures(said):
+        if (number.text, unit.text) not in units and any(number.text == text for text, _ in units):
+            return f"It gives {number.written} {unit.written}, in the wrong unit."
+    order = list(dict.fromkeys(term.text for term in numbers if term.text in known))
+    in_sentences = ([term.text for term in terms(line) if term.text in order] for line in context.split("\n"))
+    if all(list(dict.fromkeys(one)) != order for one in in_sentences) and len(order) > 1:
+        return "Its numbers are in the wrong places."
+    return ""
+
+
+def _measures(found: Sequence[Term]) -> list[tuple[Term, Term]]:
+    return [(one, unit) for one, unit in pairwise(found) if one.kind == "number" and unit.text in _UNITS]
+
+
+def _named(found: Iterable[Term]) -> str:
+    return listed(dict.fromkeys(quoted(term.written, 30) for term in found))
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split()).rstrip(".!")
