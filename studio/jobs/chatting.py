@@ -6,18 +6,16 @@ from functools import partial
 from typing import Any, Self
 
 from studio.config.chat import ChatConfig, SamplingConfig
-from studio.config.data import Thinking
-from studio.data.examples import Message, Tools
 from studio.data.messages.toolbox import checked_tools
 from studio.engine import hardware
 from studio.engine.generate.loaded import Generators
 from studio.engine.generate.requests import Request
-from studio.engine.text.encoder import Encoder
+from studio.engine.text.asking import can_think, prompt_for, with_system, with_temperature
 from studio.errors import StudioError
 from studio.events import Monitor, Text, Thought
 from studio.models.lineage import short_name
 from studio.models.lookup import resolve
-from studio.models.trained import TrainedModel, with_bits
+from studio.models.trained import with_bits
 from studio.results.evaluation import Answer
 
 MAX_CHARACTERS = 4_000_000  # about a million tokens: more than a local model holds
@@ -58,19 +56,21 @@ class Chat:
             raise StudioError(f"The conversation is over {MAX_CHARACTERS:,} characters.", "Shorten it.")
         if any(_UNDECODED.search(str(message.get("content"))) for message in messages):
             raise StudioError("A message is not valid text.", "Give it as UTF-8.")
-        conversation = _with_system([dict(message) for message in messages], self.system_prompt)
+        conversation = with_system([dict(message) for message in messages], self.system_prompt)
         offered = checked_tools(list(tools or ()))
-        sampling = sampling or SamplingConfig()
-        if self._models[0].is_greedy and "temperature" not in sampling.model_fields_set:
-            sampling = sampling.changed({"temperature": 0})
+        sampling = with_temperature(self._models[0], sampling or SamplingConfig())
         answers: list[Answer] = []
         for side, encoder in enumerate(self._generators.encoders):
             if monitor.cancelled:
                 answers.append(Answer("", 0, "cut"))
                 continue
-            prompt = _prompt(self._models[side], encoder, conversation, offered, sampling.thinking, monitor)
+            model = self._models[side]
+            if sampling.thinking == "on" and not can_think(model, encoder):
+                monitor.warn(
+                    f"{short_name(model.name)} has no form for thoughts, and was not trained on any."
+                )
             request = Request(
-                prompt,
+                prompt_for(model, encoder, conversation, offered, sampling.thinking),
                 sampling,
                 offered,
                 on_text=partial(_send, monitor, Text, side),
@@ -93,28 +93,6 @@ class Chat:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _with_system(messages: list[Message], default: str | None) -> list[Message]:
-    if messages[0].get("role") == "system":
-        return messages if messages[0].get("content") else messages[1:]
-    return [{"role": "system", "content": default}, *messages] if default else messages
-
-
-def _prompt(
-    model: TrainedModel,
-    encoder: Encoder,
-    messages: list[Message],
-    tools: Tools,
-    setting: Thinking,
-    monitor: Monitor,
-) -> list[int]:
-    template = encoder.template
-    thinks = model.thinks if setting == "auto" else setting == "on"
-    can_think = template.thoughts.is_own or model.thinks is True
-    if setting == "on" and not can_think:
-        monitor.warn(f"{short_name(model.name)} has no form for thoughts, and was not trained on any.")
-    return encoder.prompt_ids(messages, tools, thinks, hush=setting == "off" and can_think)
 
 
 def _send(monitor: Monitor, kind: type[Text | Thought], side: int, text: str) -> None:

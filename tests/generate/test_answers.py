@@ -138,7 +138,7 @@ def test_rows_with_different_settings_each_follow_transformers_distribution(enco
         assert torch.equal(found > 0, expected > 0)
 
 
-@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-6}, {"temperature": 1e-30}])
+@pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 1e-50}, {"temperature": 1e-30}])
 def test_the_narrowest_sampling_is_greedy(narrow):
     model = tiny.model()
     request = Request(PROMPTS[0], SamplingConfig(max_tokens=8, **narrow), logprobs=0)

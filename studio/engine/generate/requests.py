@@ -28,6 +28,7 @@ class Request:
     constraint: Constraint | None = None
     stop: Sequence[str] = ()  # The text ends before the first of these. A thought may hold them.
     logprobs: int | None = None  # how many of the likeliest tokens to give beside each chosen one's
+    reads_calls: bool = True  # Otherwise what looks like a call stays text.
     on_text: Callable[[str], None] | None = None
     on_thought: Callable[[str], None] | None = None
 
@@ -100,7 +101,10 @@ class Generation:
         return min([text, *(text.partition(stop)[0] for stop in self._stops)], key=len)
 
     def _read(self, written: str, *, finished: bool) -> Reply:
-        return self._encoder.replies.read(self._prompt_end, written, self.request.tools, finished=finished)
+        request = self.request
+        return self._encoder.replies.read(
+            self._prompt_end, written, request.tools, finished=finished, calls=request.reads_calls
+        )
 
     def _spelt(self, ids: list[int]) -> str:
         return self._encoder.tokenizer.decode(ids, clean_up_tokenization_spaces=False)

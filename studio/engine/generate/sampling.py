@@ -11,6 +11,7 @@ from studio.engine.forward.batches import to_device
 from studio.engine.generate.requests import Generation
 
 _COLDEST = 1e-4  # Dividing by less would overflow, and picks the likeliest token anyway.
+_LEAST_TOP_P = 1e-30  # Less could round to 0, which would reject even the likeliest token.
 _REJECTED = -1
 
 
@@ -52,7 +53,9 @@ def _draw(generations: Sequence[Generation], logits: Tensor) -> list[int]:
     weights = logits.div_(_column([one.temperature for one in settings], device)).softmax(1)
     if any(one.top_k for one in settings):
         weights = _top_k(weights, [one.top_k for one in settings])
-    limits = _column([one.top_p if one.top_p < 1 else math.inf for one in settings], device)
+    limits = _column(
+        [max(one.top_p, _LEAST_TOP_P) if one.top_p < 1 else math.inf for one in settings], device
+    )
     tokens = [_REJECTED] * len(generations)
     rows = list(range(len(generations)))
     while True:

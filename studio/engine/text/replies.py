@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from studio.data.examples import Tools
-from studio.engine.text.call_form import find_call_form
+from studio.engine.text.call_form import CallForm, find_call_form
 from studio.engine.text.jinja import MARK, REPLY
 from studio.engine.text.template import Template, any_of
 from studio.results.evaluation import Call
@@ -30,7 +30,9 @@ class ReplyReader:
             closing = re.escape(self._thoughts.closing.strip())
             self._headings = re.compile(rf"{tokens[0]}.*?(?:{tokens[-1]}|\Z)|{closing}")
 
-    def read(self, prompt_end: str, written: str, tools: Tools = None, *, finished: bool = True) -> Reply:
+    def read(
+        self, prompt_end: str, written: str, tools: Tools = None, *, finished: bool = True, calls: bool = True
+    ) -> Reply:
         """`written` has all its special tokens. Until it is `finished`, what may turn out to be markup is held back."""
         opening = self._thoughts.opening.strip()
         closing = self._thoughts.closing.strip()
@@ -46,11 +48,12 @@ class ReplyReader:
             written = ""
         if not finished and self._heading.startswith(written.lstrip()):
             written = ""
-        text, calls = self._split_calls(written, tools, finished)
-        return Reply(self._markup.sub("", thought).strip(), self._markup.sub("", text), calls)
+        text, made = self._split_calls(written, self.calls if calls else None, tools, finished)
+        return Reply(self._markup.sub("", thought).strip(), self._markup.sub("", text), made)
 
-    def _split_calls(self, written: str, tools: Tools, finished: bool) -> tuple[str, tuple[Call, ...]]:
-        form = self.calls
+    def _split_calls(
+        self, written: str, form: CallForm | None, tools: Tools, finished: bool
+    ) -> tuple[str, tuple[Call, ...]]:
         if self._heading and written.lstrip().startswith(self._heading):
             written = written.lstrip().removeprefix(self._heading)
         # Where a call is bare JSON, it can be told from an answer only when tools were offered.
