@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from studio.engine.generate import batch, cache, sampling
+from studio.engine.generate import batch, cache, rows, sampling
 from studio.engine.generate.requests import Request, greedy
 from studio.engine.model import experts
 from tests import tiny, today
@@ -145,3 +145,12 @@ def test_after_a_failed_step_it_starts_afresh(monkeypatch):
 
 def test_layers_that_share_their_keys_store_them_once():
     assert len(generator_of(adapted("gemma4-e"))._batch._cache.places.tensors) == 2 * 2
+
+
+def test_large_scores_keep_their_differences_in_bf16():
+    q, k = (
+        30 + torch.randn(2, 3, count, 64, generator=torch.Generator().manual_seed(count)) for count in (4, 48)
+    )
+    q, k = q.bfloat16(), k.bfloat16()
+    exact = q.double() @ k.double().mT
+    assert (rows._scores(q, k) - exact).abs().max() < 1 < 50 < (q @ k.mT - exact).abs().max()

@@ -1,11 +1,14 @@
 """Scores a reloaded export on its task, beside the trained model on the same held-out rows."""
 
+import torch
 from transformers import PreTrainedModel
 
 from studio.engine import hardware
 from studio.engine.evaluate.exam import Exam
 from studio.engine.evaluate.tasks import task_of_run, task_on
 from studio.engine.export.context import ExportContext
+from studio.engine.forward.network import Network
+from studio.engine.generate.generator import Generator
 from studio.engine.model.merged import in_fp32, running_in_fp32
 from studio.engine.text.kept import Kept
 from studio.errors import StudioError
@@ -65,10 +68,13 @@ class TaskCheck:
 
     def _rows(self, model: PreTrainedModel, label: str) -> list[MarkedRow]:
         device = self._context.device
+        monitor = self._context.monitor
         fits = _BYTES_A_PARAMETER * model.num_parameters() < hardware.memory_available(device)
         # Otherwise each block comes and goes for every token. The head stays, as the prompts go where it is.
         staying = model if fits else model.get_output_embeddings()
         with in_fp32(staying, device), running_in_fp32(model, device):
-            return self._exam.marked(
-                self._exam.answers(model, self._context.monitor, label, confidence=False)
-            )
+            # The file's own layers, as other programs will run it.
+            network = Network(model.requires_grad_(False), torch.float32, fused=False)
+            network.can_replay &= fits
+            generator = Generator(network, self._exam.encoder, monitor)
+            return self._exam.marked(self._exam.answers(generator, monitor, label, confidence=False))

@@ -140,32 +140,28 @@ def _attend_one(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
+    explicit = bool(softcap) or sinks is not None
     mask = None
-    if window or softcap or sinks is not None or len(q) != len(k):
+    if window or explicit or len(q) != len(k):
         mask = _causal_mask(packing, len(q), len(k), window)
     q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    return masked(q, k, v, mask, scale, softcap, None if sinks is None else sinks[:, None])[0].transpose(0, 1)
-
-
-def masked(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    scale: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """Of [sequences, heads, tokens, head size], with `sinks` [heads, queries or 1]. No `mask` stands for a causal one."""
-    if mask is None or (not softcap and sinks is None):
+    if explicit and mask is not None:
+        scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+        out = softmax(scores, mask, softcap, None if sinks is None else sinks[:, None]).to(v.dtype) @ v
+    else:
         grouped = q.shape[1] != k.shape[1]
-        return F.scaled_dot_product_attention(
+        out = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
         )
-    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    return out[0].transpose(0, 1)
+
+
+def softmax(scores: Tensor, mask: Tensor, softcap: float | None, sinks: Tensor | None) -> Tensor:
+    """The weights in fp32, from [sequences, heads, queries, keys]. `sinks` is [heads, queries or 1]."""
+    keys = scores.shape[-1]
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    scores = scores.masked_fill(~mask, -torch.inf)
+    scores = scores.where(mask, -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[..., None].expand(*scores.shape[:-1], 1)], -1)
-    return scores.softmax(-1, dtype=torch.float32)[..., : k.shape[2]].to(v.dtype) @ v
+    return scores.softmax(-1, dtype=torch.float32)[..., :keys]

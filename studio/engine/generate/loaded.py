@@ -27,7 +27,7 @@ class Generators:
         for side, encoder in enumerate(self.encoders):
             monitor.progress("Preparing to answer")
             with self._pool.using(side) as model, hardware.needing_memory("answer", "Use 4 bits."):
-                network = Network(model, self._pool.dtypes[side])
+                network = Network(model.requires_grad_(False), self._pool.dtypes[side])
                 self._generators.append(Generator(network, encoder, monitor, Limits.of(network, len(models))))
 
     @contextmanager

@@ -20,8 +20,8 @@ from studio.engine.generate.batching import padded_batches
 from studio.engine.generate.cache import Cache
 
 # Without Triton, keys and values are copied side by side. So many tokens stay in a CPU's cache, or fill a GPU.
-_GATHERED_TOKENS = {"cpu": 4096}
-_GATHERED_ON_A_GPU = 65_536
+_GATHERED_TOKENS = {"cpu": 4096, "cuda": 65_536, "mps": 65_536}
+_SPAN_STEP = 16  # tokens. A CPU compiles each new size of bf16 product.
 
 
 class _CachedRow(Row):
@@ -154,7 +154,7 @@ class StepRow(_CachedRow):
         self.follows_a_pass = True
         self._positions = positions
         self._lengths = lengths
-        self._gathers: dict[int | None, list[tuple[slice, Tensor, Tensor]]] = {}
+        self._gathers: dict[tuple[int | None, int], list[tuple[slice, Tensor, Tensor]]] = {}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, form: attention.Form) -> Tensor:
         keys, values = self._cache.keys_and_values(next(self._turns), k, v)
@@ -169,14 +169,10 @@ class StepRow(_CachedRow):
         queries = q.unflatten(1, (k.shape[1], -1))
         sinks = None if form.sinks is None else form.sinks.view(queries.shape[1:3])
         outputs = []
-        for rows, places, mask in self._gather(form.window):
-            seen = (
-                one.index_select(0, places).unflatten(0, (len(mask), -1)).transpose(1, 2)
-                for one in (keys, values)
-            )
-            own_keys, own_values = seen
+        for rows, places, mask in self._gather(form.window, k.shape[1]):
+            scores = _scores(queries[rows], _at(keys, places)).mul_(form.scale or q.shape[2] ** -0.5)
             outputs.append(
-                attention.masked(queries[rows], own_keys, own_values, mask, form.scale, form.softcap, sinks)
+                attention.softmax(scores, mask, form.softcap, sinks).to(v.dtype) @ _at(values, places)
             )
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).flatten(1, 2)
 
@@ -204,16 +200,38 @@ class StepRow(_CachedRow):
     def _written(self) -> Tensor:
         return self._cache.table[self._slots, self._positions].long()
 
-    def _gather(self, window: int | None) -> list[tuple[slice, Tensor, Tensor]]:
-        """Groups of neighbouring rows, each with its keys' places, newest first, and the mask of the real ones."""
-        if window not in self._gathers:
+    def _gather(self, window: int | None, heads: int) -> list[tuple[slice, Tensor, Tensor]]:
+        """Groups of neighbouring rows, each with its keys' places for `_at`, newest first, and which are real."""
+        if (window, heads) not in self._gathers:
             device = self._cache.device
-            spans = [min(length, window or length) for length in self._lengths]
-            most = _GATHERED_TOKENS.get(device.type, _GATHERED_ON_A_GPU)
-            self._gathers[window] = []
-            for group in padded_batches(range(len(spans)), spans.__getitem__, most):
+            spans = [length + -length % _SPAN_STEP for length in self._lengths]
+            spans = [min(span, window or span) for span in spans]
+            groups = self._gathers[window, heads] = []
+            for group in padded_batches(range(len(spans)), spans.__getitem__, _GATHERED_TOKENS[device.type]):
                 rows = slice(group[0], group[-1] + 1)
                 positions = self._positions[rows, None] - torch.arange(max(spans[rows]), device=device)
                 places = self._cache.table[self._slots[rows, None], positions.clamp_min(0)]
-                self._gathers[window].append((rows, places.flatten(), (positions >= 0)[:, None, None]))
-        return self._gathers[window]
+                by_head = places[:, None] * heads + torch.arange(heads, device=device)[:, None]
+                groups.append((rows, by_head, (positions >= 0)[:, None, None]))
+        return self._gathers[window, heads]
+
+
+def _at(cached: Tensor, places: Tensor) -> Tensor:
+    """[sequences, heads, tokens, head size], head by head in memory, as a batched product wants it."""
+    return cached.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
+
+
+def _scores(q: Tensor, k: Tensor) -> Tensor:
+    """q kᵀ in fp32: some models' scores are in the thousands. On a CPU, SDPA takes several times as long for so few
+    queries, and a 16-bit product has no wider result. But a second one can give what the first rounded away."""
+    queries = q.flatten(0, 1)
+    keys = k.flatten(0, 1).mT
+    if q.is_cpu and q.dtype == torch.bfloat16:
+        rounded = torch.bmm(queries, keys)
+        scores = rounded.float().add_(torch.baddbmm(rounded, queries, keys, beta=-1))
+    elif q.is_cuda and q.dtype != torch.float32:
+        scores = torch.bmm(queries, keys, out_dtype=torch.float32)
+    else:
+        with torch.autocast(q.device.type, enabled=False):
+            scores = torch.bmm(queries.float(), keys.float())
+    return scores.unflatten(0, q.shape[:2])
