@@ -91,9 +91,12 @@ class Routing:
             dense = stack[experts].to(rows.dtype)
             return dense if backward else dense.mT
 
-        if isinstance(stack, PackedStack) and 0 < len(rows) <= _FEW_ROWS * self.count:
+        is_grouped = has_grouped_kernel(rows, stack.shape)
+        # A copy of each row's expert is less work than expanding them all, or than waiting for the GPU.
+        is_dear = isinstance(stack, PackedStack) or (rows.is_cuda and not is_grouped)
+        if is_dear and 0 < len(rows) <= _FEW_ROWS * self.count:
             return torch.bmm(rows[:, None], factors(self._experts)).squeeze_(1)
-        if has_grouped_kernel(rows, stack.shape):
+        if is_grouped:
             return F.grouped_mm(rows, factors(slice(None)), offs=self._ends)
         result = rows.new_empty(len(rows), stack.shape[2 if backward else 1])
         sources = rows.split(self._sizes)
