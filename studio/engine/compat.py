@@ -75,6 +75,11 @@ def activation_backward_(grad: Tensor, x: Tensor, gelu: bool) -> None:
         torch.ops.aten.silu_backward.grad_input(grad, x, grad_input=x)
 
 
+def softmax_backward(grad: Tensor, y: Tensor) -> Tensor:
+    """y * (grad - Σ grad * y) along the last axis, in one pass."""
+    return torch._softmax_backward_data(grad, y, -1, y.dtype)
+
+
 class Spans(NamedTuple):
     """Where the sequences lie in tensors of [tokens, heads, head size]. The bounds are int32.
 

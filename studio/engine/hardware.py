@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal, cast
 
 import psutil
@@ -17,6 +17,8 @@ from studio.models.trained import Precision
 
 DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _IDLE_BYTES = 600 * 2**20  # a process that has imported the engine and holds no model
+_NARROWEST_FOR_ONEDNN = 256  # A call to it costs as much as a smaller model's whole product.
+_SAMPLE_SIDE = 256
 CPU = torch.device("cpu")
 devices.number_gpus_as_listed()
 # In bf16 on a CPU, torch 2.13 and oneDNN each keep 1,024 compiled products. Every length of row makes new ones, which
@@ -92,6 +94,41 @@ def precision_of(dtype: torch.dtype) -> Precision:
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[None]:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+
+
+@contextmanager
+def _rounding_allowed() -> Iterator[None]:
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.matmul.fp32_precision = before
+
+
+@functools.cache
+def _onednn_is_faster() -> bool:
+    """AVX-512 with bf16 and without AMX is nearly always AMD's. The sample shows that nothing is rounded."""
+    if not compat.cpu_has_bf16() or compat.cpu_has_amx():
+        return False
+    sample = torch.full((_SAMPLE_SIDE, _SAMPLE_SIDE), 1 + 2.0**-20, dtype=torch.float32, device=CPU)
+    with _rounding_allowed(), torch.autocast("cpu", enabled=False):
+        return torch.equal(sample @ torch.eye(_SAMPLE_SIDE).to(sample), sample)
+
+
+def onednn_products(device: torch.device, width: int) -> AbstractContextManager[None]:
+    """Meanwhile oneDNN makes the products in fp32, if that is faster for a model of this width.
+
+    torch gives them to MKL, which on AMD's processors leaves AVX-512 unused and runs at under half the rate. It
+    turns to oneDNN only when it may round them to bf16, which oneDNN does only with AMX.
+    """
+    is_faster = device.type == "cpu" and width >= _NARROWEST_FOR_ONEDNN and _onednn_is_faster()
+    return _rounding_allowed() if is_faster else nullcontext()
+
+
+def has_onednn_products(device: torch.device) -> bool:
+    """Whether this is within `onednn_products`."""
+    return device.type == "cpu" and torch.backends.mkldnn.matmul.fp32_precision == "bf16"
 
 
 def memory_in_use(device: torch.device) -> int:

@@ -618,3 +618,9 @@ def test_a_library_whose_private_parts_are_used_has_an_upper_bound(library):
     (wanted,) = [one for one in map(Requirement, project["project"]["dependencies"]) if one.name == library]
     assert "999" not in wanted.specifier
     assert wanted.specifier.contains(version(library), prereleases=True)
+
+
+def test_softmax_backward():
+    x, grad = torch.randn(3, 5, requires_grad=True), torch.randn(3, 5)
+    y = x.softmax(-1)
+    torch.testing.assert_close(compat.softmax_backward(grad, y), torch.autograd.grad(y, x, grad)[0])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from studio.engine import compat, hardware
 from studio.engine.forward.batches import Packing
+from studio.engine.forward.kernels import banded
 from studio.planning.kernels import largest_flash_head
 
 _HEAD_ALIGNMENT = 8
@@ -35,6 +36,10 @@ def uses_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
 
 def _uses_efficient(device: torch.device, head_size: int) -> bool:
     return device.type == "cuda" and not torch.version.hip and head_size % _HEAD_ALIGNMENT == 0
+
+
+def _uses_bands(device: torch.device, spans: compat.Spans) -> bool:
+    return hardware.has_onednn_products(device) and spans.most_keys <= banded.MOST_KEYS
 
 
 def kernel_name(device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None) -> str:
@@ -73,6 +78,8 @@ def attend(
             return _FlashWithSinks.apply(q, k, v, sinks, spans, scale, window)
         return compat.flash_attention(q, k, v, spans, scale, window)[0]
     explicit = bool(softcap) or sinks is not None
+    if ordinary and not explicit and not window and _uses_bands(q.device, spans):
+        return banded.attend(q, k, v, packing.queries, packing.keys, scale)
     # Off the CPU, the fast kernels want a key head for each query head.
     if explicit or q.device.type != "cpu":
         k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)

@@ -83,6 +83,10 @@ class Network:
     def autocast(self) -> AbstractContextManager[None]:
         return hardware.autocast(self.device, self.dtype)
 
+    def fast_products(self) -> AbstractContextManager[None]:
+        """For passes of many tokens, forward and backward."""
+        return hardware.onednn_products(self.device, self._inner.get_input_embeddings().weight.shape[1])
+
     def collate(self, examples: Sequence[EncodedExample]) -> Batch:
         return batches.collate(examples, self.device, packed=self.packed, coarse=self._coarse)
 

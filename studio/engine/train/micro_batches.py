@@ -165,7 +165,8 @@ class GradientAccumulator:
         """Redoes the work in smaller micro-batches for as long as memory runs out."""
         while True:
             try:
-                return work()
+                with self._network.fast_products():
+                    return work()
             except (RuntimeError, MemoryError) as error:
                 if not hardware.is_out_of_memory(error):
                     raise

@@ -12,6 +12,8 @@ from torch import Tensor
 from studio.engine import compat
 from studio.engine.forward.kernels.recurrent import RecurrentOps
 
+_CACHED_LOGITS = 2**19  # So many stay in a CPU's cache, from the first pass over them to the last.
+
 
 class Norm(NamedTuple):
     weight: Tensor  # [width], in fp32
@@ -98,18 +100,24 @@ class Ops(RecurrentOps):
         z = scale * logits, or softcap * t with t = tanh(scale * logits / softcap).
         Leaves dy/dlogits = (one_hot(target) - softmax(z)) * scale * (1 - t²) in `logits`.
         """
-        z = logits.float()
-        slope: Tensor | float = scale
-        if softcap:
-            slope = z.mul_(scale / softcap).tanh_().square().neg_().add_(1).mul_(scale)
-            z.mul_(softcap)
-        elif scale != 1:
-            z.mul_(scale)
-        logprobs = torch.log_softmax(z, -1, out=z)
-        picked = logprobs.gather(1, targets[:, None])
-        z_grad = logprobs.exp_().neg_().scatter_(1, targets[:, None], -picked.expm1())
-        logits.copy_(z_grad.mul_(slope) if softcap or scale != 1 else z_grad)
-        return picked[:, 0]
+        rows = max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
+        parts = zip(logits.split(rows), targets.split(rows), strict=True)
+        return torch.cat([_logprob_(*part, scale, softcap) for part in parts])
+
+
+def _logprob_(logits: Tensor, targets: Tensor, scale: float, softcap: float | None) -> Tensor:
+    z = logits.float()
+    slope: Tensor | float = scale
+    if softcap:
+        slope = z.mul_(scale / softcap).tanh_().square().neg_().add_(1).mul_(scale)
+        z.mul_(softcap)
+    elif scale != 1:
+        z.mul_(scale)
+    logprobs = torch.log_softmax(z, -1, out=z)
+    picked = logprobs.gather(1, targets[:, None])
+    z_grad = logprobs.exp_().neg_().scatter_(1, targets[:, None], -picked.expm1())
+    logits.copy_(z_grad.mul_(slope) if softcap or scale != 1 else z_grad)
+    return picked[:, 0]
 
 
 def activate(x: Tensor, gelu: bool) -> Tensor:
