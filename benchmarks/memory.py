@@ -3,17 +3,20 @@
 python -m benchmarks.memory --data alpaca.json --pairs pairs.jsonl --text any.txt
 python -m benchmarks.memory --data alpaca.json --shape qwen3.5-4b --set tuning.base_bits=4
 python -m benchmarks.memory --text any.txt --capped gemma4-e4b
+python -m benchmarks.memory --data alpaca.json --streamed 8b
+python -m benchmarks.memory --text any.txt --longest 80000
 """
 
 import argparse
 import tempfile
 import tomllib
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from benchmarks.shapes import model_folder
+from benchmarks.shapes import model_folder, with_context
 from studio import jobs
 from studio.config import RunConfig
 from studio.engine import hardware
@@ -23,6 +26,10 @@ from studio.planning.memory import RUNTIME
 STEPS = 6
 CHECKPOINTING = {"training.gradient_checkpointing": True}
 CAPS = {"8b": 8, "gemma4-e4b": 8, "qwen3.5-9b": 12, "gpt-oss-20b": 16, "qwen3-30b": 24}  # GiB
+STREAMED_CAPS = {"8b": 4, "gemma3-27b": 12}  # less than their weights in 4 bits
+LONG_CAP = 24
+WARM_UP = 2  # steps
+QLORA = {"tuning.base_bits": 4}
 SETTINGS = [
     ("1b", "data", {}),
     ("1b", "data", {"training.micro_batch_tokens": 2048}),
@@ -32,6 +39,8 @@ SETTINGS = [
     ("1b", "data", {"tuning.dropout": 0.05}),
     ("1b", "data", {"tuning.kind": "dora", "training.micro_batch_tokens": 4096}),
     ("1b", "data", {"tuning.kind": "full"}),
+    ("1b", "data", {"tuning.kind": "full", "training.optimizer": "adamw_8bit"}),
+    ("1b", "data", {"training.streamed_blocks": 12, "training.offload_activations": True}),
     ("1b", "data", {"training.precision": "fp32", "training.batch_size": 8}),
     ("1b", "pairs", {"objective.kind": "dpo", "training.batch_size": 8}),
     ("qwen3-0.6b", "text", {"data.max_length": 4096, "training.batch_size": 2}),
@@ -73,12 +82,38 @@ def first_steps(config: RunConfig, count: int) -> tuple[list[Step], list[str]]:
     return steps, logs
 
 
-def under_a_cap(config: RunConfig, shape: str) -> None:
-    torch.cuda.set_per_process_memory_fraction(CAPS[shape] * 2**30 / torch.cuda.mem_get_info()[1])
-    steps, logs = first_steps(config, 4)
-    speed = (steps[-1].tokens - steps[0].tokens) / (steps[-1].elapsed_s - steps[0].elapsed_s)
+def under_a_cap(config: RunConfig, title: str, gib: float | None, count: int = 4) -> list[Step]:
+    total = torch.cuda.mem_get_info()[1]
+    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / total) if gib else 1.0)
+    steps, logs = first_steps(config, count)
     peak = max(step.memory_bytes for step in steps) / 2**30
-    print(*logs, f"{shape} under {CAPS[shape]} GiB: peak {peak:.2f} GiB, {speed:,.0f} tokens/s", sep="\n")
+    where = f"under {gib:g} GiB" if gib else "with no cap"
+    print(*logs, f"{title} {where}: peak {peak:.2f} GiB, {speed(steps):,.0f} tokens/s", sep="\n", flush=True)
+    return steps
+
+
+def speed(steps: list[Step]) -> float:
+    """Without the first steps, if there are more: they allocate memory."""
+    first = (
+        steps[min(WARM_UP, len(steps) // 2) - 1] if steps[1:] else replace(steps[0], tokens=0, elapsed_s=0)
+    )
+    return (steps[-1].tokens - first.tokens) / (steps[-1].elapsed_s - first.elapsed_s)
+
+
+def streamed_beside_resident(config: RunConfig, shape: str, count: int) -> None:
+    """Both at the settings that the planner picks, on the same steps."""
+    config = config.changed({"training.max_steps": count})
+    resident, streamed = (under_a_cap(config, shape, gib, count) for gib in (None, STREAMED_CAPS[shape]))
+    apart = max(abs(one.loss / other.loss - 1) for one, other in zip(streamed, resident, strict=True))
+    print(f"{speed(streamed) / speed(resident):.0%} of the resident speed; losses within {apart:.2%}")
+
+
+def one_long_example(config: RunConfig, tokens: int) -> None:
+    changes = {"model": with_context(config.model, tokens), "data.max_length": tokens}
+    config = config.changed(changes | {"training.batch_size": 1, "training.max_steps": 1})
+    [step] = under_a_cap(config, f"One example of {tokens:,} tokens", LONG_CAP, 1)
+    if step.tokens != tokens:
+        raise SystemExit(f"That example had only {step.tokens:,} tokens. Give a longer --text.")
 
 
 def main() -> None:
@@ -94,6 +129,13 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "whetstone-benchmarks"))
     parser.add_argument("--capped", choices=CAPS, help="only QLoRA of this shape on --text, under its cap")
+    parser.add_argument(
+        "--streamed", choices=STREAMED_CAPS, help="only QLoRA on --data, resident and under its cap"
+    )
+    parser.add_argument("--steps", type=int, default=12, help="with --streamed")
+    parser.add_argument(
+        "--longest", type=int, metavar="TOKENS", help="only 8B QLoRA on one example from --text"
+    )
     args = parser.parse_args()
 
     def configured(shape: str, data: str, changes: dict) -> RunConfig:
@@ -106,9 +148,15 @@ def main() -> None:
         return RunConfig.parse(values).changed(changes)
 
     if args.capped:
-        under_a_cap(
-            configured(args.capped, "text", {"tuning.base_bits": 4, "training.batch_size": 4}), args.capped
-        )
+        config = configured(args.capped, "text", QLORA | {"training.batch_size": 4})
+        under_a_cap(config, args.capped, CAPS[args.capped])
+        return
+    if args.streamed:
+        config = configured(args.streamed, "data", QLORA | {"data.max_length": 1024})
+        streamed_beside_resident(config, args.streamed, args.steps)
+        return
+    if args.longest:
+        one_long_example(configured("8b", "text", QLORA), args.longest)
         return
     given = {
         key: tomllib.loads(f"value = {text}")["value"]

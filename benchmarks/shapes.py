@@ -1,6 +1,8 @@
 """Random-weight models in the shapes of real ones. Speed and memory don't depend on what weights hold."""
 
 import json
+import os
+import shutil
 from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -32,6 +34,18 @@ SHAPES = {
         "num_attention_heads": 4,
         "num_key_value_heads": 1,
         "sliding_window": 512,
+    },
+    "gemma3-27b": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262_208,
+        "hidden_size": 5376,
+        "intermediate_size": 21_504,
+        "num_hidden_layers": 62,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "head_dim": 128,
+        "query_pre_attn_scalar": 168,
+        "sliding_window": 1024,
     },
     "gpt2": {"model_type": "gpt2"},
     "qwen3.5-4b": {
@@ -66,7 +80,7 @@ SHAPES = {
 
 
 # Too large to make whole, so the first blocks' weights serve for all.
-_REPEATED_BLOCKS = {"gpt-oss-20b": 2, "qwen3-30b": 1}
+_REPEATED_BLOCKS = {"gpt-oss-20b": 2, "qwen3-30b": 1, "gemma3-27b": 1}
 
 
 def model_folder(name: str, tokenizer: str, scratch: Path) -> str:
@@ -98,6 +112,16 @@ def model_folder(name: str, tokenizer: str, scratch: Path) -> str:
     return str(folder)
 
 
+def with_context(folder: str, tokens: int) -> str:
+    """The same model, able to hold so many tokens. Its weights are links."""
+    longer = Path(f"{folder}-{tokens}")
+    if not longer.exists():
+        shutil.copytree(folder, longer, copy_function=os.link, ignore=shutil.ignore_patterns("config.json"))
+        config = json.loads(Path(folder, "config.json").read_text())
+        (longer / "config.json").write_text(json.dumps(config | {"max_position_embeddings": tokens}))
+    return str(longer)
+
+
 def _repeat_blocks(folder: Path, period: int, depth: int) -> None:
     from safetensors.torch import load_file, save_file
 
@@ -110,7 +134,7 @@ def _repeat_blocks(folder: Path, period: int, depth: int) -> None:
         save_file(own, folder / f"block-{block}.safetensors", {"format": "pt"})
         return dict.fromkeys(own, f"block-{block}.safetensors")
 
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(8) as pool:
         files = ChainMap(dict.fromkeys(tensors, first.name), *pool.map(write, range(period, depth)))
     index = {"metadata": {}, "weight_map": dict(files)}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -13,6 +13,7 @@ import psutil
 import pynvml
 
 _AMD_VENDOR = "0x1002"
+_RAM_RESERVE = 2 * 2**30  # for the process itself, and for loading
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class Device:
     capability: tuple[int, int] | None = None  # NVIDIA's compute capability
     peak_flops: float = 0.0  # of 16-bit matrix products; 0 when unknown
     has_bf16: bool | None = None  # of a CPU; None until torch has been asked
+    spare_ram_bytes: int = 0  # for what doesn't fit; 0 if the device's memory is the computer's own
+
+
+def spare_ram() -> int:
+    """What a GPU's tensors can take of the RAM. They are pinned, so the system cannot swap them out."""
+    memory = psutil.virtual_memory()
+    pinnable = memory.total // 2 if sys.platform == "win32" else memory.total
+    return max(0, min(memory.available - _RAM_RESERVE, pinnable))
 
 
 def number_gpus_as_listed() -> None:
@@ -84,7 +93,18 @@ def _gpu(
     index: int, name: str, total: int, free: int, note: str, capability: tuple[int, int] | None
 ) -> Device:
     label = f"GPU:{index} ({name}, {total >> 20} MB VRAM)"
-    return Device(f"cuda:{index}", label, "cuda", total, free, not note, note, name, capability)
+    return Device(
+        f"cuda:{index}",
+        label,
+        "cuda",
+        total,
+        free,
+        not note,
+        note,
+        name,
+        capability,
+        spare_ram_bytes=spare_ram(),
+    )
 
 
 def _peak_flops(handle: object, capability: tuple[int, int]) -> float:
@@ -122,12 +142,14 @@ def _nvidia() -> list[Device]:
                 memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
                 total = memory.total
                 free = memory.free
+                spare = spare_ram()
             except pynvml.NVMLError_NotSupported:  # The card shares the computer's memory.
                 total, free = psutil.virtual_memory()[:2]
+                spare = 0
             capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
             note = nvidia_problem(_torch_build("cuda"), driver, capability)
             gpu = _gpu(index, pynvml.nvmlDeviceGetName(handle), total, free, note, capability)
-            devices.append(replace(gpu, peak_flops=_peak_flops(handle, capability)))
+            devices.append(replace(gpu, peak_flops=_peak_flops(handle, capability), spare_ram_bytes=spare))
         return devices
     except pynvml.NVMLError:
         return []

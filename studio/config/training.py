@@ -194,6 +194,13 @@ class TrainingConfig(Section):
         ge=0,
         binds=True,
     )
+    optimizer: Literal["adamw", "adamw_8bit"] = setting(
+        "adamw",
+        "Optimizer",
+        "In 8 bits, AdamW's state takes a quarter of the memory, and rounds a little. That matters in full tuning.",
+        advanced=True,
+        binds=True,
+    )
     weight_decay: float = setting(
         0.01,
         "Weight decay",
@@ -229,6 +236,18 @@ class TrainingConfig(Section):
         "auto",
         "Gradient checkpointing",
         "Recomputes instead of storing: slower, with much less memory.",
+        advanced=True,
+    )
+    offload_activations: Auto | bool = setting(
+        "auto",
+        "Activations in RAM",
+        "Keeps what gradient checkpointing stores in RAM instead of on the GPU. It changes memory, not the result.",
+        advanced=True,
+    )
+    streamed_blocks: Auto | Annotated[int, Field(ge=0)] = setting(
+        "auto",
+        "Blocks in RAM",
+        "So many frozen blocks stay in RAM, and stream to the GPU as they are needed. It changes memory, not the result.",
         advanced=True,
     )
     fused: bool = setting(
@@ -276,6 +295,19 @@ class TrainingConfig(Section):
         return self.max_steps or max(
             1, math.ceil(round(self.epochs * math.ceil(examples / self.batch_size), 9))
         )
+
+    @model_validator(mode="after")
+    def _memory_settings_agree(self) -> Self:
+        if self.offload_activations is True and self.gradient_checkpointing is False:
+            raise ValueError(
+                "Only checkpointed activations can move to RAM. "
+                "Set gradient_checkpointing to auto, or offload_activations to false."
+            )
+        if self.optimizer == "adamw_8bit" and self.sharding is True:
+            raise ValueError(
+                "The 8-bit optimizer cannot be sharded. Set sharding to auto, or optimizer to adamw."
+            )
+        return self
 
     @field_validator("warmup")
     @classmethod

@@ -146,6 +146,11 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def release_pinned_memory() -> None:
+    """Hands back the pinned RAM that torch keeps for reuse. torch 2.11 has no public function for it."""
+    torch._C._host_emptyCache()
+
+
 def abandon_sharded_pass(model: nn.Module) -> None:
     """After an exception within a pass, FSDP would keep blocks gathered and never reduce their gradients."""
     from torch.distributed.fsdp import FSDPModule
@@ -425,6 +430,22 @@ def keep_trainable(layer: nn.Module) -> None:
     backward pass. Its weight also points back at it, which would keep both until the next collection."""
     vars(layer)["support_avx512bf16_for_cpu"] = False
     vars(layer.weight)["module"] = None
+
+
+def quantized_scales(weight: Tensor) -> list[Tensor]:
+    """Those of a 4-bit weight, one for each 64 numbers. Any others are too few to matter."""
+    state = vars(weight).get("quant_state")
+    return [state.absmax] if state else []
+
+
+def move_weight(weight: Tensor, device: torch.device) -> None:
+    """In place, with all that bitsandbytes keeps beside it if it is in 4 or 8 bits."""
+    weight.data = weight.data.to(device)
+    parts = vars(weight)
+    if parts.get("quant_state"):
+        parts["quant_state"].to(device)
+    if parts.get("SCB") is not None:
+        parts.update(SCB=parts["SCB"].to(device), CB=weight.data)
 
 
 def int8_row_scales(layer: nn.Module) -> Tensor:

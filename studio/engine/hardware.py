@@ -188,5 +188,6 @@ def release_memory() -> None:
     garbage.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+        compat.release_pinned_memory()
     elif torch.backends.mps.is_available():
         torch.mps.empty_cache()

@@ -116,7 +116,11 @@ class _Judge:
         run = self._run
         if model.origin == "new":  # An adapter on random weights learns next to nothing.
             run = run.changed({"tuning.kind": "full", "tuning.base_bits": 16})
-        model = self._planned(model, run, sizes, "fits")
+        # 4 bits on the device are faster than 16 that stream to it.
+        resident = (
+            run.changed({"training.streamed_blocks": 0}) if run.training.is_auto("streamed_blocks") else run
+        )
+        model = self._planned(model, resident, sizes, "fits")
         if model.fit == "too_large" and run.tuning.kind != "full":
             return self._planned(model, run.changed({"tuning.base_bits": 4}), sizes, "fits_in_4_bits")
         return model

@@ -43,13 +43,16 @@ def devices_for_next_run() -> list[Device]:
     """The usable ones. A run starts only when the one in progress has ended, and has given its memory back."""
     from studio.engine import compat
 
+    listed = list_devices()
+    held_in_ram = sum(memory_held(device) for device in listed if device.kind == "cpu")
     return [
         replace(
             device,
+            spare_ram_bytes=device.spare_ram_bytes and device.spare_ram_bytes + held_in_ram,
             free_bytes=min(device.total_bytes, device.free_bytes + memory_held(device)),
             has_bf16=compat.cpu_has_bf16() if device.kind == "cpu" else None,
         )
-        for device in list_devices()
+        for device in listed
         if device.usable
     ]
 
@@ -97,7 +100,7 @@ def plan_for(config: RunConfig, lengths: np.ndarray, monitor: Monitor, shared: f
         examples=len(lengths),
         steps=work.steps,
         tokens=work.tokens,
-        disk_bytes=(12 * checkpoints + 4) * trained,
+        disk_bytes=checkpoints * (4 * trained + memory.moment_bytes(sizes, config)) + 4 * trained,
         download_bytes=download,
     )
 

@@ -33,6 +33,13 @@ from studio.runs.checkpoint import TrainerState
 from studio.runs.folder import CONFIG, EDITS, RunFolder
 from studio.runs.known import notice
 
+_CHOSEN_FOR_A_DEVICE = (
+    "device",
+    "training.precision",
+    "training.offload_activations",
+    "training.streamed_blocks",
+)
+
 
 def train(config: RunConfig, monitor: Monitor | None = None) -> RunResult:
     """Trains in a new run folder. Cancelling saves a checkpoint and returns a stopped run."""
@@ -84,7 +91,7 @@ def resume(run_dir: str | os.PathLike[str] | ResumeConfig, monitor: Monitor | No
         monitor.warn(
             f"The run began on {config.device}, which is not here, so it continues on another device."
         )
-        config = config.changed({"device": "auto", "training.precision": "auto"})
+        config = config.changed(dict.fromkeys(_CHOSEN_FOR_A_DEVICE, "auto"))
     if "," in config.device and not is_distributed():
         return launch(
             config.device.split(","), Job("resume", request.changed({"run_dir": str(folder.path)})), monitor

@@ -54,24 +54,29 @@ class Activations:
     fused: bool
     kernels: Kernels
     device_kind: str
+    tile_share: float = 1  # of the row, that passes through a feed-forward layer at once
 
     def saved(self, block: BlockSizes) -> int:
-        total = sum(part.uses * self._saved_by(part) for part in block.sublayers)
+        total = sum(part.uses * self._saved_by(part) for part in block.sublayers if not self._is_tiled(part))
         return int(total + self._saved_by_norms(block) + self._saved_by_adapters(block))
 
     def held(self, block: BlockSizes) -> int:
         """What a checkpointed block keeps besides its input: the experts' tables and low ranks, for each row."""
+        if self.tile_share < 1:
+            return 0
         return INT64 * _ROUTING_TABLES * _active_experts(block) + self._expert_low_ranks(block)
 
     def passing(self, block: BlockSizes) -> int:
         """The most that the block's backward pass needs besides its saved tensors. By the time that it reaches the
         mixer, those of the feed-forward layers are gone."""
         later = [part for part in block.sublayers if part.kind in _FEED_FORWARD]
-        gone = sum(part.uses * self._saved_by(part) for part in later)
-        needs = [self._passing_in(part) - (0 if part in later else gone) for part in block.sublayers]
+        whole = [part for part in later if not self._is_tiled(part)]
+        gone = sum(part.uses * self._saved_by(part) for part in whole)
+        needs = [self._passing_in(part) - gone for part in block.sublayers if part not in later]
+        needs += [self._passing_in(part) if part in whole else self._in_a_tile(part) for part in later]
         in_norm = 0 if self.fused and self.kernels.triton else _NORM_BACKWARD_FP32_TENSORS * FP32
         # Routed experts have freed theirs before the backward pass reaches a norm.
-        routed = sum(self._saved_by(part) for part in later if part.kind == "experts")
+        routed = sum(self._saved_by(part) for part in whole if part.kind == "experts")
         largest = max([in_norm * block.width - routed, *needs])
         return int(largest + self.itemsize * _RESIDUAL_GRADIENTS * block.width)
 
@@ -86,6 +91,12 @@ class Activations:
     def _whole(self) -> float:
         """Keys and states need each example whole, with its own copy of a shared start."""
         return 1 / (1 - self.micro_batch.shared)
+
+    def _is_tiled(self, part: Sublayer) -> bool:
+        return self.tile_share < 1 and part.kind in _FEED_FORWARD
+
+    def _in_a_tile(self, part: Sublayer) -> float:
+        return self.tile_share * (self._saved_by(part) + self._passing_in(part))
 
     def _is_fused(self, part: Sublayer) -> bool:
         return self.fused and not part.nested

@@ -1,6 +1,8 @@
 """Picks the fastest settings that fit a device, and offers changes when none do."""
 
+import bisect
 import functools
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -33,6 +35,7 @@ _UNKNOWN_PEAK = 5e12
 _FOREIGN_PRECISION_SLOWDOWN = 4  # fp32 on a GPU, or 16 bits on a CPU
 _CPU_BF16_SPEED = 1.5  # against fp32, with AVX-512 on an EPYC
 _RECOMPUTED_SHARE = 0.8  # of the forward pass, with gradient checkpointing
+_LINK_BYTES_PER_SECOND = 20e9  # from RAM to a GPU: a guess, between PCIe 3 and 5
 _FLOPS_PER_WEIGHT = 2  # for one token in one matrix product
 
 
@@ -76,16 +79,36 @@ class Workload:
 
     def parts(self, settings: MemorySettings, devices: int = 1) -> dict[str, int]:
         """Bytes on each device by part."""
+        micro_batch = self._largest(settings, devices)
+        return memory.estimate(self.sizes, self.config, settings, micro_batch, self.teacher)
+
+    def in_ram(self, settings: MemorySettings, devices: int = 1) -> dict[str, int]:
+        """Bytes that all the devices together keep in RAM, by part."""
+        parts = memory.in_ram(self.sizes, self.config, settings, self._largest(settings, devices))
+        return {name: devices * size for name, size in parts.items()}
+
+    def fits_in_ram(self, settings: MemorySettings, device: Device, devices: int = 1) -> bool:
+        return device.kind != "cuda" or sum(self.in_ram(settings, devices).values()) <= device.spare_ram_bytes
+
+    def fits(self, settings: MemorySettings, device: Device, devices: int = 1) -> bool:
+        needed = sum(self.parts(settings, devices).values())
+        return needed <= device.free_bytes and self.fits_in_ram(settings, device, devices)
+
+    def micro_batches(self, settings: MemorySettings, devices: int) -> int:
+        """On each device, in the whole run."""
+        limit = max(settings.micro_batch_tokens, self._usual_length)
+        return self.steps * math.ceil(self.step_tokens / devices / limit)
+
+    def _largest(self, settings: MemorySettings, devices: int) -> MicroBatch:
         tokens_by_step = self._tokens_by_step / devices
         limit = settings.micro_batch_tokens
         largest = max(self._longest, micro_batch_sizes(tokens_by_step, limit).max())
-        micro_batch = MicroBatch(
+        return MicroBatch(
             tokens=int(largest * (1 - self.shared)),
             length=int(max(self._usual_length, self._longest**2 / largest)),
             shared=self.shared,
             accumulates=bool(tokens_by_step.max() > limit),
         )
-        return memory.estimate(self.sizes, self.config, settings, micro_batch, self.teacher)
 
 
 def auto_precision(device: Device) -> str:
@@ -94,38 +117,80 @@ def auto_precision(device: Device) -> str:
     return "fp16" if device.capability and device.capability < FIRST_WITH_BF16 else "bf16"
 
 
-def _micro_batch_options(config: RunConfig, device: Device) -> list[tuple[int, bool]]:
-    """(tokens in a micro-batch, gradient checkpointing), fastest first."""
-    training = config.training
-    if training.micro_batch_tokens == "auto":
-        enough = _ENOUGH_TOKENS[device.kind]
-        limits = [size >> halvings for halvings in range(_HALVINGS) for size in (enough, enough * 3 // 4)]
-    else:
-        limits = [training.micro_batch_tokens]
-    if training.gradient_checkpointing != "auto":
-        return [(limit, training.gradient_checkpointing) for limit in limits]
+def _limits(config: RunConfig, device: Device) -> tuple[list[int], list[int]]:
+    """The tokens that a micro-batch may have, largest first: those that keep the device busy, and those that don't."""
+    if config.training.micro_batch_tokens != "auto":
+        return [config.training.micro_batch_tokens], []
+    enough = _ENOUGH_TOKENS[device.kind]
+    limits = [size >> halvings for halvings in range(_HALVINGS) for size in (enough, enough * 3 // 4)]
     quick = [limit for limit in limits if limit >= _TOO_FEW_TOKENS[device.kind]]
-    return [(limit, False) for limit in quick or limits] + [(limit, True) for limit in limits]
+    return quick, limits[len(quick) :]
+
+
+def _activation_options(config: RunConfig, device: Device) -> list[tuple[bool, bool]]:
+    """(gradient checkpointing, its inputs in RAM), fastest first."""
+    checkpointing = config.training.gradient_checkpointing
+    offload = config.training.offload_activations
+    if offload == "auto" and not device.spare_ram_bytes:
+        offload = False
+    options = [(False, False), (True, False), (True, True)]
+    return [one for one in options if checkpointing in ("auto", one[0]) and offload in ("auto", one[1])]
 
 
 def _shard_options(config: RunConfig, devices: int) -> list[int]:
     can_shard = devices > 1 and config.tuning.base_bits == 16 and not memory.is_constrained(config)
+    can_shard &= config.training.optimizer == "adamw"
     if not can_shard or config.training.sharding is False:
         return [1]
     return [devices] if config.training.sharding is True else [1, devices]
 
 
-def _candidates(config: RunConfig, device: Device, devices: int, preferred: str) -> Iterator[MemorySettings]:
+def _candidates(work: Workload, device: Device, devices: int, preferred: str) -> Iterator[MemorySettings]:
     """What the config allows, fastest first."""
+    config = work.config
     precisions = [preferred]
     may_halve = config.training.precision == "auto" and config.tuning.kind != "full" and device.kind != "cuda"
     if may_halve and preferred == "fp32":
         precisions.append("bf16")  # Slow without hardware for it, but half the size.
-    for shards in _shard_options(config, devices):
-        for precision in precisions:
-            kernels = kernels_of(device, precision)
-            for limit, checkpointing in _micro_batch_options(config, device):
-                yield MemorySettings(device.kind, precision, limit, checkpointing, shards, kernels)
+    quick, slow = _limits(config, device)
+    options = _activation_options(config, device)
+    wanted = config.training.streamed_blocks
+    for shards, precision in itertools.product(_shard_options(config, devices), precisions):
+        can_stream = memory.can_stream(config, sharded=shards > 1) and device.kind != "mps"
+        given = min(wanted, len(work.sizes.blocks)) if can_stream and wanted != "auto" else 0
+        kernels = kernels_of(device, precision)
+        settings = {
+            (limit, option): MemorySettings(
+                device.kind, precision, limit, option[0], shards, kernels, option[1], given
+            )
+            for option in options
+            for limit in quick + slow
+        }
+        yield from (settings[limit, option] for option in options for limit in quick)
+        # Every micro-batch pays for the transfers, so its size comes before the number of blocks that stay.
+        may_stream = can_stream and wanted == "auto" and device.spare_ram_bytes
+        leanest = [option for option in reversed(options) if option[0] == options[-1][0]]
+        for limits in (quick, slow):
+            if limits is slow:
+                yield from (settings[limit, option] for option in reversed(leanest) for limit in slow)
+            for limit, option in itertools.product(limits if may_stream else (), leanest):
+                yield _with_fewest_streamed(work, settings[limit, option], device, devices)
+
+
+def _with_fewest_streamed(
+    work: Workload, settings: MemorySettings, device: Device, devices: int
+) -> MemorySettings:
+    """With just enough blocks in RAM for the device; if no number is enough, with all."""
+
+    def is_enough(count: int) -> bool:
+        return (
+            sum(work.parts(replace(settings, streamed_blocks=count), devices).values()) <= device.free_bytes
+        )
+
+    depth = len(work.sizes.blocks)
+    if not is_enough(depth):
+        return replace(settings, streamed_blocks=depth)
+    return replace(settings, streamed_blocks=bisect.bisect_left(range(depth), True, key=is_enough))
 
 
 def choose(work: Workload, device: Device, devices: int = 1, precision: str | None = None) -> MemorySettings:
@@ -136,10 +201,12 @@ def choose(work: Workload, device: Device, devices: int = 1, precision: str | No
         if preferred == "fp16" and overflows_fp16(work.sizes.config):
             preferred = "fp32"
     needs = {}
-    for settings in _candidates(work.config, device, devices, preferred):
-        needs[settings] = sum(work.parts(settings, devices).values())
-        if needs[settings] <= device.free_bytes:
+    for settings in _candidates(work, device, devices, preferred):
+        needed = sum(work.parts(settings, devices).values())
+        lacks_ram = not work.fits_in_ram(settings, device, devices)
+        if needed <= device.free_bytes and not lacks_ram:
             return settings
+        needs[settings] = (lacks_ram, needed)
     return min(needs, key=needs.__getitem__)
 
 
@@ -168,7 +235,7 @@ def _flops_per_second(work: Workload, settings: MemorySettings, device: Device) 
 
 
 def _seconds(work: Workload, settings: MemorySettings, device: Device, devices: int) -> float:
-    """From the arithmetic of the matrix products alone."""
+    """From the arithmetic of the matrix products, or from the transfers if those take longer."""
     config = work.config
     weights = work.sizes.active_parameters
     # A layer makes one product forward, one for its input's gradient and, if it is trained, one for its own.
@@ -181,13 +248,22 @@ def _seconds(work: Workload, settings: MemorySettings, device: Device, devices: 
     if work.teacher:
         weight_uses += work.tokens * work.teacher.active_parameters
     flops = _FLOPS_PER_WEIGHT * weight_uses * (1 - work.shared)
-    return flops / (_flops_per_second(work, settings, device) * devices)
+    computing = flops / (_flops_per_second(work, settings, device) * devices)
+    # What is in RAM crosses twice for each micro-batch, beside the computation.
+    crossing = (
+        2 * work.micro_batches(settings, devices) * sum(work.in_ram(settings, devices).values()) / devices
+    )
+    return max(computing, crossing / _LINK_BYTES_PER_SECOND)
 
 
 def assess(work: Workload, device: Device, devices: int = 1) -> DevicePlan:
     """`devices` says how many devices like this one share the work."""
-    settings = choose(work, device, devices)
+    return plan_with(work, choose(work, device, devices), device, devices)
+
+
+def plan_with(work: Workload, settings: MemorySettings, device: Device, devices: int) -> DevicePlan:
     parts = work.parts(settings, devices)
+    ram = work.in_ram(settings, devices)
     return DevicePlan(
         device=device.id,
         label=device.label,
@@ -195,12 +271,18 @@ def assess(work: Workload, device: Device, devices: int = 1) -> DevicePlan:
         free_bytes=device.free_bytes,
         memory=parts,
         memory_bytes=sum(parts.values()),
-        fits=sum(parts.values()) <= device.free_bytes,
+        fits=work.fits(settings, device, devices),
         seconds=_seconds(work, settings, device, devices),
         precision=settings.precision,
         micro_batch_tokens=settings.micro_batch_tokens,
         gradient_checkpointing=settings.gradient_checkpointing,
         sharding=settings.shards > 1,
+        offload_activations=settings.offload_activations,
+        streamed_blocks=settings.streamed_blocks,
+        blocks=len(work.sizes.blocks),
+        ram=ram,
+        ram_bytes=sum(ram.values()),
+        free_ram_bytes=device.spare_ram_bytes if device.kind == "cuda" else device.free_bytes,
     )
 
 
@@ -224,12 +306,16 @@ def offers(work: Workload, device: Device, devices: int = 1) -> list[Offer]:
     auto: dict[str, object] = {
         "training.micro_batch_tokens": "auto",
         "training.gradient_checkpointing": "auto",
+        "training.offload_activations": "auto",
+        "training.streamed_blocks": "auto",
         "training.precision": "auto",
     }
     adapter: dict[str, object] = {"tuning.kind": "lora"} if config.tuning.kind == "full" else {}
     four_bits = adapter | {"tuning.base_bits": 4}
+    can_narrow = config.tuning.kind == "full" and config.training.sharding is not True
     singles = [
         Offer("Let Whetstone choose the memory settings", auto),
+        Offer("Use the 8-bit optimizer", {"training.optimizer": "adamw_8bit"} if can_narrow else {}),
         Offer("Use LoRA instead of full tuning", adapter),
         Offer("Load the teacher in 4 bits", {"objective.teacher_bits": 4} if work.teacher else {}),
         Offer("Use LoRA on a 4-bit base model" if adapter else "Load the base model in 4 bits", four_bits),

@@ -75,6 +75,8 @@ class ModelSizes:
     packable: frozenset[str]  # and the stacks of experts
     towers: frozenset[str]  # the weights that read pictures and sound
     host_tables: frozenset[str]  # the lookup tables that stay off a GPU while they are frozen
+    spare_embeddings: frozenset[str]  # and the smaller one that does so too, when blocks stream
+    tables: frozenset[str]  # every lookup table
     blocks: tuple[BlockSizes, ...]
     active_parameters: int  # the weights that one token is multiplied by
     width: int  # of the hidden states that the head reads
@@ -116,6 +118,15 @@ class ModelSizes:
     def block_parameters(self) -> int:
         return sum(block.matrix_parameters for block in self.blocks)
 
+    @functools.cached_property
+    def streamable(self) -> list[tuple[int, int]]:
+        """For each block, the numbers in its linear layers and in its stacks of experts."""
+
+        def within(block: BlockSizes, weights: frozenset[str]) -> int:
+            return self.count(name for name in weights - self.tied if name.startswith(block.prefix))
+
+        return [(within(block, self.quantizable), within(block, self.packable)) for block in self.blocks]
+
     @property
     def head_parameters(self) -> int:
         return self.vocabulary * self.width
@@ -144,6 +155,14 @@ class ModelSizes:
 
     def inputs_and_outputs(self, target: Target) -> tuple[int, int]:
         return self.linears.get(target.name) or (target.shape[-2], target.shape[-1])
+
+    @functools.cached_property
+    def matrix_parameters(self) -> int:
+        """Those that are neither vectors, nor in a lookup table or a tower."""
+        others = self.tied | self.tables | self.towers
+        return self.count(
+            name for name, shape in self.shapes.items() if len(shape) > 1 and name not in others
+        )
 
     def trained_parameters(self, tuning: TuningConfig) -> int:
         """Without the embeddings of any tokens that are new to the model: only its weights can show those."""

@@ -1,11 +1,12 @@
 """What a run will need."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from studio.config import RunConfig
 from studio.config.data import TaskKind
+from studio.files import format_bytes
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,34 @@ class DevicePlan:
     micro_batch_tokens: int
     gradient_checkpointing: bool
     sharding: bool
+    offload_activations: bool = False
+    streamed_blocks: int = 0
+    blocks: int = 0
+    ram: Mapping[str, int] = field(default_factory=dict)  # bytes by part, of what leaves the device
+    ram_bytes: int = 0
+    free_ram_bytes: int = 0
+
+    @property
+    def offloading(self) -> str:
+        """A sentence on what stays in RAM, if anything does."""
+        parts = (
+            [f"{self.streamed_blocks} of the model's {self.blocks} blocks"] if self.streamed_blocks else []
+        )
+        parts += ["the activations"] if self.offload_activations else []
+        if not parts:
+            return ""
+        return (
+            f"RAM holds {' and '.join(parts)}: {format_bytes(self.ram_bytes)} of the "
+            f"{format_bytes(self.free_ram_bytes)} that is spare. The result is the same."
+        )
+
+    @property
+    def shortfall(self) -> str:
+        """For a run that doesn't fit."""
+        if self.memory_bytes <= self.free_bytes:
+            needs = format_bytes(self.ram_bytes)
+            return f"The run needs about {needs} of RAM, and {format_bytes(self.free_ram_bytes)} is spare."
+        return f"The run needs about {format_bytes(self.memory_bytes)}, and {format_bytes(self.free_bytes)} is free."
 
 
 @dataclass(frozen=True)

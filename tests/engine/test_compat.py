@@ -240,6 +240,19 @@ def test_has_hooks(hook):
     assert not compat.has_hooks(layer)
 
 
+def test_release_pinned_memory():
+    if not torch.cuda.is_available():  # Only a build for GPUs has the function, but every build declares it.
+        assert (
+            "def _host_emptyCache("
+            in Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+        )
+        return
+    torch.empty(2**28, dtype=torch.uint8, pin_memory=True)
+    held = torch.cuda.host_memory_stats()["num_host_free"]
+    compat.release_pinned_memory()
+    assert torch.cuda.host_memory_stats()["num_host_free"] > held
+
+
 @pytest.mark.parametrize("fails_in", ["forward", "backward"])
 def test_abandon_sharded_pass(fails_in, tmp_path):
     from torch.distributed.device_mesh import init_device_mesh
@@ -604,6 +617,23 @@ def test_keep_trainable(tiny_model):
     weight = tiny.model().model.layers[0].mlp.up_proj.weight.detach()
     assert plain.distance({0: gradient[0]}, {0: weight.sum(0)}) < 0.15
     assert not any(value is layer for value in vars(layer.weight).values())
+
+
+def test_quantized_scales(tiny_model):
+    weight = quantized_layer(tiny_model, load_in_4bit=True).weight
+    [scales] = compat.quantized_scales(weight)
+    assert scales.numel() * 64 == weight.numel() * 2
+    assert compat.quantized_scales(nn.Linear(4, 4).weight) == []
+
+
+@pytest.mark.parametrize("away", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_move_weight(bits, away, tiny_model):
+    weight = quantized_layer(tiny_model, **{f"load_in_{bits}bit": True}).weight
+    for device in map(torch.device, (away, "cpu")):
+        compat.move_weight(weight, device)
+        parts = [weight.quant_state.absmax] if bits == 4 else [weight.SCB, weight.CB]
+        assert {one.device for one in (weight, *parts)} == {device}
 
 
 def test_int8_row_scales(tiny_model):

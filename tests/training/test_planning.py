@@ -1,6 +1,7 @@
 """The planner's arithmetic against real models and the tensors that autograd really keeps."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from studio.cli.main import main
 from studio.config import RunConfig
 from studio.devices import Device
 from studio.engine.model import sizing
-from studio.planning import choice
+from studio.planning import choice, memory, offloading
 from tests import today
 from tests.hub import LLAMA_8B
 from tests.training import peaks
@@ -19,8 +20,10 @@ from tests.training import peaks
 CONFIG = RunConfig.parse({"model": "m", "data": {"path": "d"}})
 
 
-def card(gib, capability=(8, 6)):
-    return Device("cuda:0", "GPU", "cuda", gib << 30, gib << 30, capability=capability)
+def card(gib, capability=(8, 6), ram=0):
+    return Device(
+        "cuda:0", "GPU", "cuda", gib << 30, gib << 30, capability=capability, spare_ram_bytes=ram << 30
+    )
 
 
 def work(changes=None, length=2048):
@@ -126,6 +129,64 @@ def test_qlora_on_2048_tokens_is_planned_within_a_consumer_card(shape, gib):
     qlora = choice.Workload(CONFIG.changed({"tuning.base_bits": 4}), sizes, np.full(200, 2048))
     assert choice.assess(qlora, card(gib)).fits
     assert not choice.assess(qlora, card(gib // 2)).fits
+
+
+QLORA = {"tuning.base_bits": 4}
+
+
+@pytest.mark.parametrize(("shape", "gib"), [("8b", 4), ("gemma3-27b", 12), ("qwen3-30b", 8)])
+def test_as_few_blocks_stream_as_fit_and_micro_batches_stay_large(shape, gib):
+    config = CONFIG.changed(QLORA | {"training.batch_size": 32})
+    qlora = choice.Workload(config, sizing.sizes_of_config(SHAPES[shape]), np.full(640, 180))
+    plan = choice.assess(qlora, card(gib, ram=32))
+    assert plan.fits and plan.micro_batch_tokens >= 3072
+    assert f"{plan.streamed_blocks} of the model's {plan.blocks} blocks" in plan.offloading
+    chosen = choice.choose(qlora, card(gib, ram=32))
+    assert not qlora.fits(replace(chosen, streamed_blocks=plan.streamed_blocks - 1), card(gib, ram=32))
+    assert not choice.assess(qlora, card(gib, ram=1)).fits
+    assert choice.assess(qlora, card(80, ram=32)).offloading == ""
+
+
+def test_a_long_example_sends_its_activations_to_ram():
+    long = choice.Workload(
+        CONFIG.changed(QLORA | {"data.max_length": 80_000}),
+        sizing.sizes_of_config(SHAPES["8b"]),
+        np.full(9, 80_000),
+    )
+    plan = choice.assess(long, card(24, ram=32))
+    assert (plan.fits, plan.streamed_blocks, plan.ram) == (True, 0, {"Activations": 32 * 80_000 * 4096 * 2})
+    assert not choice.assess(long, card(24, ram=16)).fits
+
+
+def test_ram_that_the_user_asks_for_is_counted():
+    asked = work({"training.streamed_blocks": 99})
+    plan = choice.assess(asked, card(80, ram=8))
+    assert (plan.streamed_blocks, plan.fits) == (32, False) and "of RAM" in plan.shortfall
+    assert choice.offers(asked, card(80, ram=8))[0].changes["training.streamed_blocks"] == "auto"
+    assert not choice.assess(work({"training.streamed_blocks": 0}), card(8, ram=64)).fits
+
+
+def test_the_8_bit_optimizer_is_offered_and_never_taken():
+    full = work({"tuning.kind": "full"})
+    assert not choice.assess(full, card(100, ram=256)).fits
+    assert choice.offers(full, card(100, ram=256))[0].changes == {"training.optimizer": "adamw_8bit"}
+
+
+def test_a_model_streams_to_answer_only_if_it_must():
+    base = memory.FrozenBase(sizing.sizes_of_config(SHAPES["8b"]), 4, 2)
+    counts = [base.blocks_to_stream(gib << 30, 16 << 30) for gib in (8, 5, 4, 1)]
+    assert counts[0] == 0 and 2 < counts[1] < counts[2] < 32 and counts[3] is None
+    assert base.blocks_to_stream(4 << 30, 0) is None
+
+
+@pytest.mark.parametrize(("family", "changes"), [("qwen3", {}), ("qwen3", OWN_LAYERS), ("qwen3-moe", {})])
+def test_activations_in_tiles_are_the_peak_of_a_real_pass(family, changes, monkeypatch):
+    monkeypatch.setattr(offloading, "TILE_TOKENS", 128)
+    model = today.model(family, hidden_size=128, intermediate_size=1024)
+    planned, measured = peaks.planned_and_measured(
+        model, changes | CHECKPOINTING, (161, 161), dtype=torch.bfloat16
+    )
+    assert planned == pytest.approx(measured, rel=0.2)
 
 
 def test_a_model_is_sharded_only_when_one_card_cannot_hold_it():

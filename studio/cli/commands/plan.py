@@ -37,18 +37,22 @@ def run(args: Namespace, monitor: Monitor) -> None:
     print(
         f"Settings  {chosen.precision}, micro-batches of {chosen.micro_batch_tokens:,} tokens, checkpointing {checkpointing}"
     )
-    verdict = "fits" if chosen.fits else "does not fit"
+    verdict = "fits" if chosen.memory_bytes <= chosen.free_bytes else "does not fit"
     print(
         f"Memory    {format_bytes(chosen.memory_bytes)} of {format_bytes(chosen.free_bytes)} free: {verdict}"
     )
     for part, size in chosen.memory.items():
+        print(f"            {part:26}{format_bytes(size):>10}")
+    if chosen.offloading:
+        print(f"Offload   {chosen.offloading}")
+    for part, size in chosen.ram.items():
         print(f"            {part:26}{format_bytes(size):>10}")
     print(f"Time      roughly {format_duration(chosen.seconds)}")
     print(
         f"Disk      up to {format_bytes(plan.disk_bytes)} of weights and optimizer state, and {format_bytes(plan.download_bytes)} to download"
     )
     if not chosen.fits:
-        print("To make it fit:")
+        print(f"{chosen.shortfall} To make it fit:")
         for offer in plan.offers:
             print(
                 f"  {offer.label}: "

@@ -93,9 +93,8 @@ def _load(config: PruneConfig, source: TrainedModel, monitor: Monitor) -> tuple[
     if not (source.adapter or source.precision):
         dtype = loader.usual_dtype(source, device)
         stored = loader.load_config(source).dtype
-        return loader.load(
-            source, device, dtype, monitor
-        ), stored if stored and stored.itemsize <= dtype.itemsize else dtype
+        model = loader.load(source, device, dtype, monitor, streamed=0)
+        return model, stored if stored and stored.itemsize <= dtype.itemsize else dtype
     # What training changed is mostly finer than 16 bits, and would be rounded away.
     model = loader.load_merged(source, device, monitor)
     if config.device == "auto" and not loader.fits_in_fp32(replace(source, bits=16), device):

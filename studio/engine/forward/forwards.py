@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from studio.engine.forward.offloading import OffloadedInputs
 from studio.engine.model.recomputing import in_checkpointed_block
 
 Forward: TypeAlias = Callable[..., object]
@@ -30,9 +31,14 @@ def replaced(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
 
 
 def checkpointed(
-    forward: Forward, again: Callable[[], AbstractContextManager[None]] = nullcontext
+    forward: Forward,
+    again: Callable[[], AbstractContextManager[None]] = nullcontext,
+    offloaded: OffloadedInputs | None = None,
 ) -> Forward:
-    """Gradient checkpointing: keeps only the inputs, and runs within `again()` once more in the backward pass."""
+    """Gradient checkpointing: keeps only the inputs, and runs within `again()` once more in the backward pass.
+
+    With `offloaded`, the first input is kept in RAM.
+    """
 
     def run(*args: object, **kwargs: object) -> object:
         if not torch.is_grad_enabled():
@@ -46,13 +52,14 @@ def checkpointed(
             with in_checkpointed_block():
                 return forward(*args, **(first.pop() if first else _with_copied_mappings(later)))
 
-        return checkpoint(
-            once,
-            *args,
-            use_reentrant=False,
-            context_fn=lambda: (nullcontext(), again()),
-            determinism_check="none",
-        )
+        with offloaded.saving(args[0]) if offloaded and args else nullcontext():
+            return checkpoint(
+                once,
+                *args,
+                use_reentrant=False,
+                context_fn=lambda: (nullcontext(), again()),
+                determinism_check="none",
+            )
 
     return run
 

@@ -14,13 +14,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from studio.engine import compat, hardware
-from studio.engine.forward import attention, batches, forwards, mixers, rows
+from studio.engine.distributed import is_sharded
+from studio.engine.forward import attention, batches, forwards, mixers, rows, tiles
 from studio.engine.forward.batches import Batch
 from studio.engine.forward.fused.block import FusedBlocks, can_fuse
 from studio.engine.forward.kernels import Ops, ops_for
 from studio.engine.forward.logprobs import Head, token_logprobs
+from studio.engine.forward.offloading import OffloadedInputs
 from studio.engine.forward.rows import PackedRow, Row
 from studio.engine.forward.trial import Trial, open_trial
+from studio.engine.model import streaming
 from studio.engine.model.layers import blocks, device_of, unwrapped
 from studio.engine.text.tokens import EncodedExample
 from studio.models.families import ATTENTION_KINDS, PACKABLE_KINDS, family_of
@@ -39,13 +42,17 @@ class Network:
         self._decoder = self._inner.get_decoder()
         self._blocks = list(blocks(self._inner))
         self.device: torch.device = device_of(model)
-        width = self._inner.get_input_embeddings().weight.shape[1]
+        self._width = self._inner.get_input_embeddings().weight.shape[1]
         self._use(ops_for(self.device) if fused else Ops())
         self.head = Head.of(self._inner, dtype)
-        self._coarse = batches.is_launch_bound(self.device, width)
+        self._coarse = batches.is_launch_bound(self.device, self._width)
         self.packed = False
         self.checkpointing = False
-        self.can_replay = self.device.type == "cuda"  # whether a pass may be captured as a CUDA graph
+        self.offloads_activations = False  # While checkpointing, each block's input waits in RAM.
+        # Whether a pass may be captured as a CUDA graph. Streamed weights have another address each time.
+        self.can_replay = self.device.type == "cuda" and not streaming.count(model)
+        is_whole = not any(map(is_sharded, model.parameters()))
+        self._tiled = [layer for block in self._blocks for layer in tiles.own_layers(block) if is_whole]
         self.refusals: list[str] = []
         self._own_logits = False
         self._fused: FusedBlocks | None = None
@@ -80,6 +87,15 @@ class Network:
     def set_checkpointing(self, on: bool) -> None:
         self.checkpointing = on
 
+    def checkpointed_bytes(self, tokens: int) -> int:
+        """The most that the blocks' inputs take."""
+        return len(self._blocks) * tokens * self._width * self._inner.get_input_embeddings().weight.itemsize
+
+    def stream(self, count: int) -> None:
+        """From now on, so many frozen blocks stay in RAM."""
+        self.can_replay = False
+        streaming.stream(self.model, count)
+
     def autocast(self) -> AbstractContextManager[None]:
         return hardware.autocast(self.device, self.dtype)
 
@@ -95,7 +111,8 @@ class Network:
         if batch.packing is not None:
             return self.hidden_of_row(PackedRow(batch.packing), batch.ids, batch.positions, batch.picks)
         inputs = {"input_ids": batch.ids, "attention_mask": batch.mask, "use_cache": False}
-        with self.autocast(), self._running([block.forward for block in self._blocks], nullcontext):
+        own = [block.forward for block in self._blocks]
+        with self.autocast(), self._running(batch.ids, own, nullcontext):
             states = self._inner(**inputs).logits if self._own_logits else self._decoder(**inputs)[0]
         return states.flatten(0, 1).index_select(0, batch.picks)
 
@@ -115,7 +132,7 @@ class Network:
         with (
             self.autocast(),
             self._on(row),
-            self._running(block_forwards, partial(self._on, row, again=True)),
+            self._running(ids, block_forwards, partial(self._on, row, again=True)),
         ):
             inputs = {"input_ids": ids, "position_ids": positions, "packed_row": row}
             states = self._decoder(**inputs, use_cache=False)[0].squeeze(0)
@@ -130,11 +147,22 @@ class Network:
             yield
 
     def _running(
-        self, block_forwards: list[forwards.Forward], again: Callable[[], AbstractContextManager[None]]
+        self,
+        ids: Tensor,
+        block_forwards: list[forwards.Forward],
+        again: Callable[[], AbstractContextManager[None]],
     ) -> AbstractContextManager[None]:
+        in_tiles = {one: tiles.forward_of(one) for one in self._tiled} if tiles.is_long(ids.numel()) else {}
+
+        @contextmanager
+        def again_in_tiles() -> Iterator[None]:
+            with again(), forwards.replaced(in_tiles):
+                yield
+
         if self.checkpointing:
-            block_forwards = [forwards.checkpointed(forward, again) for forward in block_forwards]
-        return forwards.replaced(dict(zip(self._blocks, block_forwards, strict=True)))
+            offloaded = OffloadedInputs() if self.offloads_activations else None
+            block_forwards = [forwards.checkpointed(one, again_in_tiles, offloaded) for one in block_forwards]
+        return forwards.replaced(in_tiles | dict(zip(self._blocks, block_forwards, strict=True)))
 
     def _use(self, ops: Ops) -> None:
         self.ops = ops

@@ -16,7 +16,7 @@ from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, PeftConfig, PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import PreTrainedModel
 
-from studio.engine.model import experts
+from studio.engine.model import experts, streaming
 from studio.engine.model.layers import CausalLM, towers, unwrapped
 from studio.models.families import NOT_TEXT, common_name
 from studio.models.source import Adapter, refusal, tensor_shapes
@@ -51,7 +51,7 @@ def attach(model: CausalLM, adapter: Adapter, name: str = "default", *, trainabl
     config = PeftConfig.from_pretrained(adapter.folder)
     config.inference_mode = not trainable
     vars(config).update(_renamed_settings(base, adapter))
-    with without_false_warnings():
+    with without_false_warnings(), streaming.on_demand(base):
         if isinstance(model, PeftModel):
             experts.restore_wrappers(model)
             model.add_adapter(name, config)

@@ -21,8 +21,18 @@ from transformers.utils import logging
 from studio.config.data import Thinking
 from studio.engine import compat, hardware
 from studio.engine.hardware import CPU, DTYPES
-from studio.engine.model import adapters, constraints, embeddings, experts, placement, pretrained
+from studio.engine.model import (
+    adapters,
+    constraints,
+    embeddings,
+    experts,
+    parked,
+    placement,
+    pretrained,
+    streaming,
+)
 from studio.engine.model.layers import CausalLM, context_length, is_quantized
+from studio.engine.model.measuring import measure
 from studio.engine.text import tokenizer as tokenizers
 from studio.engine.text.encoder import Encoder
 from studio.errors import Cancelled, Damaged, StudioError
@@ -31,6 +41,7 @@ from studio.models import support
 from studio.models.source import has_tokenizer, tensor_shapes
 from studio.models.targets import is_routed
 from studio.models.trained import TrainedModel
+from studio.planning import memory
 
 # Progress and warnings travel as events instead.
 logging.set_verbosity_error()
@@ -38,6 +49,7 @@ logging.disable_progress_bar()
 
 _FP32_BYTES = {16: 4.0, 8: 2.0, 4: 1.5}  # for each parameter, by the bits of the base; embeddings stay whole
 _GGUF_PARAMETERS_A_BYTE = 2
+_ADAPTER_COPIES = 2  # itself, and what fused layers compute with
 
 
 @contextmanager
@@ -179,32 +191,60 @@ def fits_in_fp32(model: TrainedModel, device: torch.device) -> bool:
     return size < hardware.memory_available(device)
 
 
-def load(model: TrainedModel, device: torch.device, dtype: torch.dtype, monitor: Monitor) -> CausalLM:
-    """The model in evaluation mode, to run under autocast to `dtype`.
+def blocks_to_stream(model: TrainedModel, device: torch.device, dtype: torch.dtype) -> int | None:
+    """How many must stay in RAM for the model to answer on the device. None if that is no way to make it fit."""
+    ram = parked.spare_ram(device)
+    is_rewritten = not model.adapter and not model.constraints.baked
+    if not ram or is_rewritten:
+        return None
+    adapter = model.adapter.weights_file.stat().st_size if model.adapter else 0
+    room = hardware.memory_available(device) - _ADAPTER_COPIES * adapter
+    held = _as_held(model)
+    base = memory.FrozenBase(
+        measure(load_skeleton(model)), held.bits, dtype.itemsize, held.expanded, held.whole_experts
+    )
+    return base.blocks_to_stream(room, ram)
+
+
+def load(
+    model: TrainedModel,
+    device: torch.device,
+    dtype: torch.dtype,
+    monitor: Monitor,
+    *,
+    streamed: int | None = None,
+) -> CausalLM:
+    """The model in evaluation mode, to run under autocast to `dtype`. For `streamed`, see `load_base`.
 
     An adapter is merged only into fp32 weights. In any fewer bits that would round a small update away.
     """
     fully_tuned = bool(model.precision) and not model.adapter and model.bits == 16
     if fully_tuned and stored_dtype(model) == torch.float32 and fits_in_fp32(model, device):
         dtype = torch.float32
-    loaded = load_base(model, device, dtype, monitor)
+    loaded = load_base(model, device, dtype, monitor, streamed=streamed)
     if not model.adapter:
         constraints.restore(loaded, model)
         return loaded
     loaded = load_adapter(loaded, model).eval()
-    return loaded.merge_and_unload() if dtype == torch.float32 and not is_quantized(loaded) else loaded
+    can_merge = dtype == torch.float32 and not is_quantized(loaded) and not streaming.count(loaded)
+    return loaded.merge_and_unload() if can_merge else loaded
 
 
 def load_dense(model: TrainedModel, dtype: torch.dtype, device: torch.device, monitor: Monitor) -> CausalLM:
     """The model on the CPU in plain floating point, with any adapter unmerged. In the dtype that it is stored in,
     it stays memory-mapped. A 4- or 8-bit base is rounded on `device`, and has the values that training saw."""
-    dense = load_base(replace(model, bits=16, expanded=True), CPU, dtype, monitor, mapping_on=device)
+    dense = load_base(
+        replace(model, bits=16, expanded=True), CPU, dtype, monitor, mapping_on=device, streamed=0
+    )
     if _as_held(model).bits < 16 and (model.adapter or model.bits < 16):
         from studio.engine.model import low_bit
 
         trained = DTYPES[model.precision or "fp32"]
-        packed = load_base(model, device if fits_in_fp32(model, device) else CPU, trained, monitor)
-        low_bit.expand_into(dense, packed, trained, monitor)
+        streamed = blocks_to_stream(model, device, trained)
+        fits = streamed is not None or fits_in_fp32(model, device)
+        packed = load_base(model, device if fits else CPU, trained, monitor, streamed=streamed or 0)
+        with streaming.on_demand(packed):
+            low_bit.expand_into(dense, packed, trained, monitor)
     if model.adapter:
         return load_adapter(dense, model).eval().requires_grad_(False)
     constraints.restore(dense, model)
@@ -226,7 +266,8 @@ def load_adapter(base: PreTrainedModel, model: TrainedModel, *, trainable: bool 
         # With the stop tokens that the adapter has learnt
         base.generation_config = pretrained.generation_config(folder) or base.generation_config
     placement.fetch_trained(adapted)
-    constraints.restore(adapted, model)
+    with streaming.on_demand(adapted):
+        constraints.restore(adapted, model)
     return adapted
 
 
@@ -237,16 +278,24 @@ def load_base(
     monitor: Monitor,
     *,
     mapping_on: torch.device | None = None,
+    streamed: int | None = None,
 ) -> PreTrainedModel:
     """The weights under any adapter, in the bits that `_as_held` gives.
 
     With `mapping_on`, quantized files are expanded on that device into a temporary file, not into memory.
+    `streamed` blocks stay in RAM, and are frozen. By default that is as many as the device has no room for.
     """
     monitor.progress(f"Loading {model.name}")
+    if streamed is None:
+        streamed = blocks_to_stream(model, device, dtype) or 0
+        if streamed:
+            monitor.log(f"{model.name} is larger than the GPU, so {streamed} of its blocks stream from RAM.")
     config = load_config(model)
     skeleton = load_skeleton(model.bare())
     with explained(model):
-        base = pretrained.read(_as_held(model), config, skeleton, device, dtype, monitor, mapping_on)
+        base = pretrained.read(
+            _as_held(model), config, skeleton, device, dtype, monitor, mapping_on, streamed
+        )
     experts.install(base)
     base.name_or_path = base.config.name_or_path = model.source.name  # PEFT records it in adapters.
     monitor.check()

@@ -48,6 +48,9 @@ class PackedStack:
         four_bit.expand(codes.view(-1, 1), state, dense)
         return dense.as_strided((count, outputs, inputs), (blocks * _BLOCK, inputs, 1))
 
+    def to(self, device: torch.device) -> "PackedStack":
+        return PackedStack(self.codes.to(device), self.scales.to(device), self.shape)
+
     def keep_in(self, module: nn.Module, name: str) -> None:
         """Beside the parameter `name`, which is a `placeholder`."""
         module.register_buffer(f"{name}_codes", self.codes, persistent=False)
@@ -71,6 +74,14 @@ def stack_of(experts: nn.Module, name: str) -> Tensor | PackedStack:
     if weights.is_floating_point():
         return weights
     return PackedStack(getattr(experts, f"{name}_codes"), getattr(experts, f"{name}_scales"), weights.shape)
+
+
+def stored_tensors(experts: nn.Module, name: str) -> list[Tensor]:
+    """What holds the numbers of a stack."""
+    weights = getattr(experts, name)
+    if weights.is_floating_point():
+        return [weights]
+    return [getattr(experts, f"{name}_codes"), getattr(experts, f"{name}_scales")]
 
 
 def oriented(experts: nn.Module, weights: Tensor) -> Tensor:

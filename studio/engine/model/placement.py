@@ -1,7 +1,8 @@
 """What stays in host memory while a model runs on a GPU: its towers, and its large frozen lookup tables.
 
 Text never reaches a tower. A table looks its rows up where it lies, and sends only those. The planner reads the same
-rule, from `families.NOT_TEXT` and `support.table_stays_on_host`.
+rule, from `families.NOT_TEXT` and `support.table_stays_on_host`. Where blocks have to stream, the input embeddings stay
+too, whatever their size, and those blocks are loaded on the host.
 """
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from studio.engine import compat
-from studio.engine.model.layers import CausalLM, device_of, towers, unwrapped
+from studio.engine.model.layers import CausalLM, blocks, device_of, towers, unwrapped
 from studio.models import support
+from studio.planning.offloading import streamed_blocks
 
 _HOST_COPY = "host_copy"
 
@@ -31,22 +33,36 @@ def large_tables(model: PreTrainedModel) -> dict[str, nn.Module]:
     }
 
 
+def spare_embeddings(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """By name, the input embeddings, if they could stay on the host as a large table does."""
+    table = model.get_input_embeddings()
+    is_head = table.weight is model.get_output_embeddings().weight
+    if is_head or reads_embeddings_directly(model) or not isinstance(table, nn.Embedding):
+        return {}
+    return {name: table for name, module in model.named_modules() if module is table}
+
+
 def reads_embeddings_directly(model: PreTrainedModel) -> bool:
     """A Gemma with per-layer embeddings takes a row of its input embeddings without calling them."""
     return bool(getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None))
 
 
-def device_map(skeleton: PreTrainedModel, device: torch.device) -> dict[str, torch.device | str]:
+def device_map(
+    skeleton: PreTrainedModel, device: torch.device, streamed: int
+) -> dict[str, torch.device | str]:
     """For `from_pretrained`, which then never puts the host's share on the device."""
+    names = list(_on_host(skeleton, device, streamed))
+    if streamed:
+        layers = blocks(skeleton)
+        prefix = next(name for name, module in skeleton.named_modules() if module is layers)
+        names += [f"{prefix}.{number}" for number in streamed_blocks(streamed, len(layers))]
     # The keys are matched as prefixes: without the dot, embed_tokens would take embed_tokens_per_layer along.
-    return compat.device_map_as_given(
-        {"": device} | {f"{name}.": "cpu" for name in _on_host(skeleton, device)}
-    )
+    return compat.device_map_as_given({"": device} | {f"{name}.": "cpu" for name in names})
 
 
-def connect(model: PreTrainedModel, device: torch.device) -> None:
+def connect(model: PreTrainedModel, device: torch.device, streamed: int) -> None:
     """Makes a model that was loaded by `device_map` take its inputs on `device`, and compute there."""
-    for name, module in _on_host(model, device).items():
+    for name, module in _on_host(model, device, streamed).items():
         if isinstance(module, nn.Embedding):
             lookup = _Lookup(device)
             module.register_forward_pre_hook(lookup.distinct_ids)
@@ -67,6 +83,12 @@ def fetch_trained(model: CausalLM) -> None:
             module.to(device)
 
 
+def move(module: nn.Module, device: torch.device) -> None:
+    """`module.to` would leave the scales of 8-bit weights behind."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        compat.move_weight(tensor, device)
+
+
 def with_host_copy(ids: Tensor, on_host: Tensor) -> Tensor:
     """Spares a table on the host from fetching `ids` back, for which it would wait until the GPU is idle."""
     vars(ids)[_HOST_COPY] = on_host
@@ -81,9 +103,10 @@ def ids_to_table(table: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ..
     return ids.to(device), *others
 
 
-def _on_host(model: PreTrainedModel, device: torch.device) -> dict[str, nn.Module]:
-    shares_memory = device.type in ("cpu", "mps")
-    return {} if shares_memory else towers(model) | large_tables(model)
+def _on_host(model: PreTrainedModel, device: torch.device, streamed: int) -> dict[str, nn.Module]:
+    if device.type in ("cpu", "mps"):  # They share the host's memory.
+        return {}
+    return towers(model) | large_tables(model) | (spare_embeddings(model) if streamed else {})
 
 
 class _Lookup:

@@ -16,7 +16,7 @@ from transformers.quantizers.base import get_keys_to_not_convert
 
 from studio.engine import compat
 from studio.engine.hardware import DTYPES
-from studio.engine.model import placement
+from studio.engine.model import placement, streaming
 from studio.engine.model.layers import is_quantized, towers
 from studio.engine.model.prequantized import StoredWeights
 from studio.events import Monitor
@@ -45,6 +45,7 @@ def read(
     dtype: torch.dtype,
     monitor: Monitor,
     mapping_on: torch.device | None,
+    streamed: int,
 ) -> PreTrainedModel:
     """See `loader.load_base`. Each weight is quantized as it arrives, so the 16-bit model is never whole."""
     source = model.source
@@ -55,9 +56,11 @@ def read(
     # bitsandbytes' own checkpoint, in the bits that it has, stays just as its maker left it.
     as_stored = stored if support.is_bitsandbytes(source.config(), model.bits) else None
     if model.bits < 16:
-        from studio.engine.model import low_bit
+        from studio.engine.model import low_bit, packing
 
         quantization = low_bit.loading_config(model.bits, dtype, whole_experts=model.whole_experts)
+        if streamed and model.whole_experts:
+            quantization = packing.without_experts(quantization)
         whole = as_stored.left_whole(skeleton) if as_stored else []
         quantization.llm_int8_skip_modules = [*get_keys_to_not_convert(skeleton), *towers(skeleton), *whole]
         options["quantization_config"] = quantization
@@ -76,7 +79,7 @@ def read(
     reader, folder = (
         (type(skeleton), None) if "state_dict" in options else (auto_class(config), source.folder)
     )
-    places = placement.device_map(skeleton, device)
+    places = placement.device_map(skeleton, device, streamed)
     base, report = reader.from_pretrained(
         folder, config=config, dtype=read_as, device_map=places, output_loading_info=True, **options
     )
@@ -93,7 +96,9 @@ def read(
         as_stored.restore_4bit(base)
     if is_quantized(base):
         low_bit.prepare(base, read_as, dtype)
-    placement.connect(base, device)
+    placement.connect(base, device, streamed)
+    if streamed:
+        streaming.stream(base.requires_grad_(False), streamed)
     return base
 
 

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from studio.config import RunConfig, TuningConfig
 from studio.data.rows import listed
 from studio.engine import compat, hardware
-from studio.engine.model import adapters, embeddings, experts, loader, placement
+from studio.engine.model import adapters, embeddings, experts, loader, placement, streaming
 from studio.engine.model.layers import CausalLM, towers
 from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
@@ -54,6 +54,7 @@ def trainable_model(
     monitor: Monitor,
     *,
     sharded: bool = False,
+    streamed: int = 0,
 ) -> CausalLM:
     """What is trained is kept in fp32: in 16 bits, small updates would round away.
 
@@ -67,7 +68,7 @@ def trainable_model(
         _add_stop_tokens(model, encoder)
         _set_dropout(model, 0)
         return model
-    base = loader.load_base(parent, device, dtype, monitor)
+    base = loader.load_base(parent, device, dtype, monitor, streamed=streamed)
     new_stops = _add_stop_tokens(base, encoder)
     new_tokens = [] if resumed else _new_tokens(base, parent, config, encoder.tokenizer, occurring)
     if parent.adapter:
@@ -101,7 +102,7 @@ def trainable_model(
 def _whole_model(
     parent: TrainedModel, tokenizer: PreTrainedTokenizerBase, device: torch.device, monitor: Monitor
 ) -> PreTrainedModel:
-    model = loader.load(parent, device, torch.float32, monitor)
+    model = loader.load(parent, device, torch.float32, monitor, streamed=0)
     embeddings.make_room(model, len(tokenizer) - 1)
     model.requires_grad_(True)
     for tower in towers(model).values():
@@ -215,7 +216,7 @@ def _add_adapter(
         **chosen,
     )
     try:
-        with adapters.without_false_warnings():
+        with adapters.without_false_warnings(), streaming.on_demand(model):
             adapted = get_peft_model(model, lora)
     except ValueError as error:
         raise StudioError(

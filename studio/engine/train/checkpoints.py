@@ -18,8 +18,6 @@ from studio.models.trust import Trust
 from studio.runs import metrics, ownership
 from studio.runs.checkpoint import OPTIMIZER, TrainerState, checkpoint_step
 
-_COPIES = 3  # of the trained weights in a checkpoint: themselves, and Adam's two moments
-
 
 class Checkpoints:
     def __init__(self, session: Session, optimizer: Optimizer, hooks: Sequence[Hook]) -> None:
@@ -33,7 +31,8 @@ class Checkpoints:
 
     def require_space(self) -> None:
         if self._processes.is_leader:
-            files.require_space(self._folder.path, _COPIES * self._weight_bytes, "A checkpoint")
+            moments = sum(one.numel() * one.element_size() for one in self._optimizer.state().values())
+            files.require_space(self._folder.path, self._weight_bytes + moments, "A checkpoint")
 
     def save(self, state: TrainerState) -> None:
         tensors = self._processes.gather_on_leader(weights.stored_tensors(self._model))

@@ -11,7 +11,7 @@ from studio.config import PruningConfig
 from studio.config.compress import parse_pattern
 from studio.engine import compat
 from studio.engine.compress import masks
-from studio.engine.model import sidecars
+from studio.engine.model import sidecars, streaming
 from studio.engine.model.constraints import ConstrainedLayers
 from studio.engine.model.layers import is_quantized, matrix
 from studio.engine.train.session import Hook, Session
@@ -27,7 +27,9 @@ def hooks(session: Session) -> list[Hook]:
     parent = session.parent
     pruned = config.pruning.keep_zeros and any(map(sidecars.is_pruned, (parent.folder, parent.source.folder)))
     found: list[Hook] = []
-    if constraints := _constrain(session, pruned):
+    with streaming.on_demand(session.network.model):
+        constraints = _constrain(session, pruned)
+    if constraints:
         found.append(_Constrained(session, constraints))
     if pruned or config.pruning.kind == "gradual":
         found.append(_Sparsity())
@@ -125,6 +127,7 @@ def schedule(config: PruningConfig, total_steps: int) -> dict[int, float]:
 class _Constrained(Hook):
     def __init__(self, session: Session, constraints: ConstrainedLayers) -> None:
         self._constraints = constraints
+        self._model = session.network.model
         self._monitor = session.monitor
         settings = session.config.pruning
         self._pattern = parse_pattern(settings.pattern)
@@ -164,7 +167,8 @@ class _Constrained(Hook):
 
     def load(self, folder: Path) -> None:
         if Constraints.read(folder).zeros == "file":
-            self._constraints.load_masks(folder)
+            with streaming.on_demand(self._model):
+                self._constraints.load_masks(folder)
             self._constraints.attach()
 
 

@@ -62,9 +62,10 @@ class Loop:
         elif state.loss_scale == 1:  # a new run, or one that began in another precision
             state.loss_scale = FIRST_LOSS_SCALE
         self._network.set_checkpointing(self._settings.gradient_checkpointing is True)
+        self._network.offloads_activations = self._settings.offload_activations is True
         self._network.model.train()
-        # A CPU swaps rather than fails, so there the trial would only cost time.
-        if self._network.device.type != "cpu":
+        # A CPU swaps rather than fails, so there the trial would only cost time. A single step is its own trial.
+        if self._network.device.type != "cpu" and state.total_steps > 1:
             self._monitor.progress("Trying the largest batch")
             step_tokens = self._order.step_tokens(self._accumulator.lengths)
             fullest = int(micro_batch_sizes(step_tokens, self._accumulator.max_tokens).argmax())

@@ -1,6 +1,7 @@
 """Gradient accumulation: runs a step's examples through the objective in micro-batches that fit in memory."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
@@ -12,14 +13,19 @@ from torch import Tensor
 from studio.engine import hardware
 from studio.engine.forward import batches
 from studio.engine.forward.batches import Batch
+from studio.engine.model import parked, streaming
+from studio.engine.model.layers import blocks
 from studio.engine.text.tokens import EncodedExample
 from studio.engine.train.objectives.base import Objective
 from studio.engine.train.optimizer import Optimizer
 from studio.engine.train.router_balance import RouterBalance
 from studio.engine.train.session import Session
 from studio.errors import StudioError
+from studio.planning.memory import can_stream
+from studio.planning.offloading import BLOCKS_AT_ONCE
 
 T = TypeVar("T")
+_STREAMING_STEPS = 8  # in which all the blocks come to stream, as memory keeps running out
 
 
 class GradientAccumulator:
@@ -31,6 +37,7 @@ class GradientAccumulator:
         self._balance = RouterBalance.of(session)
         self.step_metrics = (*objective.metrics, "router_loss") if self._balance else objective.metrics
         self._sharded = session.sharded
+        self._can_stream = can_stream(session.config, sharded=session.sharded)
         self._network = session.network
         self._processes = session.processes
         self._monitor = session.monitor
@@ -162,7 +169,7 @@ class GradientAccumulator:
         return sums / count
 
     def _fitting(self, keys: Sequence[int], work: Callable[[], T]) -> T:
-        """Redoes the work in smaller micro-batches for as long as memory runs out."""
+        """Redoes the work with less memory for as long as memory runs out."""
         while True:
             try:
                 with self._network.fast_products():
@@ -176,21 +183,52 @@ class GradientAccumulator:
             self._shrink(keys)
 
     def _shrink(self, keys: Sequence[int]) -> None:
-        largest = min(self.max_tokens, int(self.lengths[list(keys)].sum()))
-        longest = int(self.lengths[list(keys)].max())
-        if self._sharded or (largest <= longest and self._network.checkpointing):
+        lengths = self.lengths[list(keys)]
+        longest = int(lengths.max())
+        largest = min(self.max_tokens, int(lengths.sum()))
+        change = None if self._sharded else self._economize(largest, longest)
+        if not change:
             raise StudioError(
                 f"There is not enough memory to train on examples of {longest:,} tokens.",
                 "Use 4 bits for the base model, a lower length limit or a smaller model, or close other programs.",
                 field="data.max_length",
             )
+        self._monitor.warn(f"Memory ran out, so {change}. The result is the same.")
+
+    def _economize(self, largest: int, longest: int) -> str | None:
+        """Takes the cheapest way that is left to need less memory, and says what it was."""
+        network = self._network
+        # Each micro-batch pays for the blocks that stream, and a few more of those cost less than halving it.
+        if streaming.count(network.model) and (change := self._stream_more()):
+            return change
         if largest > longest:
             self.max_tokens = max(largest // 2, longest)
-            change = f"micro-batches now have up to {self.max_tokens:,} tokens"
-        else:
-            self._network.set_checkpointing(True)
-            change = "gradient checkpointing is now on"
-        self._monitor.warn(f"Memory ran out, so {change}. The result is the same.")
+            return f"micro-batches now have up to {self.max_tokens:,} tokens"
+        if not network.checkpointing:
+            network.set_checkpointing(True)
+            return "gradient checkpointing is now on"
+        if not network.offloads_activations and network.checkpointed_bytes(longest) < self._spare_ram():
+            network.offloads_activations = True
+            return "activations now wait in RAM"
+        return self._stream_more()
+
+    def _stream_more(self) -> str | None:
+        model = self._network.model
+        depth = len(blocks(model))
+        before = streaming.count(model)
+        count = min(depth, max(before, BLOCKS_AT_ONCE) + math.ceil(depth / _STREAMING_STEPS))
+        if (
+            not self._can_stream
+            or count == before
+            or streaming.resident_bytes(model, count) >= self._spare_ram()
+        ):
+            return None
+        self._network.stream(count)
+        hardware.release_memory()
+        return f"{count} of the model's {depth} blocks now stream from RAM"
+
+    def _spare_ram(self) -> int:
+        return parked.spare_ram(self._network.device) // self._processes.size
 
 
 def _backward(loss: Tensor) -> None:

@@ -14,8 +14,16 @@ class Optimizer:
         self._list = list(self.parameters.values())
         self._processes = processes
         self._max_norm = settings.max_grad_norm
-        groups: dict[tuple[bool, bool], list[Tensor]] = {}
-        for parameter in self._list:
+        narrow = _matrices(model) if settings.optimizer == "adamw_8bit" else []
+        self._adam_8bit = None
+        if narrow:
+            from studio.engine.train.adam_8bit import Adam8bit
+
+            self._adam_8bit = Adam8bit(narrow, settings.weight_decay)
+        in_8_bits = set(narrow)
+        whole = [parameter for parameter in self._list if parameter not in in_8_bits]
+        groups: dict[tuple[bool, bool], list[Tensor]] = {} if whole else {(True, False): []}
+        for parameter in whole:
             # Norms, biases and DoRA's magnitudes don't decay. One kernel cannot mix sharded and whole tensors.
             groups.setdefault((parameter.ndim > 1, is_sharded(parameter)), []).append(parameter)
         self._adam = torch.optim.AdamW(
@@ -26,15 +34,16 @@ class Optimizer:
             fused=True,
         )
         # Allocated now, so that the trial of the largest batch meets the real memory use.
-        for parameter in self._list:
+        for parameter in whole:
             compat.allocate_moments(self._adam, parameter)
 
     def state(self) -> dict[str, Tensor]:
         """The live tensors, by the name under which a checkpoint holds them."""
+        states = {**self._adam.state, **(self._adam_8bit.state if self._adam_8bit else {})}
         return {
             f"{name}.{key}": value
             for name, parameter in self.parameters.items()
-            for key, value in self._adam.state[parameter].items()
+            for key, value in states[parameter].items()
         }
 
     def clear(self) -> None:
@@ -57,9 +66,18 @@ class Optimizer:
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
         skip = ~(norm + loss).isfinite()
-        if skip.is_cuda and self._processes.size == 1:
+        if skip.is_cuda and self._processes.size == 1 and not self._adam_8bit:
             compat.step_unless(self._adam, skip)
         elif not skip:
             self._adam.step()
+            if self._adam_8bit:
+                self._adam_8bit.step(learning_rate)
         self.clear()
         return norm
+
+
+def _matrices(model: nn.Module) -> list[Tensor]:
+    """The trained ones, but for lookup tables: a rare token's moments would round to nothing."""
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
+    return [one for one in trained if one.ndim > 1 and one.is_contiguous() and one not in tables]

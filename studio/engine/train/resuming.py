@@ -105,10 +105,11 @@ def _lengthened(state: TrainerState, total_steps: int, config: RunConfig, monito
 
 
 def _unstored_settings(checkpoint: Path) -> dict[str, Any]:
-    """Version 1 had no thinking setting. It left [quantization] out of the state, but that is in a sidecar."""
+    """Version 1 had no thinking or optimizer setting. It left [quantization] out of the state, but that is in a sidecar."""
     quantization = Constraints.read(checkpoint).quantization
     values = dict(quantization) if quantization.kind == "custom" else {"kind": quantization.kind}
-    return {"data.thinking": "auto"} | {f"quantization.{key}": value for key, value in values.items()}
+    implied = {"data.thinking": "auto", "training.optimizer": "adamw"}
+    return implied | {f"quantization.{key}": value for key, value in values.items()}
 
 
 def _require_same_teacher(checkpoint: Checkpoint, config: RunConfig) -> None:

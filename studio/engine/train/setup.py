@@ -16,10 +16,11 @@ from studio.config.data import TaskKind, Thinking
 from studio.config.run import NEW_MODEL
 from studio.engine import hardware
 from studio.engine.distributed import ProcessGroup
+from studio.engine.evaluate.background import keep_background
 from studio.engine.evaluate.seen_rows import seen_by
 from studio.engine.forward.batches import shared_starts
 from studio.engine.forward.network import Network
-from studio.engine.model import loader, sizing, trainable
+from studio.engine.model import loader, parked, sizing, trainable
 from studio.engine.model.layers import blocks, context_length
 from studio.engine.text import corpus, kept
 from studio.engine.text.corpus import Split
@@ -117,6 +118,7 @@ def open_session(
     # Only a checkpoint shows that the data and its split are those of an earlier attempt.
     if processes.is_leader and not (checkpoint and kept.is_whole(folder.examples)):
         kept.write(examples, folder.examples, monitor)
+        keep_background(data, config.evaluation.documents, folder, monitor)
 
     dtype = hardware.pick_dtype(settings.precision, device)
     sharded = settings.sharding is True and processes.size > 1
@@ -130,6 +132,7 @@ def open_session(
         dtype,
         monitor,
         sharded=sharded,
+        streamed=int(settings.streamed_blocks),
     )
     if sharded:
         processes.shard(model, blocks(model), device)
@@ -346,22 +349,23 @@ def _resolve_autos(
         sizing.sizes_of(teacher) if teacher else None,
         shared_share(config, data),
     )
-    room = hardware.describe(device)
+    room = replace(hardware.describe(device), spare_ram_bytes=parked.spare_ram(device))
     precision = hardware.precision_of(hardware.pick_dtype(settings.precision, device))
     memory = choice.choose(work, room, processes.size, precision)
     if memory.precision == "fp16" and support.overflows_fp16(work.sizes.config):
         monitor.warn(
             "This family of models overflows in fp16. If its loss is not a number, set precision to auto."
         )
-    needed = sum(work.parts(memory, processes.size).values())
-    if needed > room.free_bytes:
+    plan = choice.plan_with(work, memory, room, processes.size)
+    if plan.offloading:
+        monitor.log(plan.offloading)
+    if settings.streamed_blocks not in ("auto", 0) and not memory.streamed_blocks:
+        monitor.warn("No blocks stream: that takes a frozen base, on a device with memory of its own.")
+    if not plan.fits:
         ways = [offer.label for offer in choice.offers(work, room, processes.size)] + [
             "Choose a smaller model"
         ]
-        monitor.warn(
-            f"This run needs about {files.format_bytes(needed)}, and {files.format_bytes(room.free_bytes)} is free. "
-            f"If memory runs out: {'. Or: '.join(ways)}."
-        )
+        monitor.warn(f"{plan.shortfall} If memory runs out: {'. Or: '.join(ways)}.")
     every = settings.eval_every
     if every == "auto":
         validated = int(data.validation.lengths.sum()) if data.validation else 0
@@ -373,6 +377,8 @@ def _resolve_autos(
             "training.precision": memory.precision,
             "training.micro_batch_tokens": memory.micro_batch_tokens,
             "training.gradient_checkpointing": memory.gradient_checkpointing,
+            "training.offload_activations": memory.offload_activations,
+            "training.streamed_blocks": memory.streamed_blocks,
             "training.sharding": memory.shards > 1,
             "training.eval_every": every,
         }

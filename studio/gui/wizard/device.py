@@ -38,7 +38,10 @@ class DeviceCard(Choice):
         if plan:
             text += f"The run needs about {format_bytes(plan.memory_bytes)}"
             text += f", and would take about {format_duration(plan.seconds)}." if plan.fits else "."
-            self.badge.set(*(("Fits", "success") if plan.fits else ("Too large", "error")))
+            if plan.fits and plan.offloading:
+                text += f" {plan.offloading}"
+            fits = "Fits with RAM" if plan.offloading else "Fits"
+            self.badge.set(*((fits, "success") if plan.fits else ("Too large", "error")))
         else:
             self.badge.set("" if device.usable else "Cannot be used", "error")
         self.text.setText(text)

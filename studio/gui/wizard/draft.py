@@ -34,6 +34,8 @@ _AFRESH = (
     "output_dir",
     "training.micro_batch_tokens",
     "training.gradient_checkpointing",
+    "training.offload_activations",
+    "training.streamed_blocks",
     "training.sharding",
 )
 # A clone keeps each of these until the user changes something that it was chosen for.

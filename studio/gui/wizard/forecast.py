@@ -20,8 +20,7 @@ from studio.results.plan import Plan
 
 
 def shortfall(plan: Plan) -> str:
-    needs = format_bytes(plan.chosen.memory_bytes)
-    return f"The run needs about {needs}, and {format_bytes(plan.chosen.free_bytes)} is free."
+    return plan.chosen.shortfall
 
 
 def _large_download(data: DataConfig, monitor: Monitor) -> int:

@@ -130,9 +130,8 @@ class ReviewStep(WizardStep):
                 download,
             ]
             where = self.draft["device"] if "," in self.draft["device"] else chosen.label
-            self.device.setText(
-                f"{counted(plan.steps, 'step')} over {counted(plan.examples, 'example')} in {chosen.precision}, on {where}."
-            )
+            work = f"{counted(plan.steps, 'step')} over {counted(plan.examples, 'example')}"
+            self.device.setText(f"{work} in {chosen.precision}, on {where}. {chosen.offloading}".rstrip())
             self.bar.set(chosen.total_bytes, chosen.free_bytes, chosen.memory)
         for stat, figure in zip(self.needs.values(), figures, strict=True):
             stat.set(figure)

@@ -18,6 +18,7 @@ from studio.engine.forward.fused.projections import is_ordinary
 from studio.engine.forward.kernels.ops import Ops
 from studio.engine.forward.mixers import mixers_in
 from studio.engine.forward.rows import Row
+from studio.engine.model import streaming
 from studio.engine.model.layers import linears, plain
 from studio.models.families import SLIDING_ATTENTION, family_of
 
@@ -48,7 +49,8 @@ class FusedBlocks:
         listed = getattr(config, "layer_types", None)
         kinds = family_of(config.model_type).layer_kinds(listed, len(decoder.layers))
         self._blocks = [
-            Block(layer, kind, config, builder()) for layer, kind in zip(decoder.layers, kinds, strict=True)
+            Block(layer, kind, config, builder())
+            for layer, kind in zip(streaming.each(decoder.layers), kinds, strict=True)
         ]
         self.can_pick = self._blocks[-1].can_pick
 

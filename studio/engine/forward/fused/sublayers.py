@@ -1,12 +1,13 @@
 """What families put between the ends of a sublayer. Each takes x [tokens, width] and returns x plus its own output."""
 
 from collections.abc import MutableMapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from studio.engine import compat
-from studio.engine.forward import attention
+from studio.engine.forward import attention, tiles
 from studio.engine.forward.fused.parts import Builder, part
 from studio.engine.forward.kernels.normalized import normalized
 from studio.engine.forward.kernels.ops import Ops, Rope, activate
@@ -94,9 +95,14 @@ class GatedMlp:
     def __init__(self, module: nn.Module, before: nn.Module, after: nn.Module | None, build: Builder) -> None:
         self.entry = build.entry(before, [part(module, "gate_proj", "w1"), part(module, "up_proj", "w3")])
         self.exit = build.exit(part(module, "down_proj", "w2"), after, gated=True)
+        self._parameters = [*self.entry.projections.parameters, *self.exit.projection.parameters]
 
     def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
-        return self.exit(*self.entry(x), wanted=inputs.wanted or inputs.per_layer_input is not None)
+        forward = partial(self._forward, wanted=inputs.wanted or inputs.per_layer_input is not None)
+        return tiles.tiled(forward, [x], self._parameters, again=partial(self._forward, wanted=False))
+
+    def _forward(self, x: Tensor, *, wanted: bool) -> Tensor:
+        return self.exit(*self.entry(x), wanted=wanted)
 
 
 class _WeightedGlu(NamedTuple):
