@@ -590,6 +590,26 @@ def test_lora_parts(rank_stabilized):
     assert {lora_a, lora_b} == {parameter for parameter in layer.parameters() if parameter.requires_grad}
 
 
+@torch.no_grad()
+def test_adapter_selector():
+    def config():
+        return LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"], init_lora_weights=False)
+
+    ids = torch.tensor([[5, 6, 7]])
+    model = get_peft_model(tiny.model(), config())
+    model.add_adapter("second", config())
+    model.get_base_model().lm_head.modules_to_save["second"].weight.mul_(2)
+    with model.disable_adapter():
+        found = [(compat.adapter_selector(model), model(ids).logits)]
+    for name in ("default", "second"):
+        model.set_adapter(name)
+        found.append((compat.adapter_selector(model), model(ids).logits))
+    for select, logits in found:
+        assert not torch.equal(model(ids).logits, logits)
+        select()
+        assert torch.equal(model(ids).logits, logits)
+
+
 def test_pattern_value():
     patterns = {"q_proj": 2, r"layers\.1\.mlp\..*": 3, "proj": 5}
     config = LoraConfig(r=4, target_modules="all-linear", rank_pattern=patterns)

@@ -1,6 +1,7 @@
 """Runs the model over the cache, and gives the logits of the next tokens."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -19,6 +20,7 @@ from studio.events import Monitor
 
 # Their angles depend on the longest sequence of a pass, so an answer would depend on its neighbours.
 _ROPES_BY_LENGTH = ("dynamic", "longrope")
+_MANY_TOKENS = 8
 
 
 def can_cache(network: Network) -> bool:
@@ -47,16 +49,21 @@ class Passes:
 
     def prompts(self, parts: Sequence[Part], wanted: int) -> Tensor:
         """[wanted, vocabulary]: after each of the first so many parts."""
-        return self._network.head(self._prompts(parts)[:wanted])
+        with self._products(sum(len(part.ids) for part in parts)):
+            return self._network.head(self._prompts(parts)[:wanted])
 
     def step(self, tokens: Sequence[int], slots: Sequence[int], positions: Sequence[int]) -> Tensor:
         """[tokens, vocabulary]"""
         inputs = np.array([tokens, slots, positions], np.int64)
         hidden = self._replayed(inputs)
-        if hidden is None:
-            sent = [to_device(values, self.cache.device) for values in inputs]
-            hidden = _step(self._network, self.cache, self._triton, sent, (inputs[2] + 1).tolist())
-        return self._network.head(hidden)
+        with self._products(len(tokens)):
+            if hidden is None:
+                sent = [to_device(values, self.cache.device) for values in inputs]
+                hidden = _step(self._network, self.cache, self._triton, sent, (inputs[2] + 1).tolist())
+            return self._network.head(hidden)
+
+    def _products(self, tokens: int) -> AbstractContextManager[None]:
+        return self._network.fast_products() if tokens >= _MANY_TOKENS else nullcontext()
 
     def _prompts(self, parts: Sequence[Part]) -> Tensor:
         row = PromptRow(self.cache, parts, self._triton)
