@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from studio.cli.answers import paragraph, print_answers, printable
+from studio.files import format_bytes
 from studio.results.evaluation import Verdict
 from studio.results.scores import JudgeTrial, Share, TaskReport, percent
 
@@ -29,8 +30,8 @@ def print_verdict(verdict: Verdict, target: float | None = None) -> None:
         print(f"{figure.label:<22}{f'{figure.base:>10}' if verdict.base else ''}{figure.value:>10}")
     print(verdict.basis)
     if report and report.scores.accuracy:
-        for row in [row for row in report.rows if not row.right][:_SAMPLES]:
-            print_answers(row.prompt, [("Wrong", row.answer), ("Expected", row.expected)])
+        for place in [place for place, row in enumerate(report.rows) if not row.right][:_SAMPLES]:
+            _print_mistake(report, place)
     else:
         for sample in verdict.samples[:_SAMPLES]:
             name = "Tuned" if verdict.base else "Answer"
@@ -46,7 +47,41 @@ def print_verdict(verdict: Verdict, target: float | None = None) -> None:
         paragraph(f"{step.title}{f' ({how})' * bool(how)}. {step.reason}", "- ")
 
 
+def _print_mistake(report: TaskReport, place: int) -> None:
+    row = report.rows[place]
+    if report.teacher and row.written_by:
+        print_answers(row.prompt, [("Student", row.answer), ("Teacher", row.expected)])
+        return
+    answers: list[tuple[str, str | None]] = [("Wrong", row.answer), ("Expected", row.expected)]
+    if report.marks_facts:
+        retrieval = report.baseline("retrieval")
+        answers.insert(1, ("Why", row.note or None))
+        answers.append(("Retrieval", retrieval.answers[place] if retrieval else None))
+        answers += [("Source", row.source or None), ("Passage", row.passage or None)]
+    print_answers(row.prompt, answers)
+
+
+def _print_rivals(report: TaskReport) -> None:
+    if report.marks_facts:
+        lines = [[one.name, f"{one.rows:,}", percent(one.value)] for one in report.baselines]
+        own = ["This model, book closed", f"{report.score.rows:,}", percent(report.score.value)]
+        _table(["", "Questions", "Right"], [*lines, own])
+    if report.teacher and report.footprint:
+        lines = [
+            [
+                name,
+                one.size,
+                format_bytes(one.size_bytes) if one.size_bytes else "",
+                one.speed,
+                printable(one.place or ""),
+            ]
+            for name, one in (("Student", report.footprint), ("Teacher", report.teacher))
+        ]
+        _table(["", "Parameters", "Size", "Answers a second", "On"], lines)
+
+
 def _print_report(report: TaskReport, target: float | None) -> None:
+    _print_rivals(report)
     scores = report.scores
     labels = sorted(scores.labels, key=lambda one: one.f1)
     lines = [
@@ -64,9 +99,12 @@ def _print_report(report: TaskReport, target: float | None) -> None:
         for wanted, one in cutoffs
         if one
     ]
-    _table(["For an accuracy of", "Rows left to it", "From confidence", "Expect"], lines)
+    _table([f"For an {report.score.metric} of", "Rows left to it", "From confidence", "Expect"], lines)
     if scores.valid and report.task.kind != "labels":
-        shares = [("Valid", scores.valid), ("Right as a whole", scores.accuracy)]
+        shares = [
+            ("Valid", scores.valid),
+            (f"{'Same' if report.is_agreement else 'Right'} as a whole", scores.accuracy),
+        ]
         shares += sorted(scores.fields.items(), key=lambda field: field[1].value)
         _table(["", "Rows", "Share"], [[name, f"{one.total:,}", str(one)] for name, one in shares if one])
 
@@ -111,9 +149,10 @@ def _task_values(report: TaskReport | None, target: float | None) -> dict[str, A
         one.label: {"rows": one.rows, "precision": one.precision, "recall": one.recall, "f1": one.f1}
         for one in scores.labels
     }
-    return {
+    values = {
         "task": report.task.kind,
         "accuracy": _value(scores.accuracy),
+        "agreement": None,
         "interval": report.score.interval,
         "valid": _value(scores.valid),
         "unheld_accuracy": _value(scores.unheld_accuracy),
@@ -127,13 +166,21 @@ def _task_values(report: TaskReport | None, target: float | None) -> dict[str, A
         if scores.cutoffs
         else None,
         "baselines": [
-            {name: value for name, value in vars(baseline).items() if name != "answers"}
+            {name: value for name, value in vars(baseline).items() if name not in ("answers", "marks")}
             for baseline in report.baselines
         ],
         "trained_on": report.trained_on,
         "judge_trial": _trial(report.judge_trial) if report.judge_trial else None,
         "rows_fingerprint": report.score.fingerprint,
+        "teacher": asdict(report.teacher) if report.teacher else None,
+        "student": asdict(report.footprint) if report.footprint else None,
     }
+    if report.is_agreement:
+        own = report.own_rows
+        values["agreement"] = report.score.value
+        values["accuracy"] = own.value if own.total else None
+        values["unheld_accuracy"] = None
+    return values
 
 
 def _trial(trial: JudgeTrial) -> dict[str, Any]:

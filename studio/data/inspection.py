@@ -14,6 +14,7 @@ from studio.data.edits import Edit
 from studio.data.examples import Conversation, Document, Example, Message, from_record, to_record
 from studio.data.findings import find, measure
 from studio.data.messages import as_text
+from studio.data.provenance import Provenance, provenance_columns
 from studio.data.selection import Selection
 from studio.data.sources.locate import LARGE_DOWNLOAD
 from studio.data.sources.remote import RemoteFile
@@ -63,6 +64,16 @@ class Inspection:
     def state(self, row: int) -> str:
         """What the user has done to the row, if anything."""
         return self.dataset.applied[row].state if row in self.dataset.applied else ""
+
+    @property
+    def has_exam(self) -> bool:
+        """Whether a model wrote the rows, and some are set apart in a validation file."""
+        is_written = any(provenance_columns(one.about["columns"]) for one in self._datasets())
+        return is_written and self.selection.validation is not None
+
+    def provenance(self, row: int) -> Provenance:
+        is_written = provenance_columns(self.dataset.about["columns"])
+        return Provenance.of(self.dataset.cells(row)) if is_written else Provenance()
 
     def edits(self) -> list[tuple[Edit, int | None]]:
         """Every edit, oldest first, with the row that it is applied to."""

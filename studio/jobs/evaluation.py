@@ -62,6 +62,9 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
         raise StudioError(
             "The run held out no rows.", "Give a file to measure it on, with --data.", field="data"
         )
+    tested = tested.about(config.documents, monitor)
+    if tested.background.index and not others:  # Retrieval is for the model as it was before tuning.
+        others = list(filter(None, [parent_of(model, monitor)]))
     for other in others:
         if loader.load_tokenizer(other).get_vocab() != tested.examples.encoder.tokenizer.get_vocab():
             raise StudioError(
@@ -71,7 +74,14 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
             )
     judge = _judge_for(tested, config.judge, Trust(config.trust_remote_code), monitor)
     count = partial(_answer_count, config.answers, None, bool(judge))
-    exam = Exam.of(tested.examples, tested.task, count, limit=config.limit, system_prompt=model.system_prompt)
+    exam = Exam.of(
+        tested.examples,
+        tested.task,
+        count,
+        limit=config.limit,
+        system_prompt=model.system_prompt,
+        background=tested.background,
+    )
     entrants = Entrants(
         model=model,
         base=next(iter(others), None),
@@ -79,6 +89,7 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
         training=tested.training,
         instruction=config.instruction,
         tell=config.tell,
+        background=tested.background,
     )
     verdict, gains = examine(Evaluator(device, monitor), exam, entrants)
     if others:
@@ -115,11 +126,16 @@ def give_verdict(
     if not base:
         raise Damaged(tuned.folder / PROVENANCE)
     tested = sources.from_run(folder, tuned, monitor)
+    # The run has kept the documents that it names.
+    if settings.documents != config.evaluation.documents or not tested.background.index:
+        tested = tested.about(settings.documents, monitor)
     assert tested.training
     judge = _judge_for(tested, settings.judge, trust, monitor)
     if tested.examples:
         count = partial(_answer_count, "auto", VERDICT_ANSWERS[tested.task.kind], bool(judge))
-        exam = Exam.of(tested.examples, tested.task, count, limit=VERDICT_EXAMPLES)
+        exam = Exam.of(
+            tested.examples, tested.task, count, limit=VERDICT_EXAMPLES, background=tested.background
+        )
     else:
         exam = Exam.glimpse(tested.training)
 
@@ -137,6 +153,7 @@ def give_verdict(
         judge=judge,
         training=tested.training,
         instruction=settings.instruction,
+        background=tested.background,
     )
     measured, gains = examine(evaluator, exam, entrants)
 
@@ -193,7 +210,7 @@ def _target_for(config: EvaluateConfig) -> float:
 
 
 def _judge_for(tested: TestData, name: str | None, trust: Trust, monitor: Monitor) -> TrainedModel | None:
-    if name and tested.task.kind != "text":
+    if name and tested.task.kind != "text" and not tested.background.is_about_documents:
         monitor.warn("The judge is not needed: each of these rows has one right answer.")
         return None
     return resolve(name, monitor, trust=trust) if name else None

@@ -137,6 +137,9 @@ class Verdict:
     @property
     def tone(self) -> Tone:
         """Green means usable. A lower loss does not show that."""
+        retrieval = self.report and self.report.baseline("retrieval")
+        if retrieval and retrieval.standing == "better":
+            return "warning"
         if self.usable:
             return "success"
         if self.usable is False and self.outcome != "worse":

@@ -13,7 +13,8 @@ SCORE_FILE = "score.json"
 Z_95 = 1.959963984540054
 _JUDGE_ERRORS = 0.25  # the most that a judge may make, of either kind
 
-Metric = Literal["accuracy", "overlap"]
+Metric = Literal["accuracy", "agreement", "overlap"]  # Agreement is with answers that a teacher wrote.
+BaselineKind = Literal["model", "classifier", "retrieval", "teacher"]
 Standing = Literal["worse", "level", "better"]
 Origin = Literal["split", "validation file", "file"]
 
@@ -65,6 +66,9 @@ class MarkedRow:
     fields: dict[str, bool] = field(default_factory=dict)  # whether each field or argument is right
     overlap: float | None = None  # ROUGE-L F1, from 0 to 1
     note: str = ""  # what is wrong with it, in a few words
+    source: str = ""  # the place in the documents that it is about
+    passage: str = ""  # the text there
+    written_by: str = ""  # the model that wrote the expected answer
 
 
 @dataclass(frozen=True)
@@ -139,7 +143,7 @@ class TaskScore:
     interval: tuple[float, float] | None = None
 
     def __str__(self) -> str:
-        return f"{percent(self.value)} {'right' if self.metric == 'accuracy' else 'overlap'}"
+        return f"{percent(self.value)} {'right' if self.metric == 'accuracy' else self.metric}"
 
     @staticmethod
     def load(run_dir: Path) -> "TaskScore | None":
@@ -152,7 +156,7 @@ class TaskScore:
 class Baseline:
     """Another way to do the task. Both values are of the report's metric, on its first `rows` rows."""
 
-    kind: Literal["model", "classifier"]
+    kind: BaselineKind
     name: str  # such as "Base model, told the task"
     value: float
     own_value: float  # the measured model's
@@ -160,6 +164,7 @@ class Baseline:
     p_value: float  # two-sided, of a paired test
     standing: Standing  # of the baseline; "level" if the test cannot tell the two apart
     answers: tuple[str, ...] = ()
+    marks: tuple[bool | None, ...] = ()  # of the answers
     instruction: str = ""  # what a model was told
     detail: str = ""  # a sentence on how it was made
 
@@ -178,11 +183,34 @@ class JudgeTrial:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """How large and how fast a model is. None marks what is not known."""
+
+    name: str
+    parameters: int | None = None
+    size_bytes: int | None = None
+    answers_per_second: float | None = None
+    place: str | None = None  # the device, or the host of an API
+
+    @property
+    def size(self) -> str:
+        for suffix, scale in (("B", 1e9), ("M", 1e6), ("K", 1e3)):
+            if self.parameters and self.parameters >= 0.9995 * scale:
+                return f"{self.parameters / scale:.3g}{suffix}"
+        return str(self.parameters or "")
+
+    @property
+    def speed(self) -> str:
+        rate = self.answers_per_second
+        return "" if not rate else f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class TaskReport:
     task: Task
     score: TaskScore
     scores: TaskScores
-    rows: tuple[MarkedRow, ...]  # in random order
+    rows: tuple[MarkedRow, ...]  # in random order, but those that the user wrote before a teacher's
     baselines: tuple[Baseline, ...] = ()
     instruction: str = ""  # what the measured model was told
     trained_on: int | None = 0  # rows that the model has learnt, which flatter the score; None if unknown
@@ -192,6 +220,23 @@ class TaskReport:
     origin: Origin = "file"  # The first two are that run's.
     data: dict[str, Any] | None = None  # for a file, its `DataConfig`, without the user's corrections
     corrected: tuple[str, ...] = ()  # the keys of the rows that are scored against one of those
+    marks_facts: bool = False  # The rows are questions about documents.
+    teacher: Footprint | None = None  # of a model that was taught by another
+    footprint: Footprint | None = None  # the measured model's, beside that
+
+    def baseline(self, kind: BaselineKind) -> Baseline | None:
+        return next((one for one in self.baselines if one.kind == kind), None)
+
+    @property
+    def is_agreement(self) -> bool:
+        """Then a row is `right` if it has the teacher's answer, and `scores.accuracy` is no accuracy."""
+        return self.score.metric == "agreement"
+
+    @property
+    def own_rows(self) -> Share:
+        """Those that are right, of the rows whose expected answer no model wrote."""
+        marks = [row.right for row in self.rows if not row.written_by and row.right is not None]
+        return Share(sum(marks), len(marks))
 
     @property
     def can_correct(self) -> bool:

@@ -8,8 +8,10 @@ from studio.data.dataset import Dataset
 from studio.data.passages import read_passages, write_passages
 from studio.data.provenance import Provenance, provenance_columns
 from studio.events import Monitor
-from studio.results.documents import TEACHER_FILE, Passage, TeacherRecord
+from studio.results.documents import TEACHER_FILE, TeacherRecord
 from studio.runs.folder import RunFolder
+from studio.scoring.cases import Case
+from studio.scoring.retrieval import PassageIndex
 
 FORMAT_VERSION = 1
 _PASSAGES = "passages.jsonl"
@@ -23,13 +25,13 @@ class _Stored:
 
 @dataclass(frozen=True)
 class Background:
-    passages: Sequence[Passage] = ()
+    index: PassageIndex | None = None  # of all the documents
     rows: Mapping[str, Provenance] = field(default_factory=dict)  # by the example's key
     teacher: TeacherRecord | None = None
 
     @property
     def is_about_documents(self) -> bool:
-        return bool(self.passages) or any(row.source_text for row in self.rows.values())
+        return bool(self.index) or any(row.source_text for row in self.rows.values())
 
     @staticmethod
     def of_rows(dataset: Dataset, rows: Iterable[int]) -> "Background":
@@ -54,20 +56,32 @@ class Background:
 
     def about(self, documents: Sequence[str], monitor: Monitor) -> "Background":
         """With the passages of these documents, if there are any, in place of its own."""
-        return replace(self, passages=read_passages(documents, monitor)) if documents else self
+        return (
+            replace(self, index=PassageIndex(read_passages(documents, monitor), monitor))
+            if documents
+            else self
+        )
+
+    def sourced(self, case: Case) -> Case:
+        """With its provenance. A question that names no passage gets the one that fits it and its answer best."""
+        provenance = self.rows.get(case.key, Provenance())
+        if self.index and not provenance.source_text:
+            for passage in self.index.search(f"{case.prompt} {case.text}", 1):
+                provenance = replace(provenance, source=passage.source, source_text=passage.text)
+        return replace(case, provenance=provenance)
 
     def keep(self, run: RunFolder) -> None:
         """So that the run can be judged whatever becomes of its data."""
         for name in (checksums.MANIFEST, _PASSAGES, _ROWS, TEACHER_FILE):
             (run.sources / name).unlink(missing_ok=True)
-        if not (self.passages or self.rows or self.teacher):
+        if not (self.index or self.rows or self.teacher):
             if run.sources.exists():
                 run.sources.rmdir()
             return
         with files.new_folder(run.sources) as staged:
             files.write_record(staged / _ROWS, _Stored(self.rows), FORMAT_VERSION)
-            if self.passages:
-                write_passages(self.passages, staged / _PASSAGES)
+            if self.index:
+                write_passages(self.index.passages, staged / _PASSAGES)
             if self.teacher:
                 self.teacher.save(staged)
             checksums.seal(staged)

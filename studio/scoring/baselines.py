@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
 
-from studio.results.scores import Baseline, MarkedRow, Standing
+from studio.results.scores import Baseline, BaselineKind, MarkedRow, Standing
 from studio.scoring.figures import points
 
 SIGNIFICANCE = 0.05
@@ -30,7 +29,7 @@ def standing(rows: Sequence[MarkedRow], others: Sequence[MarkedRow]) -> tuple[St
 
 
 def baseline(
-    kind: Literal["model", "classifier"],
+    kind: BaselineKind,
     name: str,
     rows: Sequence[MarkedRow],
     own_rows: Sequence[MarkedRow],
@@ -50,6 +49,7 @@ def baseline(
         p_value=p_value,
         standing=place,
         answers=tuple(row.answer for row in rows),
+        marks=tuple(row.right for row in rows),
         instruction=instruction,
         detail=detail,
     )

@@ -1,12 +1,13 @@
 """An example as a test case: what is asked, and the answer that is expected."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from studio.data.examples import Conversation, Document, Example, Message, Pair, Tools, is_answer
 from studio.data.messages.tagged_calls import with_calls
 from studio.data.messages.thoughts import split_thought
 from studio.data.prepared.store import digest_of, prompt_digest_of
+from studio.data.provenance import Provenance
 from studio.results.evaluation import Call
 
 
@@ -20,6 +21,7 @@ class Case:
     calls: tuple[Call, ...]
     tools: Tools = None
     line: int | None = None
+    provenance: Provenance = field(default_factory=Provenance)
 
     @staticmethod
     def of(example: Conversation | Pair, *, prefers_calls: bool = False) -> "Case | None":

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from studio.results.scores import Cutoff, LabelScore, MarkedRow, Share, TaskScore, TaskScores
+from studio.results.scores import Cutoff, LabelScore, MarkedRow, Metric, Share, TaskScore, TaskScores
 from studio.results.task import Task
 
 MOST_FIELDS = 200  # Where the keys are data, each may occur once.
@@ -33,13 +33,15 @@ def task_scores(task: Task, rows: Sequence[MarkedRow]) -> TaskScores:
     )
 
 
-def task_score(task: Task, rows: Sequence[MarkedRow], judge: str | None = None) -> TaskScore:
-    """The accuracy or, where nothing marks the rows, the overlap."""
+def task_score(
+    task: Task, rows: Sequence[MarkedRow], judge: str | None = None, metric: Metric = "accuracy"
+) -> TaskScore:
+    """The share of right rows, under the name `metric`, or, where nothing marks the rows, the overlap."""
     asked = sorted((row.prompt, row.expected) for row in rows)
     fingerprint = hashlib.sha256(ascii((task.kind, judge, asked)).encode()).hexdigest()[:16]
     accuracy = share(row.right for row in rows)
     if accuracy:
-        return TaskScore(task.kind, "accuracy", accuracy.value, len(rows), fingerprint, accuracy.interval)
+        return TaskScore(task.kind, metric, accuracy.value, len(rows), fingerprint, accuracy.interval)
     return TaskScore(task.kind, "overlap", sum(map(points, rows)) / len(rows), len(rows), fingerprint)
 
 

@@ -12,6 +12,7 @@ from studio.results.scores import MarkedRow
 from studio.results.task import Task
 from studio.scoring import structured
 from studio.scoring.cases import Case, taken_apart
+from studio.scoring.facts import fault_in
 from studio.scoring.overlap import rouge_l
 
 DID_NOT_STOP = "It did not stop."
@@ -32,12 +33,16 @@ class Mark:
 
 
 class Marker:
-    """`can_mark` is false for free text, unless nearly all of `cases` are short or end in a final answer."""
+    """`can_mark` is false for free text, unless nearly all of `cases` are short or end in a final answer.
 
-    def __init__(self, task: Task, cases: Sequence[Case]) -> None:
+    Answers about documents are marked `by_facts`.
+    """
+
+    def __init__(self, task: Task, cases: Sequence[Case], *, by_facts: bool = False) -> None:
         self.task = task
+        self.by_facts = by_facts
         checkable = sum(map(_has_one_answer, cases))
-        self.can_mark = task.has_one_right_answer or 0 < _NEARLY_ALL * len(cases) <= checkable
+        self.can_mark = by_facts or task.has_one_right_answer or 0 < _NEARLY_ALL * len(cases) <= checkable
         self.are_short = 0 < _NEARLY_ALL * len(cases) <= sum(_is_short(case.expected) for case in cases)
         # Spellings of one label count as its commonest.
         self._spellings = {folded(label): label for label in reversed(task.labels)}
@@ -59,6 +64,9 @@ class Marker:
             expected=case.expected,
             answer=answer.shown,
             confidence=confidence,
+            source=case.provenance.source,
+            passage=case.provenance.source_text,
+            written_by=case.provenance.written_by,
             **vars(mark),
         )
         if self.task.kind == "text":
@@ -80,7 +88,7 @@ class Marker:
         if not self.can_mark:
             return Mark(None, note="" if answer.ending == "stop" else DID_NOT_STOP)
         rules = {"labels": self._label, "json": self._json, "tools": _calls, "text": _text}
-        mark = rules[self.task.kind](case, answer)
+        mark = _fact(case, answer) if self.by_facts else rules[self.task.kind](case, answer)
         if answer.ending == "stop":
             return mark
         return Mark(False, mark.valid and False, dict.fromkeys(mark.fields, False), DID_NOT_STOP)
@@ -118,6 +126,14 @@ def _text(case: Case, answer: Answer) -> Mark:
     if final := _final(case.text):
         return Mark(_final(answer.text) == final)
     return Mark(_plain(answer.text) == _plain(case.text))
+
+
+def _fact(case: Case, answer: Answer) -> Mark:
+    about = case.provenance
+    fault = fault_in(
+        answer.text, question=case.prompt, expected=case.text, fact=about.fact, passage=about.source_text
+    )
+    return Mark(not fault, note=fault)
 
 
 def is_exact(case: Case, answer: Answer) -> bool:

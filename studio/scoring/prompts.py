@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
+from studio.results.documents import Passage
 from studio.results.scores import MarkedRow
 from studio.results.task import Task
 
@@ -12,10 +13,12 @@ _CONTROL_ROWS = 16
 _JUDGED_CHARS = 4000  # of each text
 
 
-def instruction_for(task: Task, chosen: str = "auto") -> str:
+def instruction_for(task: Task, chosen: str = "auto", *, by_facts: bool = False) -> str:
     """Tools describe themselves, and free text has nothing to name."""
     if chosen != "auto":
         return chosen.strip()
+    if by_facts:
+        return "Answer this question in one short sentence."
     if task.kind == "labels":
         labels = "\n".join(sorted(task.labels))  # The commonest first would be a hint.
         return (
@@ -25,6 +28,12 @@ def instruction_for(task: Task, chosen: str = "auto") -> str:
         schema = json.dumps(task.schema, ensure_ascii=False)
         return f"Answer the text below with JSON that follows this schema, and nothing else:\n{schema}"
     return ""
+
+
+def open_book(passages: Sequence[Passage], instruction: str) -> str:
+    """What comes before a question. The best passage is last, where a small model heeds it most."""
+    texts = [passage.titled for passage in reversed(passages)]
+    return "\n\n".join(filter(None, [*texts, f"{'Use the text above.' * bool(texts)} {instruction}".strip()]))
 
 
 def question_for_judge(row: MarkedRow) -> str:

@@ -11,7 +11,13 @@ from studio.scoring.origins import SourceRow, source_rows
 _ALWAYS = ("prompt", "expected", "answer")
 _PLACE = ("file", "line")
 _MARKS = (*_ALWAYS, "right", "confidence", "valid", "unheld", "overlap", "note")
-_EXTRAS = ("wrong_fields", "corrected_to", "base_answer", "classifier", "key")
+_BASELINES = {
+    "model": "base_answer",
+    "classifier": "classifier",
+    "retrieval": "retrieval_answer",
+    "teacher": "teacher",
+}
+_EXTRAS = ("wrong_fields", "corrected_to", *_BASELINES.values(), "passage", "key")
 
 
 def save(
@@ -59,9 +65,10 @@ def _records(
             del record["valid"]
         record["wrong_fields"] = ", ".join(name for name, is_right in row.fields.items() if not is_right)
         record["corrected_to"] = corrections.get(row.key, Correction()).answer
+        if row.passage and not row.written_by:  # A written row has it in a column of its own.
+            record["passage"] = row.passage
         record["key"] = row.key  # which names the row to `whetstone edits`
         for baseline in report.baselines:
             if places[row.key] < len(baseline.answers):
-                column = "classifier" if baseline.kind == "classifier" else "base_answer"
-                record[column] = baseline.answers[places[row.key]]
+                record[_BASELINES[baseline.kind]] = baseline.answers[places[row.key]]
         yield {name: value for name, value in record.items() if name in _ALWAYS or value not in (None, "")}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from studio.data.rows import counted, quoted
 from studio.results.evaluation import Verdict
 from studio.results.scores import Baseline, Share, TaskReport, percent
+from studio.scoring import lessons
 
 ENOUGH_ROWS = 30
 BALANCE = 0.1  # how far the mean recall may be under the target
@@ -51,20 +52,33 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
     accuracy = report.scores.accuracy
     if not accuracy:
         overlap = percent(report.score.value)
-        fact = f"On {counted(report.score.rows, f'{held}row')}, its answers overlap the expected ones by {overlap}."
+        whose = "the teacher's" if all(row.written_by for row in report.rows) else "the expected ones"
+        fact = f"On {counted(report.score.rows, f'{held}row')}, its answers overlap {whose} by {overlap}."
         limit = "Whether its answers are good enough shows only in reading them, or to a judge model."
         headline = verdict.headline or f"{overlap} overlap with the expected answers"
         return replace(
             verdict,
             headline=headline,
-            sentences=(*_of_the_judge(report), fact, *compared, *verdict.sentences, limit),
+            sentences=(
+                *_of_the_judge(report),
+                fact,
+                *compared,
+                *lessons.about_footprints(report),
+                *verdict.sentences,
+                limit,
+            ),
         )
+    if report.is_agreement:
+        return _led_by_agreement(verdict, report, target, [*lessons.about_agreement(report, held), *compared])
 
     usable = is_usable(report, target)
     is_unproven = report.trained_on is None and is_usable(replace(report, trained_on=0), target)
     low, high = map(percent, accuracy.interval)
     judged = ", says the judge" if report.judge else ""
     sentences = [f"It gets {accuracy.count:,} of {counted(accuracy.total, f'{held}row')} right{judged}."]
+    if report.marks_facts:
+        asked = counted(accuracy.total, f"{held}question")
+        sentences = [f"With the book closed, it gets {accuracy.count:,} of {asked} right{judged}."]
     sentences += shortfalls(report, target) if usable is False else []
     sentences += [f"That meets the target of {percent(target)}."] if usable else []
     if not (_has_seen_many(report) or is_unproven):  # It allows only for chance.
@@ -75,15 +89,34 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
     if report.trained_on:
         sentences.append(f"It was trained on {report.trained_on:,} of these rows, which flatters the score.")
     sentences += [*compared, *_unheld(report), *_of_the_judge(report)]
+    sentences += lessons.about_documents(report) + lessons.about_footprints(report)
     finding = {True: "ready to use", False: "not usable yet", None: "too few new rows to tell"}[usable]
     if is_unproven:
         finding = "ready to use, if these rows are new to it"
         sentences.insert(1, "Nothing says which rows this model was trained on, so they may be among them.")
+    finding = lessons.retrieval_finding(report) or finding
     verdict = replace(verdict, usable=usable, headline=f"{accuracy} right: {finding}")
     # A model that grows surer pays more for each mistake, so its loss can rise while it makes fewer.
     if verdict.outcome == "overfitted" and not usable:
         sentences.append(verdict.sentences[0])
     return replace(verdict, sentences=tuple(sentences))
+
+
+def _led_by_agreement(verdict: Verdict, report: TaskReport, target: float, sentences: list[str]) -> Verdict:
+    """It can show that a student falls short, but never that it is usable: the teacher may not be."""
+    is_close = is_usable(replace(report, trained_on=report.trained_on or 0), target)
+    finding = {True: "close to its teacher", False: "short of its teacher", None: "too few new rows to tell"}[
+        is_close
+    ]
+    if report.trained_on:
+        sentences.append(f"It was trained on {report.trained_on:,} of these rows, which flatters the score.")
+    sentences += [*lessons.about_footprints(report), *_unheld(report), *_of_the_judge(report)]
+    return replace(
+        verdict,
+        usable=False if is_close is False else None,
+        headline=f"{report.score}: {finding}",
+        sentences=tuple(sentences),
+    )
 
 
 def _has_few(report: TaskReport) -> bool:
@@ -112,12 +145,19 @@ def _compared(baseline: Baseline, report: TaskReport) -> str:
     subject = f"The {baseline.name[0].lower()}{baseline.name[1:]}{',' * (',' in baseline.name)}"
     fact = f"{subject} gets {percent(baseline.value)}"
     if baseline.rows < report.score.rows:
-        fact += f" on the first {baseline.rows:,}, against {percent(baseline.own_value)}"
+        which = (
+            f"{baseline.rows:,} with your answers"
+            if baseline.kind == "teacher"
+            else f"first {baseline.rows:,}"
+        )
+        fact += f" on the {which}, against {percent(baseline.own_value)}"
     if baseline.standing == "worse":
         return f"{fact}."
     if baseline.standing == "level" and baseline.value < baseline.own_value:
         return f"{fact}, and may be as good: the gap could be chance."
-    means = "a prompt" if baseline.instruction else "it"
+    if baseline.kind == "teacher" or not baseline.value:
+        return f"{fact}."
+    means = "retrieval" if baseline.kind == "retrieval" else "a prompt" if baseline.instruction else "it"
     return f"{fact}, so {means} does this job {'better' if baseline.standing == 'better' else 'as well'}."
 
 

@@ -37,6 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     run_file.add_trust_flag(parser)
     one = parser.add_mutually_exclusive_group().add_argument
     one("--show", metavar="LINE", type=int, help="print the example on this line, as the model sees it")
+    one("--add-question", metavar=("QUESTION", "ANSWER"), nargs=2, help="add a row to the exam of a run file")
     one("--json", action="store_true", help="print JSON")
 
 
@@ -46,6 +47,9 @@ def run(args: Namespace, monitor: Monitor) -> None:
     if args.first is not None and args.first < 1:
         raise StudioError("--first must be at least 1.")
     config = _config(args, monitor)
+    if args.add_question:
+        _add_question(config, *args.add_question, monitor=monitor)
+        return
     inspection, view = open_inspection(
         config, monitor, args.model, args.first, trusted=args.trust_remote_code
     )
@@ -59,6 +63,8 @@ def run(args: Namespace, monitor: Monitor) -> None:
         row = inspection.row_at(args.show)
         file, line = inspection.dataset.place(row)
         print_lines([f"Line {line} of {file}. {inspection.selection.remark(row)}".strip()])
+        if (provenance := inspection.provenance(row)).source_text:
+            print_lines([f"\nFrom {provenance.source}", provenance.source_text])
         renderings = view.render(inspection, row) if view else []
         for rendering in renderings:
             print_lines(_rendered(rendering))
@@ -70,6 +76,15 @@ def run(args: Namespace, monitor: Monitor) -> None:
     if args.save:
         inspection.save(Path(args.save), monitor)
         monitor.log(f"Saved {counted(report.usable, 'example')} in {args.save}.")
+
+
+def _add_question(config: "DataConfig | RunConfig", question: str, answer: str, *, monitor: Monitor) -> None:
+    from studio.config import RunConfig
+    from studio.data.exam import add_question
+
+    if not isinstance(config, RunConfig):
+        raise StudioError("--add-question needs a run file.", "Give the run.toml that names the exam.")
+    print_lines([f"Added to {add_question(config.data, question, answer, monitor)}."])
 
 
 def _config(args: Namespace, monitor: Monitor) -> "DataConfig | RunConfig":

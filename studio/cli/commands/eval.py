@@ -18,7 +18,7 @@ from studio.results.evaluation import Verdict
 from studio.results.scores import TaskReport
 from studio.runs.folder import RunFolder
 
-_VERDICT_SETTINGS = ("instruction", "judge", "target_accuracy", "trust_remote_code")
+_VERDICT_SETTINGS = ("instruction", "judge", "documents", "target_accuracy", "trust_remote_code")
 _SETTINGS = (
     *_VERDICT_SETTINGS,
     "held_out",
@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--instruction", metavar="TEXT", help=helps["instruction"])
     parser.add_argument("--tell", action="store_true", default=None, help=helps["tell"])
     parser.add_argument("--judge", metavar="SOURCE", help=helps["judge"])
+    parser.add_argument("--documents", metavar="PATH", nargs="+", help=helps["documents"])
     parser.add_argument("--target-accuracy", type=float, metavar="SHARE", help=helps["target_accuracy"])
     parser.add_argument("--limit", type=int, metavar="N", help=helps["limit"])
     parser.add_argument("--answers", type=_count, metavar="N|all", help=helps["answers"])

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -20,13 +21,19 @@ from studio.engine.model import embeddings, loader
 from studio.engine.model.layers import context_length
 from studio.events import Monitor
 from studio.models.trained import TrainedModel
+from studio.results.documents import Passage
 from studio.results.evaluation import Answer, Scores
-from studio.results.scores import JudgeTrial, MarkedRow, Share
+from studio.results.scores import Footprint, JudgeTrial, MarkedRow, Share
 from studio.scoring import prompts
 from studio.scoring.marks import DID_NOT_STOP, is_exact
 
 BASELINE_ROWS = 32  # With a limit on time, a baseline answers so many at once, and at least these.
 _ANSWER_ROOM = 16  # tokens
+
+
+class Retrieval(NamedTuple):
+    found: Sequence[Sequence[Passage]]  # for each question, the best first
+    instruction: str
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Measured:
     rows: list[MarkedRow]
     instruction: str  # what the model was told for those
     answers: list[Answer]  # Its own: nothing holds them, and a baseline is told nothing.
+    footprint: Footprint
+    open_book: list[MarkedRow]  # the same questions, after the passages that were retrieved for them
 
     def scores(self, exam: Exam, examples: int, answered: int) -> Scores:
         """On the first so many of each."""
@@ -63,32 +72,42 @@ class Evaluator:
     baseline_s: float = math.inf  # for a baseline's answers
 
     def measure(
-        self, exam: Exam, model: TrainedModel, name: str, instruction: str = "", *, is_baseline: bool = False
+        self,
+        exam: Exam,
+        model: TrainedModel,
+        name: str,
+        instruction: str = "",
+        *,
+        is_baseline: bool = False,
+        retrieval: Retrieval | None = None,
     ) -> Measured:
         told = exam.told(instruction)
-        with self._loaded(model, told.highest_token()) as network:
+        exams = [told, exam.with_passages(*retrieval, math.inf)] if retrieval else [told]
+        with self._loaded(model, max(one.highest_token() for one in exams)) as network:
             longest = max((len(question.ids) for question in told.asked), default=0)
             if instruction and longest + _ANSWER_ROOM > context_length(network.model.config):
                 self.monitor.warn(f"The prompt that tells the task is too long for {name}, and is left out.")
                 told = exam
                 instruction = ""
             deadline = time.monotonic() + self.baseline_s if is_baseline else math.inf
-            ask = partial(
-                self._answers,
-                Generator(network, exam.encoder, self.monitor),
-                f"Asking {name}",
-                deadline,
-                confidence=not is_baseline,
-            )
+            generator = Generator(network, exam.encoder, self.monitor)
+            ask = partial(self._answers, generator, f"Asking {name}", deadline, confidence=not is_baseline)
             is_asked_twice = is_baseline and bool(instruction)
+            started = time.monotonic()
             predictions = ask(told, unheld=not is_asked_twice)
+            footprint = self._footprint(model, network, len(predictions), time.monotonic() - started)
             own = ask(exam.unheld(), unheld=False) if is_asked_twice else predictions
-            del ask  # with its cache
+            open_book = []
+            if retrieval:  # It is what the model is up against, so no limit on time cuts it short.
+                reading = exam.with_passages(*retrieval, context_length(network.model.config))
+                label = f"Asking {name}, with retrieval"
+                open_book = exam.marked(reading.answers(generator, self.monitor, label, confidence=False))
+            del ask, generator  # with its cache
             label = f"Measuring {name}"
             losses = measure.losses(exam.examples, exam.order, network, self.monitor, label, self.loss_s)
             del network  # so that its memory can be released
         answers = [one.unheld or one.answer for one in own]
-        return Measured(losses, exam.marked(predictions), instruction, answers)
+        return Measured(losses, exam.marked(predictions), instruction, answers, footprint, open_book)
 
     def judged(
         self, rows: Sequence[MarkedRow], judge: TrainedModel, tried_on: Sequence[MarkedRow]
@@ -121,6 +140,16 @@ class Evaluator:
         return [
             replace(row, right=False) if row.note == DID_NOT_STOP else next(stopped) for row in rows
         ], trial
+
+    def _footprint(self, model: TrainedModel, network: Network, answers: int, seconds: float) -> Footprint:
+        weights = [*model.source.weight_files, *([model.adapter.weights_file] if model.adapter else [])]
+        return Footprint(
+            name=model.name,
+            parameters=network.model.num_parameters(),
+            size_bytes=sum(file.stat().st_size for file in weights),
+            answers_per_second=answers / seconds if seconds else None,
+            place=str(self.device),
+        )
 
     def _answers(
         self, generator: Generator, label: str, deadline: float, exam: Exam, *, confidence: bool, unheld: bool

@@ -13,14 +13,18 @@ from studio.engine.generate.predictions import Prediction, Predictor, Prompt
 from studio.engine.text.corpus import Examples
 from studio.engine.text.encoder import Encoder
 from studio.events import Monitor
+from studio.results.documents import Passage
 from studio.results.scores import MarkedRow
 from studio.results.task import Task
+from studio.scoring import prompts
+from studio.scoring.background import Background
 from studio.scoring.cases import Case
 from studio.scoring.marks import Marker
 
 UNMARKED_ANSWERS = 16
 LONGEST_UNMARKED = 512  # tokens. An answer that is marked has room to be right.
 LONGEST_THOUGHT = 4096
+FACT_ROOM = 64  # tokens more for a fact, which a model that was not tuned puts in a sentence of its own
 _GLIMPSES = 4
 _GLIMPSE_TOKENS = 28
 _SAMPLE = 256  # questions that show whether free text can be marked
@@ -44,13 +48,19 @@ class Exam:
         *,
         limit: int | None = None,
         system_prompt: str | None = None,
+        background: Background | None = None,
     ) -> "Exam":
         """`limit` is of the examples. `count` says how many of them to ask, or None for all."""
         # Shuffled, since a limit on time or number must not pick one end of a sorted file.
         order = np.random.default_rng(0).permutation(len(examples))[:limit].tolist()
         found = _questions(examples, order, task, system_prompt)
+        if background and (background.rows or background.index):
+            found = _sourced(found, background)
         sample = list(islice(found, _SAMPLE))
-        marker = Marker(task, [question.case for question in sample if question.case])
+        by_facts = bool(background and background.is_about_documents)
+        cases = [question.case for question in sample if question.case]
+        # A few answers that come again and again look like labels, but choosing among them is not knowing them.
+        marker = Marker(Task() if by_facts else task, cases, by_facts=by_facts)
         return Exam(examples, order, list(islice(chain(sample, found), count(marker))), marker)
 
     @staticmethod
@@ -77,6 +87,18 @@ class Exam:
     def told(self, instruction: str) -> "Exam":
         return replace(self, asked=[one.told(instruction, self.examples.encoder) for one in self.asked])
 
+    def with_passages(
+        self, found: Sequence[Sequence[Passage]], instruction: str, most_tokens: float
+    ) -> "Exam":
+        """Each question after as many of its passages as leave room for the answer."""
+
+        def fitted(question: Question, passages: Sequence[Passage]) -> Question:
+            told = question.told(prompts.open_book(passages, instruction), self.encoder)
+            fits = len(told.ids) + self._prompt(told).max_tokens <= most_tokens
+            return told if fits or not passages else fitted(question, passages[:-1])
+
+        return replace(self, asked=[fitted(*pair) for pair in zip(self.asked, found, strict=True)])
+
     def unheld(self) -> "Exam":
         """The same questions, with nothing to hold their answers to the task."""
         return replace(self, marker=Marker(Task(), self.cases))
@@ -100,11 +122,11 @@ class Exam:
     ) -> list[Prediction]:
         """To all the questions or a `part` of them, in their order."""
         part = range(len(self.asked)) if part is None else part
-        prompts = [self._prompt(self.asked[place]) for place in part]
+        asked = [self._prompt(self.asked[place]) for place in part]
         predictor = Predictor(generator, self.task, monitor, confidence=confidence, unheld=unheld)
         monitor.progress(label, part.start, len(self.asked), "rows")
         found = []
-        for prediction in predictor.predict(prompts):
+        for prediction in predictor.predict(asked):
             found.append(prediction)
             monitor.progress(label, part.start + len(found), len(self.asked), "rows")
         return sorted(found, key=lambda prediction: prediction.index)
@@ -118,10 +140,21 @@ class Exam:
         return self.examples.encoder
 
     def _prompt(self, question: Question) -> Prompt:
-        room = 2 * question.expected_tokens + 8
+        room = 2 * question.expected_tokens + (FACT_ROOM if self.marker.by_facts else 8)
         if not (self.marker.can_mark or self.has_judge):
             room = min(room, LONGEST_UNMARKED)
         return Prompt(question.ids, question.tools, room, min(LONGEST_THOUGHT, 2 * question.thought_tokens))
+
+
+def _sourced(found: Iterator[Question], background: Background) -> Iterator[Question]:
+    """The user's own rows come first, so that no limit leaves them out; and first of those, any that the teacher answered."""
+
+    def rank(question: Question) -> tuple[bool, bool]:
+        known = background.rows.get(question.case.key) if question.case else None
+        return (bool(known.written_by), not known.teacher_answer) if known else (False, True)
+
+    ranked = sorted(found, key=rank) if background.rows else found
+    return (replace(one, case=one.case and background.sourced(one.case)) for one in ranked)
 
 
 def _questions(

@@ -1,6 +1,6 @@
 """The rows that a model is measured on, from a file or from a run, with their task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from studio.config import DataConfig
@@ -19,6 +19,7 @@ from studio.models.trained import TrainedModel
 from studio.results.scores import Origin, TaskReport
 from studio.results.task import Task
 from studio.runs.folder import RunFolder
+from studio.scoring.background import Background
 from studio.scoring.cases import key_of
 
 
@@ -32,6 +33,7 @@ class TestData:
     data: DataConfig | None = None  # of a file
     is_own: bool = False  # whether the model's own run held the examples out
     old_keys: dict[str, str] = field(default_factory=dict)  # of corrected examples, by their new ones
+    background: Background = field(default_factory=Background)
 
     @property
     def has_pairs(self) -> bool:
@@ -52,6 +54,9 @@ class TestData:
                 old_keys[key_of(by_key[key])] = key
                 rows += [(by_key[key], encoded) for encoded in old.encoder.encode(by_key[key])]
         return replace(self, examples=LoadedExamples(old.encoder, rows), old_keys=old_keys)
+
+    def about(self, documents: Sequence[str], monitor: Monitor) -> "TestData":
+        return replace(self, background=self.background.about(documents, monitor))
 
     def known_as(self, data: DataConfig, by_key: Mapping[str, Example]) -> "TestData":
         """For examples that were read from `data` with these in place. They keep the keys that they have there."""
@@ -86,7 +91,14 @@ def from_file(data: DataConfig, model: TrainedModel, run: RunFolder | None, moni
     reading = data.changed({"task": "auto"}) if trained and trained.has_one_right_answer else data
     split = prepare(reading, encoder, monitor, pairs=kind == "pairs", seed=0)
     task = task_on(split.train, split.task, trained)
-    return TestData(split.train, task, "file", run, training, data)
+    background = Background.of_rows(split.train.dataset, split.train.rows.tolist())
+    if run and kind == "conversations":
+        of_run = Background.of_run(run, monitor)
+        is_asked = task.kind == "text" or background.is_about_documents
+        background = replace(
+            background, index=of_run.index if is_asked else None, teacher=background.teacher or of_run.teacher
+        )
+    return TestData(split.train, task, "file", run, training, data, background=background)
 
 
 def from_run(run: RunFolder, model: TrainedModel, monitor: Monitor) -> TestData:
@@ -99,7 +111,9 @@ def from_run(run: RunFolder, model: TrainedModel, monitor: Monitor) -> TestData:
     own = model.run or RunFolder.holding(model.name)
     is_own = bool(own and own.path.resolve() == run.path.resolve())
     origin: Origin = "validation file" if data.validation_path else "split"
-    return TestData(held_out, task, origin, run, kept.train, is_own=is_own)
+    return TestData(
+        held_out, task, origin, run, kept.train, is_own=is_own, background=Background.of_run(run, monitor)
+    )
 
 
 def _is_of(run: RunFolder, model: TrainedModel) -> bool:

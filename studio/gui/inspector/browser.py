@@ -8,6 +8,7 @@ import numpy as np
 from PySide6.QtCore import Qt, QTimer, Signal
 from PySide6.QtWidgets import QCheckBox, QLineEdit, QSplitter
 
+from studio.data.provenance import Provenance
 from studio.events import Monitor
 from studio.gui.inspector.example import ExampleView
 from studio.gui.inspector.table import RowsTable
@@ -132,12 +133,14 @@ class RowsBrowser(QSplitter):
             self._drop("example")
             self.example.set_heading("No rows match")
             self.example.show_turns({})
+            self.example.show_source(Provenance(), "")
             return
         view = self._view
         selection = inspection.selection
         state = inspection.state(number)
         remark = "" if state == "left out" else selection.remark(number)
         self.example.set_heading(inspection.title(number), remark, bool(selection.kept[number]), state)
+        self.example.show_source(inspection.provenance(number), inspection.summary(number)[1])
         if view and selection.lengths is not None and selection.lengths[number]:
             show = partial(self.example.show_tokens, side_by_side=inspection.report.kind == "pairs")
             self._ask("example", lambda _: view.render(inspection, number), show)

@@ -7,6 +7,7 @@ from PySide6.QtCore import QEvent, Qt, QTimer, Signal
 from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QDialog, QWidget
 
+from studio.data.provenance import provenance_columns
 from studio.gui.focus import order_tabs
 from studio.gui.inspector.fields import Field, LabelField, ObjectField, TextField, blank, offering
 from studio.gui.widgets import Banner, Button, Label, ask, column, row, scrolling
@@ -109,7 +110,8 @@ def blank_row(dataset: "Dataset") -> dict[str, Any]:
     about = dataset.about
     like = dataset.cells(int(dataset.usable.argmax())) or dict.fromkeys(about["columns"] or ["text"], "")
     shared = [about["mapping"].get(part) for part in ("system", "tools")]
-    used = {name: value for name, value in like.items() if name not in about["unused"] + about["copies"]}
+    unused = [*about["unused"], *about["copies"], *provenance_columns(about["columns"])]
+    used = {name: value for name, value in like.items() if name not in unused}
     # A number here is that row's label or answer. Inside a turn it is a weight, which `blank` keeps.
     own = {name: "" if isinstance(value, int | float) else blank(value) for name, value in used.items()}
     return own | {name: value for name, value in used.items() if name in shared}
@@ -120,5 +122,6 @@ def editable_row(dataset: "Dataset", number: int) -> dict[str, Any]:
     cells = dataset.cells(number)
     if not dataset.usable[number]:
         cells = blank_row(dataset) | cells
-    cells = {name: value for name, value in cells.items() if name not in dataset.about["copies"]}
+    hidden = [*dataset.about["copies"], *provenance_columns(dataset.about["columns"])]
+    cells = {name: value for name, value in cells.items() if name not in hidden}
     return dict(sorted(cells.items(), key=lambda cell: cell[0] in dataset.about["unused"]))

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from PySide6.QtGui import QFont, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QPlainTextEdit, QWidget
 
+from studio.data.provenance import Provenance
 from studio.gui import theme
-from studio.gui.widgets import Badge, Label, column, row
+from studio.gui.source import SourceView
+from studio.gui.widgets import Badge, Label, column, row, scrolling
 from studio.results.data import Piece, Rendering
 
 CUT_MARK = " ✂ cut off here "
@@ -97,7 +99,11 @@ class ExampleView(QWidget):
         self.panes = (_Pane(), _Pane())
         self._sides: list[Sequence[Rendering]] = []
         self.heading = row(self.title, self.state, (self.remark, 1), self._key)
-        column(self.heading, (row(*((pane, 1) for pane in self.panes)), 1), gap=2, on=self)
+        self.source = SourceView()
+        self._beside = scrolling(column(self.source, None))
+        self._beside.hide()
+        sides = row(*((side, 1) for side in (*self.panes, self._beside)), gap=12)
+        column(self.heading, (sides, 1), gap=2, on=self)
         theme.changed.connect(self._draw)
         self._draw()
 
@@ -109,6 +115,10 @@ class ExampleView(QWidget):
             self.state.set(edit.capitalize(), "success")
         else:
             self.state.set("Left out", "neutral" if edit == "left out" else "error")
+
+    def show_source(self, provenance: Provenance, answer: str) -> None:
+        self._beside.setVisible(bool(provenance.source_text))
+        self.source.show_passage(provenance.source, provenance.source_text, answer)
 
     def show_tokens(self, renderings: list[Rendering], side_by_side: bool) -> None:
         self._sides = [[one] for one in renderings] if side_by_side else [renderings]

@@ -22,6 +22,7 @@ from studio.gui.inspector.actions import RowActions
 from studio.gui.inspector.browser import RowsBrowser
 from studio.gui.inspector.edit_list import EditList
 from studio.gui.inspector.encoding import EncodingPicker
+from studio.gui.inspector.exam import ExamDialog
 from studio.gui.inspector.findings import FindingsList
 from studio.gui.inspector.lengths import LengthsCard
 from studio.gui.inspector.mapping import MappingBar
@@ -68,6 +69,7 @@ class DataInspector(QWidget):
         self._held: Callable[[], None] | None = None  # a result that waits while a cell is typed in
         self._earlier: Path | None = None  # edits that are on offer
         self.edit_list: EditList | None = None
+        self.exam: ExamDialog | None = None
         self.mapping = MappingBar()
         self.encoding = EncodingPicker()
         self.encoding.setMinimumWidth(264)
@@ -104,7 +106,15 @@ class DataInspector(QWidget):
         self.menu.aboutToShow.connect(self._fill_menu)
         self.more.setMenu(self.menu)
         finding = (self.browser.only_problems, self.browser.search)
-        editing = row(*self.editing.toolbar, self.more, gap=0)
+        self.exam_button = Button(
+            "Exam",
+            self.open_exam,
+            role="quiet",
+            icon="exam",
+            tip="See the exam, and add questions of your own",
+        )
+        self.exam_button.hide()
+        editing = row(self.exam_button, *self.editing.toolbar, self.more, gap=0)
         return row(self.shape, (self.counts, 1), self.encoding, *finding, editing)
 
     def _fill_menu(self) -> None:
@@ -285,6 +295,11 @@ class DataInspector(QWidget):
             self._shown.connect(self.edit_list.show_edits)
             self.edit_list.open()
 
+    def open_exam(self) -> None:
+        self.exam = ExamDialog(self, self._worker, self._data)
+        self.exam.changed.connect(self._start)
+        self.exam.open()
+
     def _see_unmatched(self) -> None:
         self.banner.clear()
         self.list_edits()
@@ -358,6 +373,7 @@ class DataInspector(QWidget):
         self.browser.show_cells([], [])
         self.shape.set("")
         self.counts.clear()
+        self.exam_button.hide()
         self._side.hide()
 
     def _show(self, inspection: "Inspection") -> None:
@@ -366,6 +382,7 @@ class DataInspector(QWidget):
             self._apply_edits(inspection)
         report = inspection.report
         self._side.show()
+        self.exam_button.setVisible(inspection.has_exam)
         self.shape.set(_SHAPES.get(report.shape, report.shape.replace("_", " ").capitalize()), "info")
         rows = f"{report.rows:,}" if report.complete else f"the first {report.rows:,}"
         self.counts.setText(f"{report.usable:,} of {rows} usable")

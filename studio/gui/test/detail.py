@@ -6,6 +6,7 @@ from PySide6.QtCore import QPoint, Qt, Signal
 from PySide6.QtWidgets import QMenu, QWidget
 
 from studio.gui.chat.text import TextBox
+from studio.gui.source import SourceView
 from studio.gui.test.differences import mark_differences
 from studio.gui.test.filters import fault_of
 from studio.gui.widgets import Button, Card, Label, column, row, scrolling
@@ -29,7 +30,9 @@ def _remarks(report: TaskReport, place: int) -> list[str]:
         remarks.append(f"Answering freely: {one_line(one.unheld)}")
     for baseline in report.baselines:
         if place < len(baseline.answers):
-            remarks.append(f"{baseline.name}: {_brief(baseline.answers[place])}")
+            mark = baseline.marks[place] if report.marks_facts else None
+            name = baseline.name if mark is None else f"{baseline.name} ({'right' if mark else 'wrong'})"
+            remarks.append(f"{name}: {_brief(baseline.answers[place])}")
     if one.line is not None:
         remarks.append(f"Line {one.line:,} of the file")
     return list(filter(None, remarks))
@@ -67,7 +70,10 @@ class RowDetail(Card):
         ]
         self._answers = QWidget()
         row(*sides, gap=16, on=self._answers)
-        self._text = scrolling(column(self.prompt, self.correction, self._answers, self.remarks, None, gap=6))
+        self.source = SourceView()
+        self._text = scrolling(
+            column(self.prompt, self.correction, self._answers, self.remarks, self.source, None, gap=6)
+        )
         self._text.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # so that the keyboard can scroll it
         self.accept_button = Button("The model is right", self._accept, icon="check")
         self.other_button = Button("", self._choose_other)
@@ -97,6 +103,7 @@ class RowDetail(Card):
             mark_differences(self.answer, self.expected)
         self._answers.setVisible(bool(one) and not has_labels)  # A label needs only a line.
         self.remarks.setText("" if place is None else "\n".join(_remarks(report, place)))
+        self.source.show_passage(*((one.source, one.passage, one.expected) if one else ("", "", "")))
         self.other_button.set(
             *(("Another label", "caret-down") if has_labels else ("Rewrite…", "pencil-simple"))
         )

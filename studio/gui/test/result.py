@@ -27,7 +27,11 @@ _ORIGINS = {
     "validation file": "of the run's validation file",
     "file": "of the file",
 }
-_HEIGHTS = {"labels": [318, 154], "text": [240, 250]}  # of the list, and of the row under it
+_HEIGHTS = {
+    "labels": [318, 154],
+    "text": [240, 250],
+    "facts": [190, 300],
+}  # of the list, and of the row under it
 
 
 def _split(orientation: Qt.Orientation, *parts: QWidget) -> QSplitter:
@@ -145,7 +149,8 @@ class Result(QWidget):
         self.marker.follow(self.report)
         has_labels = self.report.task.kind == "labels"
         self._middle.setSizes([452, 572] if has_labels else [380, 644])
-        self._right.setSizes(_HEIGHTS.get(self.report.task.kind, [270, 200]))
+        kind = "facts" if self.report.marks_facts else self.report.task.kind
+        self._right.setSizes(_HEIGHTS.get(kind, [270, 200]))
 
     def save(self) -> None:
         if path := choose_table(self, "Save the rows", f"{self._name}-tested"):

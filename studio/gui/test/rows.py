@@ -20,6 +20,7 @@ from PySide6.QtWidgets import (
 from studio.data.rows import counted
 from studio.gui import theme
 from studio.gui.test.filters import Focus, RowFilter, fault_of, shared_opening, strength_text
+from studio.gui.verdict.answers import MARKS
 from studio.gui.widgets import Button, Combo, Label, column, row
 from studio.gui.widgets.basics import one_line
 from studio.gui.widgets.panels import style_table
@@ -29,12 +30,8 @@ from studio.results.scores import MarkedRow, TaskReport
 
 Align = Qt.AlignmentFlag
 ROW_HEIGHT = 46
-MARKS = {
-    True: ("check-circle", "success", "Right"),
-    False: ("x-circle", "error", "Wrong"),
-    None: ("chat-text", "faint", ""),
-}
 _TABS = {None: "All", False: "Wrong", True: "Right"}
+_AGREEMENT_TABS = {None: "All", False: "Differ", True: "Agree"}
 
 
 class _Rows(QAbstractTableModel):
@@ -171,8 +168,9 @@ class RowList(QWidget):
         counts: dict[bool | None, int] = {None: len(report.rows)}
         if accuracy:
             counts |= {False: accuracy.total - accuracy.count, True: accuracy.count}
+        tabs = _AGREEMENT_TABS if report.is_agreement else _TABS
         for mark, button in self.marks.items():
-            button.set(f"{_TABS[mark]}  {counts.get(mark, 0):,}")
+            button.set(f"{tabs[mark]}  {counts.get(mark, 0):,}")
             button.setVisible(mark in counts)
         first = report.rows[0]
         orders = {

@@ -37,6 +37,7 @@ _OPTIONS = (
     "instruction",
     "tell",
     "judge",
+    "documents",
     "answers",
     "limit",
     "target_accuracy",

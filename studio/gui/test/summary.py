@@ -12,7 +12,7 @@ from studio.gui.verdict.bars import ScoreBars
 from studio.gui.verdict.headline import Headline
 from studio.gui.widgets import Button, Card, Icon, Label, column, row, set_tip
 from studio.results.evaluation import Verdict
-from studio.results.scores import TaskScores, percent
+from studio.results.scores import TaskReport, TaskScores, percent
 
 WANTED_ACCURACY = (50, 95, 100)  # in per cent: the least, the first and the most
 _AIM = "To get {}% right"
@@ -23,6 +23,14 @@ def _card(*items: QWidget) -> Card:
     card = Card(*items, None, gap=0)
     card.body.setContentsMargins(16, 11, 16, 11)
     return card
+
+
+def _mark_name(report: TaskReport) -> str:
+    if report.is_agreement:
+        return "agreement"
+    if report.judge:
+        return "judged right"
+    return "right" if report.task.kind == "labels" or report.marks_facts else "wholly right"
 
 
 class BigFigure(QWidget):
@@ -151,14 +159,7 @@ class Summary(QWidget):
         score = report.score
         interval = "95% interval: {} to {}".format(*map(percent, score.interval)) if score.interval else ""
         if scores.accuracy:
-            mark = (
-                "judged right"
-                if report.judge
-                else "right"
-                if report.task.kind == "labels"
-                else "wholly right"
-            )
-            name = f"{mark}, {scores.accuracy.count:,} of {scores.accuracy.total:,}"
+            name = f"{_mark_name(report)}, {scores.accuracy.count:,} of {scores.accuracy.total:,}"
         else:
             name = f"overlap, on {counted(score.rows, 'row')}"
         self.score.set(percent(score.value), name, interval)
@@ -168,13 +169,13 @@ class Summary(QWidget):
         self.bars.show_report(report)
 
         third: QWidget | None = None
-        if scores.cutoffs:
+        if scores.cutoffs and not report.is_agreement:  # Agreeing with a teacher lets no row skip review.
             third = self.coverage
             self.coverage.show_scores(scores)
         elif scores.valid:
             third = self.validity
             self.validity.show_scores(scores)
-        elif scores.accuracy and scores.overlap is not None:
+        elif scores.accuracy and scores.overlap is not None and not report.marks_facts:
             third = self.overlap
             self.overlap.set(percent(scores.overlap), "overlap", "with the expected words")
         for part in (self.coverage, self.validity, self.overlap):

@@ -76,7 +76,7 @@ def lines_of(report: TaskReport) -> list[Line]:
     interval = " The whisker is its 95% interval." if score.interval else ""
     lines = [
         Line(
-            "This model",
+            "This model, book closed" if report.marks_facts else "This model",
             score.value,
             f"{score}, on {counted(score.rows, 'row')}.{interval}",
             "accent",
@@ -122,9 +122,10 @@ class ScoreBars(QWidget):
     def show_report(self, report: TaskReport) -> None:
         self.lines = lines_of(report)
         self._instruction = instruction_of(report)
-        self.title.setText(
-            "Right answers" if report.score.metric == "accuracy" else "Overlap with the expected answers"
-        )
+        is_teachers = report.teacher and all(row.written_by for row in report.rows)
+        whose = "the teacher" if is_teachers else "the expected answers"
+        metric = report.score.metric
+        self.title.setText("Right answers" if metric == "accuracy" else f"{metric.capitalize()} with {whose}")
         self.prompt_button.setVisible(bool(self._instruction))
         empty(self._bars)
         for place, line in enumerate(self.lines):

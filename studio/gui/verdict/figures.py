@@ -1,13 +1,28 @@
 """The losses and shares of a verdict, for the model and its base."""
 
+from collections.abc import Sequence
+
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QGridLayout, QWidget
 
+from studio.files import format_bytes
 from studio.gui.verdict.answers import empty
 from studio.gui.widgets import Icon, Label, set_tip
-from studio.results.evaluation import Verdict
+from studio.results.evaluation import Figure, Verdict
+from studio.results.scores import Footprint
 
 _CHANGES = {1: ("check", "muted", "Better"), -1: ("warning", "warning", "Worse")}
+
+
+def _footprints(teacher: Footprint, student: Footprint) -> list[Figure]:
+    sizes = (format_bytes(one.size_bytes) if one.size_bytes else "" for one in (teacher, student))
+    speed = f"The teacher's as it wrote the data, on {teacher.place or 'its device'}. This model's in this test, on {student.place}."
+    lines = [
+        ("Parameters", "An API may not tell.", teacher.size, student.size),
+        ("Size of the weights", "With the adapter, if there is one.", *sizes),
+        ("Answers a second", speed, teacher.speed, student.speed),
+    ]
+    return [Figure(label, help, theirs or "unknown", ours, 0) for label, help, theirs, ours in lines]
 
 
 class Figures(QWidget):
@@ -21,11 +36,22 @@ class Figures(QWidget):
 
     def show_verdict(self, verdict: Verdict) -> None:
         empty(self._grid)
+        report = verdict.report
+        footprints = (
+            _footprints(report.teacher, report.footprint)
+            if report and report.teacher and report.footprint
+            else []
+        )
+        self._add("Teacher" * bool(footprints), footprints, 0)
+        self._add("Base" * bool(verdict.base), verdict.figures(), len(footprints) + 1)
+
+    def _add(self, other: str, figures: Sequence[Figure], top: int) -> None:
+        """`other` is the model that this one is compared with, if any."""
         right = Qt.AlignmentFlag.AlignRight
-        if verdict.base:
-            self._grid.addWidget(Label("Base", "small"), 0, 1, right)
-            self._grid.addWidget(Label("This model", "small"), 0, 2, right)
-        for line, figure in enumerate(verdict.figures(), 1):
+        if other:
+            self._grid.addWidget(Label(other, "small"), top, 1, right)
+            self._grid.addWidget(Label("This model", "small"), top, 2, right)
+        for line, figure in enumerate(figures, top + 1):
             name = Label(figure.label)
             set_tip(name, figure.help)
             self._grid.addWidget(name, line, 0)

@@ -11,7 +11,7 @@ from studio.config.evaluation import VerdictConfig
 from studio.data.rows import counted
 from studio.errors import StudioError, explain
 from studio.gui import theme, trust
-from studio.gui.verdict.answers import AnswersCard, empty
+from studio.gui.verdict.answers import AnswersCard, empty, exam_card
 from studio.gui.verdict.bars import ScoreBars, as_measured
 from studio.gui.verdict.figures import Figures
 from studio.gui.verdict.headline import Headline
@@ -23,6 +23,7 @@ from studio.results.evaluation import Verdict
 from studio.results.scores import NextStep
 from studio.runs.folder import RunFolder
 
+_QUESTIONS = 12  # The Test screen has them all.
 _STEP_ICONS = {
     "train_longer": "clock-clockwise",
     "larger_model": "arrows-out",
@@ -30,6 +31,22 @@ _STEP_ICONS = {
     "hold_out_more": "target",
     "lower_rate": "trend-down",
 }
+
+
+def _cards(verdict: Verdict) -> list[AnswersCard]:
+    report = verdict.report
+    if report and report.marks_facts:
+        return [exam_card(report, place) for place in range(min(len(report.rows), _QUESTIONS))]
+    expected = (
+        "Teacher" if report and report.teacher and all(row.written_by for row in report.rows) else "Expected"
+    )
+    cards = []
+    for sample in verdict.samples:
+        base = [] if sample.base_answer is None else [("Base", sample.base_answer)]
+        cards.append(
+            AnswersCard(sample.prompt, [*base, ("Tuned", sample.answer), (expected, sample.expected)])
+        )
+    return cards
 
 
 class VerdictView(QWidget):
@@ -154,8 +171,9 @@ class VerdictView(QWidget):
         for button in (self.chat_button, self.export_button):
             button.setVisible(bool(verdict.use_step) and not verdict.usable)
         mistakes = self._mistakes()
+        noun = "difference" if verdict.report and verdict.report.is_agreement else "mistake"
         self.rows_button.set(
-            f"See the {counted(mistakes, 'mistake')}" if mistakes else "See every answer", "target"
+            f"See the {counted(mistakes, noun)}" if mistakes else "See every answer", "target"
         )
         for part in (self.rows_button, self.predict_button, self.bars, self._rule):
             part.setVisible(bool(verdict.report))
@@ -165,13 +183,9 @@ class VerdictView(QWidget):
         self._offer([step for step in verdict.next_steps if step.kind in _STEP_ICONS])
 
         empty(self._answers)
-        self.cards = []
-        for sample in verdict.samples:
-            base = [] if sample.base_answer is None else [("Base", sample.base_answer)]
-            self.cards.append(
-                AnswersCard(sample.prompt, [*base, ("Tuned", sample.answer), ("Expected", sample.expected)])
-            )
-            self._answers.addWidget(self.cards[-1])
+        self.cards = _cards(verdict)
+        for card in self.cards:
+            self._answers.addWidget(card)
 
     def _offer(self, steps: list[NextStep]) -> None:
         empty(self._steps)
