@@ -86,7 +86,8 @@ def _clause(expected: str, asked: set[str]) -> str:
     shared = [len(term_set(clause) & asked) for clause in clauses]
     best = [clause for clause, count in zip(clauses, shared, strict=True) if count == max(shared)]
     is_clear = len(best) == 1 and sum(map(bool, shared[1:])) == (best[0] != clauses[0])
-    return best[0] if is_clear and len(term_set(best[0]) - asked) > 1 else expected
+    new = [term for term in terms(best[0]) if term.text not in asked] if is_clear else []
+    return best[0] if len(new) > 1 or any(term.kind != "word" for term in new) else expected
 
 
 def _key(question: str, new: Sequence[Term], fact: str) -> list[Term]:

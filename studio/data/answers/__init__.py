@@ -15,6 +15,7 @@ from studio.data.answers.schema import schema_of, style_of
 from studio.data.dataset import Dataset
 from studio.data.prepared.json_forms import Form, SharedForm, are_very_few, form_of
 from studio.data.prepared.traits import CALLS, SHORT, answer_of
+from studio.data.provenance import provenance_columns
 from studio.errors import StudioError
 from studio.results.task import Task
 
@@ -46,6 +47,8 @@ class Answers:
     def task(self) -> TaskKind:
         if self._chosen != "auto":
             return self._chosen
+        if "source_text" in provenance_columns(self._dataset.about["columns"]):
+            return "text"  # Each fact is asked about in several ways, which does not make it a label.
         index = self._dataset.index
         if self._share(index["traits"] & CALLS) >= 1 / 4:  # Data for tools also teaches when not to call.
             return "tools"

@@ -142,7 +142,7 @@ class Evaluator:
         ], trial
 
     def _footprint(self, model: TrainedModel, network: Network, answers: int, seconds: float) -> Footprint:
-        weights = [*model.source.weight_files, *([model.adapter.weights_file] if model.adapter else [])]
+        weights = [*model.source.weight_files(), *([model.adapter.weights_file] if model.adapter else [])]
         return Footprint(
             name=model.name,
             parameters=network.model.num_parameters(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, islice
 
 import numpy as np
@@ -25,6 +26,7 @@ UNMARKED_ANSWERS = 16
 LONGEST_UNMARKED = 512  # tokens. An answer that is marked has room to be right.
 LONGEST_THOUGHT = 4096
 FACT_ROOM = 64  # tokens more for a fact, which a model that was not tuned puts in a sentence of its own
+_LONG = 95  # the percentile
 _GLIMPSES = 4
 _GLIMPSE_TOKENS = 28
 _SAMPLE = 256  # questions that show whether free text can be marked
@@ -139,11 +141,20 @@ class Exam:
     def encoder(self) -> Encoder:
         return self.examples.encoder
 
+    @cached_property
+    def _long_tokens(self) -> tuple[int, int]:
+        """Those of a long answer and of a long thought. A good answer to a row with a short one may be as long."""
+        counts = [(one.expected_tokens, one.thought_tokens) for one in self.asked]
+        answer, thought = np.percentile(counts, _LONG, axis=0, method="higher")
+        return int(answer), int(thought)
+
     def _prompt(self, question: Question) -> Prompt:
-        room = 2 * question.expected_tokens + (FACT_ROOM if self.marker.by_facts else 8)
+        answer, thought = self._long_tokens
+        room = 2 * max(question.expected_tokens, answer) + (FACT_ROOM if self.marker.by_facts else 8)
         if not (self.marker.can_mark or self.has_judge):
             room = min(room, LONGEST_UNMARKED)
-        return Prompt(question.ids, question.tools, room, min(LONGEST_THOUGHT, 2 * question.thought_tokens))
+        thinking = min(LONGEST_THOUGHT, 2 * max(question.thought_tokens, thought))
+        return Prompt(question.ids, question.tools, room, thinking)
 
 
 def _sourced(found: Iterator[Question], background: Background) -> Iterator[Question]:

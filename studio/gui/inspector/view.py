@@ -110,7 +110,7 @@ class DataInspector(QWidget):
             "Exam",
             self.open_exam,
             role="quiet",
-            icon="exam",
+            icon="clipboard-text",
             tip="See the exam, and add questions of your own",
         )
         self.exam_button.hide()

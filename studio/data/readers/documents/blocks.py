@@ -34,7 +34,7 @@ class Block:
     rows: tuple[tuple[str, ...], ...] = ()
 
 
-def table(rows: Iterable[Sequence[str]], *, is_headed: bool, page: int | None = None) -> Block:
+def table(rows: Iterable[Sequence[str]], *, is_headed: bool) -> Block:
     """`is_headed` says that the first row is set apart. Many tables leave that to be told from their cells."""
     filled = [row for row in rows if any(row)]
     width = max(map(len, filled), default=0)
@@ -42,8 +42,8 @@ def table(rows: Iterable[Sequence[str]], *, is_headed: bool, page: int | None = 
     padded = ([*row, *[""] * (width - len(row))] for row in filled)
     grid = tuple(tuple(row[column] for column in used) for row in padded)
     if len(grid) > 1 and (is_headed or _looks_headed(grid)):
-        return Block("table", page=page, header=grid[0], rows=grid[1:])
-    return Block("table", page=page, rows=grid)
+        return Block("table", header=grid[0], rows=grid[1:])
+    return Block("table", rows=grid)
 
 
 def _looks_headed(grid: Sequence[Sequence[str]]) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 from studio.data.readers.documents.blocks import BULLET, NUMBERING, SENTENCE_END
@@ -27,6 +27,7 @@ class Paragraph:
 class Table:
     page: int
     rows: list[list[Cell]]
+    turns: dict[int, int] = field(default_factory=dict)  # the later pages, by the row that each starts with
 
 
 def lay_out(page: Page, pitch: float) -> Iterator[Paragraph | Table]:

@@ -1,7 +1,8 @@
 """Pages to one document: what a page or a column cut in two is joined, and headings are told by their type."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from studio.data.readers.documents import blocks
@@ -32,12 +33,7 @@ def blocks_of(pages: Sequence[Page]) -> list[Block]:
     def text_of(cell: Cell) -> str:
         return " ".join(UNMAPPED.sub("", joiner.join(line.text for line in cell)).split())
 
-    def block(part: Part) -> Block:
-        if isinstance(part, Table):
-            is_headed = _is_bold(part.rows[0]) and not _is_bold(part.rows[-1])
-            return blocks.table(
-                [list(map(text_of, row)) for row in part.rows], is_headed=is_headed, page=part.page
-            )
+    def block(part: Paragraph) -> Block:
         text = text_of(part.lines)
         style = part.lines[0].style
         if _is_heading(text, part.lines, body):
@@ -45,7 +41,20 @@ def blocks_of(pages: Sequence[Page]) -> list[Block]:
         is_bulleted = ITEM.match(text) and (BULLET.match(text) or text.startswith("o "))
         return Block("paragraph", f"- {text[2:]}" if is_bulleted else text, page=part.page)
 
-    return [one for one in map(block, parts) if one.text or one.rows]
+    found = (_by_page(part, text_of) if isinstance(part, Table) else [block(part)] for part in parts)
+    return [one for some in found for one in some if one.text or one.rows]
+
+
+def _by_page(table: Table, text_of: Callable[[Cell], str]) -> list[Block]:
+    """Each page's rows are cited apart, under the one header."""
+    is_headed = _is_bold(table.rows[0]) and not _is_bold(table.rows[-1])
+    whole = blocks.table([list(map(text_of, row)) for row in table.rows], is_headed=is_headed)
+    starts = [0, *(row - bool(whole.header) for row in table.turns), len(whole.rows)]
+    pages = [table.page, *table.turns.values()]
+    return [
+        replace(whole, page=page, rows=whole.rows[start:end])
+        for page, (start, end) in zip(pages, pairwise(starts), strict=True)
+    ]
 
 
 def _pitch(lines: Sequence[Line]) -> float:
@@ -79,17 +88,23 @@ def _continued(parts: Iterable[Part]) -> list[Part]:
         last = kept[-1] if kept else None
         if isinstance(part, Table) and isinstance(last, Table) and _goes_on(last, part):
             is_repeated = _texts(part.rows[0]) == _texts(last.rows[0])
+            if part.page > _last_page(last):
+                last.turns[len(last.rows)] = part.page
             last.rows += part.rows[is_repeated:]
         else:
             kept.append(part)
     return kept
 
 
+def _last_page(table: Table) -> int:
+    return max([table.page, *table.turns.values()])
+
+
 def _goes_on(table: Table, following: Table) -> bool:
     end, start = (
         box_of([line for cell in row for line in cell]) for row in (table.rows[-1], following.rows[0])
     )
-    is_elsewhere = start.top < end.top or not start.shares_width(end) or following.page > table.page
+    is_elsewhere = start.top < end.top or not start.shares_width(end) or following.page > _last_page(table)
     has_own_header = _is_bold(following.rows[0]) and _texts(following.rows[0]) != _texts(table.rows[0])
     return is_elsewhere and len(table.rows[0]) == len(following.rows[0]) and not has_own_header
 
