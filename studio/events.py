@@ -12,6 +12,7 @@ __all__ = [
     "CheckpointSaved",
     "Evaluation",
     "Event",
+    "Listening",
     "Log",
     "Monitor",
     "Paused",
@@ -21,6 +22,7 @@ __all__ = [
     "Step",
     "Text",
     "Thought",
+    "Traffic",
 ]
 
 
@@ -112,6 +114,24 @@ class Thought(Event):
 
     text: str
     side: int = 0
+
+
+@dataclass(frozen=True)
+class Listening(Event):
+    """The server is ready. `url` is a client's base URL, and `models` has a name for each source."""
+
+    url: str
+    models: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Traffic(Event):
+    """The answers being written and the requests waiting now, and the answers and tokens finished so far."""
+
+    running: int
+    waiting: int
+    answers: int
+    tokens: int
 
 
 class Monitor:

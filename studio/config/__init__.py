@@ -8,6 +8,7 @@ from studio.config.export import ExportConfig
 from studio.config.finding import FindConfig
 from studio.config.predict import PredictConfig
 from studio.config.run import ResumeConfig, RunConfig
+from studio.config.serve import ServeConfig
 from studio.config.training import ObjectiveConfig, TrainingConfig, TuningConfig
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "ResumeConfig",
     "RunConfig",
     "SamplingConfig",
+    "ServeConfig",
     "TrainingConfig",
     "TuningConfig",
 ]

@@ -38,6 +38,8 @@ class Screens(QStackedWidget):
     open_requested = Signal(object)  # a run folder
     chat_requested = Signal(str)
     export_requested = Signal(str)
+    serving_changed = Signal(str)  # the server's address, or nothing once it has stopped
+    failed = Signal(object)  # an error on a screen that is not showing
 
     def __init__(self, worker: Worker, trainer: Trainer, actions: RunActions) -> None:
         super().__init__()
@@ -115,7 +117,9 @@ class Screens(QStackedWidget):
     def export(self) -> "ExportView":
         from studio.gui.export.view import ExportView
 
-        return self._add("export", ExportView(self._worker, self))
+        view = ExportView(self._worker, self)
+        view.result_panel.serve_requested.connect(self._actions.serve_requested)
+        return self._add("export", view)
 
     @cached_property
     def tools(self) -> "ToolsView":
@@ -126,6 +130,8 @@ class Screens(QStackedWidget):
         view.start_requested.connect(self.start_requested)
         view.export_requested.connect(self.export_requested)
         view.chat_requested.connect(self.chat_requested)
+        view.serve.serving_changed.connect(self.serving_changed)
+        view.serve.failed_unseen.connect(self.failed)
         return self._add("tools", view)
 
     @cached_property

@@ -1,6 +1,7 @@
-"""The way to each screen, and the run in progress."""
+"""The way to each screen, the run in progress, and the server while it is on."""
 
 from functools import partial
+from urllib.parse import urlsplit
 
 from PySide6.QtCore import Signal
 from PySide6.QtGui import QIcon, QKeySequence
@@ -24,7 +25,7 @@ PLACES = {
 
 
 class Sidebar(QFrame):
-    chosen = Signal(str)  # one of PLACES, or "live"
+    chosen = Signal(str)  # one of PLACES, "live" or "serve"
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
@@ -48,17 +49,25 @@ class Sidebar(QFrame):
         self.live.body.addSpacing(4)
         self.live.body.addWidget(self._bar)
         self.live.clicked.connect(partial(self.chosen.emit, "live"))
+        self.serving = Choice("Serving", " ")
+        self.serving.badge.set("On", "success")
+        self.serving.clicked.connect(partial(self.chosen.emit, "serve"))
         *upper, settings = self.buttons.values()
-        layout = column(brand, *upper, None, self.live, gap=2, margin=12, on=self)
+        layout = column(brand, *upper, None, self.serving, self.live, gap=2, margin=12, on=self)
         layout.addSpacing(8)
         layout.addWidget(settings)
         self.live.hide()
+        self.serving.hide()
         trainer.changed.connect(self._show_run)
 
     def mark(self, place: str) -> None:
         for other, button in self.buttons.items():
             button.setChecked(other == place)
         self.live.set_chosen(place == "live")
+
+    def show_serving(self, url: str) -> None:
+        self.serving.text.setText(urlsplit(url).netloc)
+        self.serving.setVisible(bool(url))
 
     def _show_run(self) -> None:
         if history := self._trainer.history:

@@ -84,6 +84,8 @@ class Window(QWidget):
         screens.open_requested.connect(self.open_run)
         screens.chat_requested.connect(self.chat)
         screens.export_requested.connect(self.export)
+        screens.serving_changed.connect(self.sidebar.show_serving)
+        screens.failed.connect(self.show_error)
 
         actions = self.run_actions
         actions.failed.connect(self.show_error)
@@ -93,6 +95,7 @@ class Window(QWidget):
         actions.export_requested.connect(self.export)
         actions.test_requested.connect(self.test)
         actions.predict_requested.connect(self.predict)
+        actions.serve_requested.connect(self.serve)
         actions.next_run_requested.connect(self.prepare)
         actions.clone_requested.connect(lambda config: self.go(screens.wizard).clone(config))
         actions.continue_requested.connect(lambda config: self.go(screens.wizard).build_on(config))
@@ -117,6 +120,8 @@ class Window(QWidget):
         """Goes to a place in the sidebar."""
         if place == "live":
             self.show_live()
+        elif place == "serve":
+            self.serve()
         else:
             self.go(self.screens.named(place))
 
@@ -189,6 +194,9 @@ class Window(QWidget):
     def predict(self, source: str) -> None:
         self.go(self.screens.tools).open_predict(source)
 
+    def serve(self, source: str | None = None) -> None:
+        self.go(self.screens.tools).open_serve(source)
+
     def chat(self, source: str) -> None:
         self.go(self.screens.chat).open_source(source)
 
@@ -244,6 +252,9 @@ class Window(QWidget):
         if self.trainer.task:
             text = "A checkpoint is saved first, so that you can resume it from Runs."
             return ask(self, "Stop the run and quit?", text, "Save and quit")
+        if self.sidebar.serving.isVisible():
+            text = "Programs that use it get no more answers, and any other work in progress is cancelled."
+            return ask(self, "Stop the server and quit?", text, "Quit")
         views = [view for name, view in self.screens.built.items() if name in ("test", "export", "tools")]
         if any(panel.task for view in views for panel in view.findChildren(ProgressPanel)):
             return ask(

@@ -27,9 +27,10 @@ class Lane(Enum):
     WEIGHTS = auto()  # whatever loads or builds a model: torch has state that all threads share
     SLOW = auto()  # as long as the data is large: reading, tokenizing, planning, uploading
     QUICK = auto()  # listings and small files
+    SERVER = auto()  # follows the server's process, for as long as that runs
 
 
-_THREADS = {Lane.WEIGHTS: 1, Lane.SLOW: 3, Lane.QUICK: 2}
+_THREADS = {Lane.WEIGHTS: 1, Lane.SLOW: 3, Lane.QUICK: 2, Lane.SERVER: 1}
 
 
 @dataclass(eq=False)

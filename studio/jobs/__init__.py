@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from studio.jobs.planning import plan
     from studio.jobs.predicting import predict
     from studio.jobs.pruning import prune
+    from studio.jobs.serving import serve
     from studio.jobs.training import resume, train
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "predict",
     "prune",
     "resume",
+    "serve",
     "train",
 ]
 

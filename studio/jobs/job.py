@@ -18,6 +18,7 @@ from studio.config import (
     PruneConfig,
     ResumeConfig,
     RunConfig,
+    ServeConfig,
 )
 from studio.config.base import Section
 from studio.config.evaluation import VerdictConfig
@@ -47,6 +48,7 @@ KINDS = {
     "export_options": Kind("exporting", ExportConfig),
     "prune": Kind("pruning", PruneConfig),
     "merge": Kind("merging", MergeConfig),
+    "serve": Kind("serving", ServeConfig),
 }
 _importing = threading.Lock()
 

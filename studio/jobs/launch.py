@@ -1,4 +1,4 @@
-"""Runs one training job on several devices: a process for each, reporting as one job.
+"""Runs a job in other processes, which report as one: training with a process for each device, or the server.
 
 The leader sends its events as JSON lines and is sent "pause", "resume" and "cancel" the same way.
 """
@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -34,7 +34,7 @@ _SHOWN_LINES = 8
 
 @dataclass(frozen=True)
 class _Worker:
-    device: str
+    title: str
     process: subprocess.Popen[str]
     log: IO[str]
 
@@ -48,25 +48,42 @@ def launch(devices: Sequence[str], job: Job, monitor: Monitor) -> RunResult:
     with ExitStack() as held:
         workers = []
         for rank, device in enumerate(devices):
-            log = held.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))
-            process = subprocess.Popen(
-                [sys.executable, "-m", "studio.jobs.rank", job.to_json()],
-                env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                cwd=Path(studio.__file__).parents[1],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-                start_new_session=True,  # Ctrl-C comes through this process.
-            )
-            held.enter_context(process)
-            held.callback(process.kill)
-            workers.append(_Worker(device, process, log))
-            threading.Thread(target=_listen, args=(process.stdout, inbox), daemon=True).start()
+            variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            workers.append(_start(f"Process {rank}, on {device}", job, variables, inbox, held))
         result = _follow(workers[0].process, inbox, monitor)
         if result is None:
-            raise _crash(workers)
+            raise _crash(workers, "A training process failed.", "Resume the run, or use one GPU.")
         return result
+
+
+def run_apart(job: Job, variables: Mapping[str, str], monitor: Monitor) -> None:
+    """For a job that goes on until it is cancelled, or until this process ends, however that comes about."""
+    inbox: queue.Queue[dict[str, Any]] = queue.Queue()
+    with ExitStack() as held:
+        worker = _start("The process", job, variables, inbox, held)
+        _follow(worker.process, inbox, monitor)
+        raise _crash([worker], "The server has stopped.", "Start it again.")
+
+
+def _start(
+    title: str, job: Job, variables: Mapping[str, str], inbox: queue.Queue[dict[str, Any]], held: ExitStack
+) -> _Worker:
+    """`variables` join the environment. The process lasts no longer than `held`."""
+    log = held.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace"))  # noqa: SIM115
+    process = subprocess.Popen(
+        [sys.executable, "-m", "studio.jobs.rank", job.to_json()],
+        env={**os.environ, **variables},
+        cwd=Path(studio.__file__).parents[1],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=log,
+        text=True,
+        start_new_session=True,  # Ctrl-C comes through this process.
+    )
+    held.enter_context(process)
+    held.callback(process.kill)
+    threading.Thread(target=_listen, args=(process.stdout, inbox), daemon=True).start()
+    return _Worker(title, process, log)
 
 
 def _listen(lines: IO[str], inbox: queue.Queue[dict[str, Any]]) -> None:
@@ -126,22 +143,21 @@ def _wish(monitor: Monitor) -> str:
     return "pause" if monitor.paused else "resume"
 
 
-def _crash(workers: Sequence[_Worker]) -> StudioError:
+def _crash(workers: Sequence[_Worker], failure: str, remedy: str) -> StudioError:
     """One failure brings the others down, and only their logs show which came first."""
     logs = []
     reports = []
-    for rank, worker in enumerate(workers):
+    for worker in workers:
         with suppress(subprocess.TimeoutExpired):
             worker.process.wait(2)
         worker.log.seek(0)
         text = worker.log.read().strip()
         code = worker.process.returncode
-        title = f"Process {rank}, on {worker.device}"
-        logs.append(f"{title}:\n{text}\n")
+        logs.append(f"{worker.title}:\n{text}\n")
         if code:
             ending = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
-            reports.append("\n".join([f"{title}, {ending}.", *text.splitlines()[-_SHOWN_LINES:]]))
+            reports.append("\n".join([f"{worker.title}, {ending}.", *text.splitlines()[-_SHOWN_LINES:]]))
     path = paths.data_dir() / "logs" / f"processes-{datetime.now():%Y-%m-%d-%H%M%S}.log"
     files.write_text(path, "\n".join(logs))
-    cause = "\n".join(["A training process failed.", *reports[:4], f"All their output is in {path}."])
-    return StudioError(cause, "Resume the run, or use one GPU.")
+    cause = "\n".join([failure, *reports[:4], f"The whole output is in {path}."])
+    return StudioError(cause, remedy)

@@ -1,4 +1,4 @@
-"""One of the processes that `launch` starts: runs the job in its argument, and reports on standard output."""
+"""A process that `launch` or `run_apart` starts: runs the job in its argument, and reports on standard output."""
 
 import json
 import os
@@ -16,6 +16,11 @@ from studio.jobs.job import Job
 def main(job: Job) -> None:
     out = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a library prints must stay out of the pipe.
+    # Unbuffered, since a thread that is blocked in a buffered read aborts Python's exit.
+    wishes = os.fdopen(os.dup(0), "rb", buffering=0)
+    os.dup2(
+        os.open(os.devnull, os.O_RDONLY), 0
+    )  # On Windows, that read would hold up a library that looks here.
 
     def send(kind: str, values: dict[str, Any]) -> None:
         with suppress(OSError):
@@ -24,8 +29,7 @@ def main(job: Job) -> None:
     monitor = Monitor(lambda event: send(type(event).__name__, asdict(event)))
 
     def obey() -> None:
-        # Unbuffered, since a thread that is blocked in a buffered read aborts Python's exit.
-        for line in open(0, "rb", buffering=0, closefd=False):  # noqa: SIM115
+        for line in wishes:
             {b"pause": monitor.pause, b"resume": monitor.resume, b"cancel": monitor.cancel}[line.strip()]()
         monitor.cancel()  # The parent is gone: save and stop.
 

@@ -101,7 +101,7 @@ def test_a_crash_says_which_process_died_and_keeps_all_their_output(run_config):
     config = run_config(SETTINGS | {"training.max_steps": 10_000})
     with pytest.raises(StudioError, match="Process 1, on cpu, was killed by signal 9") as failure:
         launch(["cpu", "cpu"], Job("train", config), Monitor(kill_the_second))
-    log = Path(re.search(r"All their output is in (.*)\.$", failure.value.cause)[1])
+    log = Path(re.search(r"The whole output is in (.*)\.$", failure.value.cause)[1])
     assert "Process 0, on cpu:" in log.read_text(encoding="utf-8")
 
 

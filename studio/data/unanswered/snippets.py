@@ -1,5 +1,6 @@
 """Short programs that ask an export as it was trained. A user's text is only ever a Python literal in them."""
 
+from studio.config.serve import KEY_VARIABLE
 from studio.data.columns import pieces
 from studio.models.trained import Provenance
 
@@ -14,6 +15,19 @@ def answer({argument}):
     address = {address!r}
     with urllib.request.urlopen(address, json.dumps(body).encode()) as response:
         reply = json.load(response)["message"]["content"]
+"""
+_OPENAI = """\
+from openai import OpenAI
+
+client = OpenAI(base_url={url!r}, api_key={key})
+
+
+def answer({argument}):
+    messages = {messages}
+    completion = client.chat.completions.create(
+        model={name!r}, messages=messages
+    )
+    reply = completion.choices[0].message.content
 """
 _TRANSFORMERS = """
 tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -57,6 +71,17 @@ def for_ollama(model: Provenance, name: str, server: str = f"http://localhost:{O
         argument=question.argument, messages=question.messages(None), name=name, address=f"{server}/api/chat"
     )
     return f"import json\n{program}{question.ending(_is_json(model))}"
+
+
+def for_openai(model: Provenance, name: str, url: str, *, has_key: bool) -> str:
+    """The server has the system prompt and the temperature. A key is read from the environment, and not shown."""
+    question = _Question(model)
+    key = f'os.environ["{KEY_VARIABLE}"]' if has_key else '"none"'
+    program = _OPENAI.format(
+        url=url, key=key, argument=question.argument, messages=question.messages(None), name=name
+    )
+    imports = "import json\n" * _is_json(model) + "import os\n" * has_key
+    return imports + "\n" * bool(imports) + program + question.ending(_is_json(model))
 
 
 def for_transformers(model: Provenance, folder: str, *, adapter: bool, multimodal: bool) -> str:

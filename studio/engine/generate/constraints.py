@@ -5,6 +5,7 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
+from studio.data.examples import Message, Tools
 from studio.engine.text.encoder import Encoder
 from studio.engine.text.jinja import ASK, REPLY
 
@@ -29,18 +30,20 @@ def only(tokens: Sequence[int], logits: torch.Tensor) -> torch.Tensor:
     return masked
 
 
-def as_trained(encoder: Encoder, answer: str, thought_end: str) -> tuple[str, str]:
+def as_trained(
+    encoder: Encoder, answer: str | Message, thought_end: str, tools: Tools = None
+) -> tuple[str, str]:
     """The text before an answer, and all that training has the model write from there to the end of its turn.
 
     `thought_end` is the marker that closed a thought, with any more that its last token spelt. It is empty if the
     model did not think.
     """
     template = encoder.template
-    message = {"role": "assistant", "content": answer}
+    message = {"role": "assistant", "content": answer} if isinstance(answer, str) else answer
     if not thought_end:
-        return template.prompt([ASK], thinks=False), template.written(message)
+        return template.prompt([ASK], thinks=False), template.written(message, tools)
     closing = template.thoughts.closing.strip()
-    turn = template.written({**message, "reasoning_content": _THOUGHT}, thinks=True)
+    turn = template.written({**message, "reasoning_content": _THOUGHT}, tools, thinks=True)
     return thought_end, turn.split(closing, 1)[-1].removeprefix(thought_end.removeprefix(closing))
 
 
@@ -79,7 +82,9 @@ class Held(Generic[C]):
         if masked[likeliest].isneginf():
             if self._opening[:1] == [likeliest]:
                 self.answer = None
-                return logits
+                return only(
+                    [likeliest], logits
+                )  # Any other that was drawn would be neither thought nor answer.
             self.bound = True
         return masked
 
@@ -103,7 +108,10 @@ class Held(Generic[C]):
         if is_over and not self._opening and not self._closing:
             self._closing = self._encoder.continuation(".", self._form.closing)
         forced = self._opening or self._closing
-        return only(forced[:1], logits) if forced else logits
+        if forced:
+            return only(forced[:1], logits)
+        # A stop token can be drawn without being the likeliest.
+        return logits.index_fill(0, torch.tensor(self._encoder.stop_ids, device=logits.device), -torch.inf)
 
     def _spelt(self, ids: Sequence[int]) -> str:
         last = list(map(int, ids[-_MARKER_TOKENS:]))

@@ -61,12 +61,21 @@ class ReplyReader:
             return self._headings.sub("", written), ()
         start = form.start(written)
         if not finished:
-            text = without_start_of(form.opening.strip(), written) if start is None else written[:start]
+            text = _without_loose_start_of(form.opening, written) if start is None else written[:start]
             return self._headings.sub("", text), ()
         calls = form.read(written[start:], tools) if start is not None else []
         if not calls:  # A call that cannot be read stays in view, as text.
             return self._headings.sub("", written), ()
         return self._headings.sub("", written[:start]).rstrip(), tuple(calls)
+
+
+def _without_loose_start_of(marker: str, text: str) -> str:
+    """With any spacing, as a call's opening is read."""
+    packed = "".join(marker.split())
+    for at in range(max(0, len(text) - 2 * len(marker)), len(text)):
+        if text[at] == packed[0] and packed.startswith("".join(text[at:].split())):
+            return text[:at]
+    return text
 
 
 def without_start_of(marker: str, text: str) -> str:

@@ -35,6 +35,7 @@ class RunActions(QObject):
     export_requested = Signal(str)
     test_requested = Signal(str, bool)  # a model, and whether to list only its mistakes
     predict_requested = Signal(str)
+    serve_requested = Signal(str)
     next_run_requested = Signal(object)  # a NextRun
     clone_requested = Signal(object)  # the RunConfig in the run's folder
     continue_requested = Signal(object)  # the RunConfig of the run to build on
@@ -69,6 +70,9 @@ class RunActions(QObject):
 
     def export(self, path: Path) -> None:
         self.export_requested.emit(str(path))
+
+    def serve(self, path: Path) -> None:
+        self.serve_requested.emit(str(path))
 
     def clone(self, path: Path) -> None:
         self._do(lambda _: RunFolder(path).config(), self.clone_requested.emit)
@@ -105,7 +109,8 @@ class RunActions(QObject):
             partial(self.train_further, path),
             entry.state == "finished" and bool(checkpoints),
         )
-        for text, action in (("Test", self.test), ("Chat with", self.chat), ("Export", self.export)):
+        uses = {"Test": self.test, "Chat with": self.chat, "Serve": self.serve, "Export": self.export}
+        for text, action in uses.items():
             choices = menu.addMenu(text)
             choices.setEnabled(has_weights)
             add("The result", partial(action, path), folder.final.exists(), choices)

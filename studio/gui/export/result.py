@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QWidget
 
 from studio.errors import StudioError
@@ -36,7 +37,9 @@ def _cells(model: Exported) -> list[str]:
 
 
 class ResultPanel(QWidget):
-    """The row selected in the table is the one that the verdict describes, and that goes to Ollama."""
+    """The row selected in the table is the one that the verdict describes, and that goes to Ollama or the server."""
+
+    serve_requested = Signal(str)
 
     def __init__(self, progress: ProgressPanel) -> None:
         super().__init__()
@@ -56,6 +59,9 @@ class ResultPanel(QWidget):
         self.plot.setMinimumHeight(190)
         self.open_button = Button("Open folder", self._open, icon="folder-open")
         self.ollama_button = Button("Add to Ollama", self._add_to_ollama, icon="plus")
+        self.serve_button = Button(
+            "Serve", self._serve, icon="broadcast", tip="Offer it through the OpenAI API"
+        )
         self.upload_button = Button("Upload…", self._upload, icon="cloud-arrow-up")
         self.visibility = Combo({False: "Private", True: "Public"})
         hub = Label("Visibility on the Hub", "muted")
@@ -64,7 +70,7 @@ class ResultPanel(QWidget):
         self.visibility.setAccessibleName("Visibility on the Hub")
         self.visibility.setMinimumContentsLength(5)
         actions = column(
-            row(self.open_button, self.ollama_button, None),
+            row(self.open_button, self.ollama_button, self.serve_button, None),
             row(self.upload_button, hub, self.visibility, None),
             gap=8,
         )
@@ -102,6 +108,7 @@ class ResultPanel(QWidget):
                 self.plot.set_series(model.kind, x, [kl], label=model.kind, colour=colour, style="points")
         self.plot.setVisible(len(self.plot.series) > 1)
         self.ollama_button.setVisible(result.format == "gguf" and publishing.has_ollama())
+        self.serve_button.setVisible(result.format != "gguf-adapter")
         self._show_selected()
 
     def _show_selected(self) -> None:
@@ -117,6 +124,7 @@ class ResultPanel(QWidget):
         self.basis.setText(check.basis)
         self.basis.setVisible(bool(check.basis))
         self.ollama_button.setEnabled(idle and check.verdict != "failed")
+        self.serve_button.setEnabled(check.verdict != "failed")
         self.upload_button.setEnabled(idle and self.result.verdict != "failed")
 
     def _show_snippet(self, ollama_name: str | None) -> None:
@@ -133,6 +141,10 @@ class ResultPanel(QWidget):
     def _open(self) -> None:
         if self.result:
             reveal(self.result.folder)
+
+    def _serve(self) -> None:
+        assert self.result
+        self.serve_requested.emit(str(self.result.models[self.table.currentRow()].path))
 
     def _add_to_ollama(self) -> None:
         result = self.result

@@ -1,1 +1,1 @@
-"""The Tools screen: pruning and merging."""
+"""The Tools screen: answering a sheet, serving, pruning and merging."""

@@ -1,12 +1,10 @@
 """The Merge tab."""
 
-from PySide6.QtCore import Signal
-from PySide6.QtWidgets import QWidget
-
 from studio.config.compress import MergeConfig
 from studio.files import format_bytes
+from studio.gui.tools.sources import Sources
 from studio.gui.tools.tool import Tool, new_folder_for, output_picker
-from studio.gui.widgets import Button, EmptyState, Form, Label, SourcePicker, Stat, Table, column, row, rule
+from studio.gui.widgets import EmptyState, Form, Label, SourcePicker, Stat, Table, row, rule
 from studio.gui.worker import Worker
 from studio.jobs.job import Job
 from studio.results.compress import MergeResult
@@ -14,51 +12,10 @@ from studio.results.compress import MergeResult
 _ORDER = ("sources", "method", "weights", "t", "density", "drop", "scale", "base", "out")
 
 
-class Sources(QWidget):
-    """Two pickers, and as many more as are added."""
-
-    changed = Signal()
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.pickers: list[SourcePicker] = []
-        self._lines = column(gap=6)
-        self.add_button = Button("Add a model", self.add, role="quiet", icon="plus")
-        column(self._lines, row(self.add_button, None), gap=4, on=self)
-
-    def value(self) -> list[str]:
-        return [value for picker in self.pickers if (value := picker.value())]
-
-    def set_value(self, values: list[str] | None) -> None:
-        values = values or []
-        while len(self.pickers) < max(2, len(values)):
-            self.add()
-        for number, picker in enumerate(self.pickers):
-            picker.set_value(values[number] if number < len(values) else None)
-
-    def add(self) -> None:
-        picker = SourcePicker()
-        line = QWidget()
-        picker.changed.connect(self.changed)
-        layout = row((picker, 1), gap=4, on=line)
-        if len(self.pickers) >= 2:
-            layout.addWidget(
-                Button("", lambda: self._remove(picker, line), role="quiet", icon="x", tip="Remove")
-            )
-        self.pickers.append(picker)
-        self._lines.addWidget(line)
-
-    def _remove(self, picker: SourcePicker, line: QWidget) -> None:
-        self.pickers.remove(picker)
-        line.hide()
-        line.deleteLater()
-        self.changed.emit()
-
-
 class MergeTool(Tool[MergeResult]):
     def __init__(self, worker: Worker) -> None:
         editors = {
-            "sources": Sources(),
+            "sources": Sources(2),
             "base": SourcePicker("Found from the adapters or runs"),
             "out": output_picker(),
         }

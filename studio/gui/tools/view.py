@@ -6,6 +6,7 @@ from PySide6.QtWidgets import QTabWidget, QWidget
 from studio.gui.tools.merge import MergeTool
 from studio.gui.tools.predict import PredictTool
 from studio.gui.tools.prune import PruneTool
+from studio.gui.tools.serve import ServeTool
 from studio.gui.widgets import Page
 from studio.gui.worker import Worker
 
@@ -17,14 +18,17 @@ class ToolsView(Page):
     chat_requested = Signal(str)
 
     def __init__(self, worker: Worker, parent: QWidget | None = None) -> None:
-        super().__init__("Tools", "Answer a sheet, prune a model, or merge several into one.", parent)
+        subtitle = "Answer a sheet, serve models to other programs, prune one, or merge several."
+        super().__init__("Tools", subtitle, parent)
         self.predict = PredictTool(worker)
+        self.serve = ServeTool(worker)
         self.prune = PruneTool(worker)
         self.merge = MergeTool(worker)
         self.prune.start_requested.connect(self.start_requested)
         self.prune.train_requested.connect(self.train_requested)
         self.tabs = QTabWidget()
         self.tabs.addTab(self.predict, "Predict")
+        self.tabs.addTab(self.serve, "Serve")
         for tool, title in ((self.prune, "Prune"), (self.merge, "Merge")):
             tool.export_requested.connect(self.export_requested)
             tool.chat_requested.connect(self.chat_requested)
@@ -34,3 +38,8 @@ class ToolsView(Page):
     def open_predict(self, source: str) -> None:
         self.tabs.setCurrentWidget(self.predict)
         self.predict.open_source(source)
+
+    def open_serve(self, source: str | None = None) -> None:
+        self.tabs.setCurrentWidget(self.serve)
+        if source:
+            self.serve.open_source(source)

@@ -1,0 +1,14 @@
+import pytest
+
+from studio.config.serve import KEY_VARIABLE
+from tests.evaluation.conftest import adapters  # noqa: F401
+
+
+@pytest.fixture(scope="module", autouse=True)
+def plain_surroundings(tmp_path_factory):
+    """For the servers that a module's tests share."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WHETSTONE_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.delenv(KEY_VARIABLE, raising=False)
+        patch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+        yield
