@@ -8,6 +8,7 @@ python -m benchmarks.memory --text any.txt --longest 80000
 """
 
 import argparse
+import json
 import tempfile
 import tomllib
 from contextlib import suppress
@@ -15,6 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from transformers import AutoTokenizer
 
 from benchmarks.shapes import model_folder, with_context
 from studio import jobs
@@ -109,11 +111,20 @@ def streamed_beside_resident(config: RunConfig, shape: str, count: int) -> None:
 
 
 def one_long_example(config: RunConfig, tokens: int) -> None:
-    changes = {"model": with_context(config.model, tokens), "data.max_length": tokens}
-    config = config.changed(changes | {"training.batch_size": 1, "training.max_steps": 1})
-    [step] = under_a_cap(config, f"One example of {tokens:,} tokens", LONG_CAP, 1)
-    if step.tokens != tokens:
-        raise SystemExit(f"That example had only {step.tokens:,} tokens. Give a longer --text.")
+    """The text's first tokens, and the one that ends it."""
+    tokenizer = AutoTokenizer.from_pretrained(config.model)
+    ids = tokenizer.encode(Path(config.data.paths[0]).read_text(encoding="utf-8"), add_special_tokens=False)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "example.jsonl")
+        path.write_text(json.dumps({"text": tokenizer.decode(ids[: tokens - 1])}))
+        changes = {
+            "model": with_context(config.model, tokens),
+            "data.path": str(path),
+            "data.max_length": tokens,
+        }
+        config = config.changed(changes | {"training.batch_size": 1, "training.max_steps": 1})
+        [step] = under_a_cap(config, "One example", LONG_CAP, 1)
+    print(f"It had {step.tokens:,} tokens, and took {step.elapsed_s:.0f} s.")
 
 
 def main() -> None:

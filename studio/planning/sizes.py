@@ -1,4 +1,4 @@
-"""A model's sizes, as the planner needs them. `engine/model/sizing.py` reads them off the model's own layers."""
+"""A model's sizes, as the planner needs them. `engine/model/measuring.py` reads them off the model's own layers."""
 
 import functools
 import math

@@ -174,6 +174,19 @@ def test_when_it_does_not_fit_one_click_makes_it(wizard, click, settle, dialogs,
     assert sum(size for _, size, _ in step.bar.parts[1:]) == needed
 
 
+def test_the_wizard_says_what_stays_in_ram(wizard, click, settle, run_config, monkeypatch):
+    devices = [Device("cuda:0", "GPU:0", "cuda", 8 * GB, 8 * GB, spare_ram_bytes=16 * GB)]
+    monkeypatch.setattr(device, "list_devices", lambda: devices)
+    monkeypatch.setattr("studio.jobs.planning.list_devices", lambda: devices)
+    wizard.load(run_config({"device": "auto", "training.streamed_blocks": 2}), "device")
+    settle()
+    card = wizard.step("device").cards["cuda:0"]
+    assert "RAM holds 2 of the model's 2 blocks" in card.text.text() and card.badge.text() == "Fits with RAM"
+    click(wizard.crumbs["review"])
+    settle()
+    assert "RAM holds 2 of the model's 2 blocks" in wizard.step("review").device.text()
+
+
 def test_a_samples_settings_do_not_follow_the_users_own_data(wizard):
     wizard.open_file(paths.samples_dir() / "sft.toml")
     wizard.draft.set_files(["mine.csv"])
