@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from studio.engine.evaluate import measure
 from studio.engine.forward import tiles
 from studio.engine.forward.network import Network
 from studio.engine.forward.offloading import OffloadedInputs
-from studio.engine.model import streaming
+from studio.engine.model import parked, streaming
 from studio.engine.model.layers import blocks
 from studio.engine.model.parked import Parked
 from studio.engine.model.recomputing import in_checkpointed_block
@@ -106,12 +107,31 @@ def test_two_blocks_are_at_hand_and_the_next_is_sent_for_early():
 def test_a_network_can_begin_to_stream_at_any_time():
     network = Network(deep(), torch.float32)
     expected = step(network)
+    block_bytes = 4 * 64 * (64 + 32 + 32 + 64 + 3 * 128)
     for count in (3, 4):
-        moving = streaming.resident_bytes(network.model, count)
-        assert moving == 4 * 64 * (64 + 32 + 32 + 64 + 3 * 128) * (count - streaming.count(network.model))
-        network.stream(count)
+        moving = block_bytes * (count - streaming.count(network.model))
+        assert not network.stream_more(moving - 1)
+        assert network.stream_more(moving)
         assert plain.distance(step(network), expected) == 0
         assert len(blocks_at_hand(network.model)) == DEPTH - count + offloading.BLOCKS_AT_ONCE
+
+
+def test_measuring_a_long_example_makes_room_for_it(monkeypatch):
+    network = Network(deep().eval().requires_grad_(False), torch.float32)
+    examples = [(row,) for row in ROWS]
+    expected = measure._logprobs(network, examples)
+    logprobs = network.logprobs
+
+    def cramped(batch):
+        if streaming.count(network.model) < 4:
+            raise torch.OutOfMemoryError
+        return logprobs(batch)
+
+    monkeypatch.setattr(network, "logprobs", cramped)
+    with pytest.raises(torch.OutOfMemoryError):
+        measure._logprobs(network, examples)
+    monkeypatch.setattr(parked, "spare_ram", lambda _: 2**30)
+    assert measure._logprobs(network, examples) == expected
 
 
 @pytest.mark.parametrize("faulty", ["blocks", "activations"])
@@ -120,11 +140,11 @@ def test_control_a_page_that_is_not_copied_back_shows(faulty, monkeypatch):
     expected = step(network)
     fetch = Parked.fetch
 
-    def lossy(parked):
-        was_away = not parked.is_filled
-        fetch(parked)
-        if was_away and (len(parked.sizes) == 1) == (faulty == "activations"):
-            next(iter(parked.sizes)).fill_(0)
+    def lossy(one):
+        was_away = not one.is_filled
+        fetch(one)
+        if was_away and (len(one.sizes) == 1) == (faulty == "activations"):
+            next(iter(one.sizes)).fill_(0)
 
     monkeypatch.setattr(Parked, "fetch", lossy)
     assert plain.distance(step(network), expected) > 0.01
@@ -136,9 +156,9 @@ def test_offloaded_inputs_leave_the_device_and_are_freed_afterwards(monkeypatch)
     saving = OffloadedInputs.saving
     initialize = Parked.__init__
 
-    def note(parked, *args):
-        initialize(parked, *args)
-        made.append(weakref.ref(parked))
+    def note(one, *args):
+        initialize(one, *args)
+        made.append(weakref.ref(one))
 
     def watch(offloaded, hidden):
         made.append(weakref.ref(hidden))

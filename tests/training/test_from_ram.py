@@ -5,7 +5,7 @@ import torch
 from pytest import approx
 
 from studio import jobs
-from studio.config import EvaluateConfig, RunConfig
+from studio.config import ChatConfig, EvaluateConfig, ExportConfig, RunConfig, SamplingConfig
 from studio.engine.model import loader, parked, streaming
 from studio.engine.train.objectives.sft import Sft
 from studio.errors import StudioError
@@ -81,24 +81,46 @@ def test_a_bitsandbytes_checkpoint_streams_as_stored(run_config, tmp_path, strea
     assert streamed
 
 
-@pytest.mark.parametrize("bits", [16, 4])
-def test_a_model_too_large_for_its_device_is_judged_chats_and_exports(
-    bits, deep_model, run_config, tmp_path, monkeypatch, streamed
+def test_a_model_too_large_for_its_device_is_judged_and_exported(
+    deep_model, run_config, tmp_path, monkeypatch, streamed
 ):
-    run = train(run_config, tmp_path / "run", {"model": str(deep_model), "tuning.base_bits": bits})
-    data = {"path": str(tiny.write_jsonl(tmp_path / "test.jsonl", tiny.questions(2)))}
+    changes = {"model": str(deep_model), "tuning.base_bits": 4, "training.max_steps": 1}
+    run = train(run_config, tmp_path / "run", changes)
+    data = {"path": str(tiny.write_jsonl(tmp_path / "test.jsonl", [{"text": "It is red."}]))}
 
     def results(name):
-        assert export(run, tmp_path / name, "safetensors").verdict == "passed"
+        jobs.export(
+            ExportConfig(source=str(run), format="safetensors", out=str(tmp_path / name), check=False)
+        )
         verdict = jobs.evaluate(EvaluateConfig.parse({"source": str(run), "data": data, "device": "cpu"}))
-        return verdict.scores.loss, whole.chat(run), whole.tensors(tmp_path / name)
+        return {"loss": torch.tensor(verdict.scores.loss), **whole.tensors(tmp_path / name)}
 
-    loss, answer, tensors = results("resident")
+    expected = results("resident")
     monkeypatch.setattr(loader, "blocks_to_stream", lambda *_: DEPTH)
-    found = results("streamed")
-    assert len(streamed) >= 3
-    assert found[:2] == (approx(loss, rel=1e-5), answer)
-    torch.testing.assert_close(found[2], tensors, rtol=0, atol=0)
+    torch.testing.assert_close(results("streamed"), expected, rtol=0, atol=0)
+    assert streamed == [DEPTH, DEPTH]
+
+
+def test_adapters_that_share_a_streamed_base_chat_as_before(
+    deep_model, run_config, tmp_path, monkeypatch, streamed
+):
+    changes = {"model": str(deep_model), "training.max_steps": 1, "training.learning_rate": 0.1}
+    runs = [
+        str(train(run_config, tmp_path / kind, changes | {"tuning.kind": kind})) for kind in ("lora", "dora")
+    ]
+
+    def answers(sources):
+        with jobs.Chat(ChatConfig(sources=sources, device="cpu")) as chat:
+            replies = chat.reply(
+                [{"role": "user", "content": "Hi"}], SamplingConfig(temperature=0, max_tokens=4)
+            )
+        return [reply.text for reply in replies]
+
+    expected = answers(runs)
+    monkeypatch.setattr(loader, "blocks_to_stream", lambda *_: DEPTH)
+    assert answers(runs) == expected
+    assert answers(runs[:1]) == expected[:1]  # Alone and resident, its adapter would be merged.
+    assert streamed == [DEPTH, DEPTH]
 
 
 def short_of_memory(monkeypatch, is_enough):

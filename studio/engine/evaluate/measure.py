@@ -2,15 +2,19 @@
 
 import math
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from studio import paths
 from studio.data.examples import Document
+from studio.engine.forward.batches import Batch
 from studio.engine.forward.network import Network
+from studio.engine.model import parked
 from studio.engine.text.corpus import Examples
 from studio.engine.text.tokens import EncodedExample
 from studio.events import Monitor
@@ -65,13 +69,24 @@ def _groups(lengths: Sequence[int]) -> Iterator[slice]:
 @torch.no_grad()
 def _logprobs(network: Network, items: Sequence[EncodedExample]) -> tuple[list[list[float]], list[list[int]]]:
     batch = network.collate(items)
-    with network.autocast():
-        values = network.logprobs(batch)
+    values = _fitting(network, batch)
     owners = batch.owners.cpu()
     sequences = sum(map(len, items))
     sums = torch.bincount(owners, values.cpu().double(), minlength=sequences)
     counts = torch.bincount(owners, minlength=sequences)
     return sums.view(len(items), -1).tolist(), counts.view(len(items), -1).tolist()
+
+
+def _fitting(network: Network, batch: Batch) -> Tensor:
+    """A model was loaded with room for short examples. For a long one, more of its blocks may have to leave."""
+    while True:
+        try:
+            with network.autocast():
+                return network.logprobs(batch)
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the pass's tensors.
+            if not network.stream_more(parked.spare_ram(network.device)):
+                raise
 
 
 def scores(measured: Losses, count: int) -> Scores:

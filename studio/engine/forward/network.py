@@ -91,10 +91,12 @@ class Network:
         """The most that the blocks' inputs take."""
         return len(self._blocks) * tokens * self._width * self._inner.get_input_embeddings().weight.itemsize
 
-    def stream(self, count: int) -> None:
-        """From now on, so many frozen blocks stay in RAM."""
-        self.can_replay = False
-        streaming.stream(self.model, count)
+    def stream_more(self, ram: int) -> bool:
+        """Moves some more blocks into `ram` bytes of RAM, if it can. Their weights must never change."""
+        moved = streaming.stream_more(self.model, ram)
+        self.can_replay &= not moved
+        hardware.release_memory()
+        return moved
 
     def autocast(self) -> AbstractContextManager[None]:
         return hardware.autocast(self.device, self.dtype)

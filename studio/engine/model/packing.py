@@ -42,7 +42,7 @@ class _Pack(ConversionOps):
         self._linear = linear
 
     def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
-        converted = {}
+        converted: dict[str, Tensor] = {}
         for name, value in input_dict.items():
             weights = value[0] if isinstance(value, list) else value
             on_device = weights.to(self._quantizer.device)

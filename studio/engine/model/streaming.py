@@ -5,6 +5,7 @@ stay on the device. Outside its block's pass a streamed matrix has a shape and n
 runs within `on_demand` or `each`.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -21,9 +22,10 @@ from studio.engine.model import experts, placement
 from studio.engine.model.layers import CausalLM, blocks, device_of
 from studio.engine.model.packed import stored_tensors
 from studio.engine.model.parked import Parked
-from studio.planning.offloading import streamed_blocks
+from studio.planning.offloading import BLOCKS_AT_ONCE, streamed_blocks
 
 _STREAM = "block_stream"
+_STEPS_TO_ALL = 8  # in which all the blocks come to stream, as memory keeps running out
 # What can be asked of a tensor that has no numbers. Properties are too, but for the transposes.
 _ONLY_DESCRIBES = {"__get__", "__set__", "detach", "dim", "element_size", "numel", "requires_grad_", "size"}
 _TRANSPOSES = (Tensor.T, Tensor.mT)
@@ -44,12 +46,16 @@ def count(model: CausalLM) -> int:
     return len(found.parked) if found else 0
 
 
-def resident_bytes(model: CausalLM, count: int) -> int:
-    """What would move to RAM if `count` blocks streamed."""
+def stream_more(model: CausalLM, ram: int) -> bool:
+    """For when memory has run out. False if all the blocks stream already, or `ram` would not hold any more."""
     layers = blocks(model)
-    found = _stream_of(layers)
-    added = set(streamed_blocks(count, len(layers))) - set(found.parked if found else ())
-    return sum(storage.nbytes() for number in added for storage in _storages(layers, number))
+    before = count(model)
+    after = max(before, BLOCKS_AT_ONCE) + math.ceil(len(layers) / _STEPS_TO_ALL)
+    added = set(streamed_blocks(after, len(layers))) - set(streamed_blocks(before, len(layers)))
+    if not 0 < sum(storage.nbytes() for number in added for storage in _storages(layers, number)) <= ram:
+        return False
+    stream(model, after)
+    return True
 
 
 def each(layers: nn.ModuleList) -> Iterator[nn.Module]:
@@ -178,6 +184,6 @@ def _matrices(block: nn.Module) -> Iterator[Tensor]:
 
 def _storages(layers: nn.ModuleList, number: int) -> list[UntypedStorage]:
     """Those of one block's matrices. One that several blocks use stays on the device."""
-    users = Counter(weight for block in layers for weight in block.parameters())
+    users: Counter[Tensor] = Counter(weight for block in layers for weight in block.parameters())
     own = (tensor for tensor in _matrices(layers[number]) if users[tensor] < 2)
     return list(dict.fromkeys(tensor.untyped_storage() for tensor in own))

@@ -1,7 +1,6 @@
 """Gradient accumulation: runs a step's examples through the objective in micro-batches that fit in memory."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TypeVar
@@ -22,10 +21,8 @@ from studio.engine.train.router_balance import RouterBalance
 from studio.engine.train.session import Session
 from studio.errors import StudioError
 from studio.planning.memory import can_stream
-from studio.planning.offloading import BLOCKS_AT_ONCE
 
 T = TypeVar("T")
-_STREAMING_STEPS = 8  # in which all the blocks come to stream, as memory keeps running out
 
 
 class GradientAccumulator:
@@ -213,19 +210,10 @@ class GradientAccumulator:
         return self._stream_more()
 
     def _stream_more(self) -> str | None:
-        model = self._network.model
-        depth = len(blocks(model))
-        before = streaming.count(model)
-        count = min(depth, max(before, BLOCKS_AT_ONCE) + math.ceil(depth / _STREAMING_STEPS))
-        if (
-            not self._can_stream
-            or count == before
-            or streaming.resident_bytes(model, count) >= self._spare_ram()
-        ):
+        if not (self._can_stream and self._network.stream_more(self._spare_ram())):
             return None
-        self._network.stream(count)
-        hardware.release_memory()
-        return f"{count} of the model's {depth} blocks now stream from RAM"
+        model = self._network.model
+        return f"{streaming.count(model)} of the model's {len(blocks(model))} blocks now stream from RAM"
 
     def _spare_ram(self) -> int:
         return parked.spare_ram(self._network.device) // self._processes.size

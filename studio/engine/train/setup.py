@@ -101,7 +101,10 @@ def open_session(
         parent = lineage.keep_parent(folder, parent, monitor)
     parent = replace(parent, whole_experts=_has_whole_experts(checkpoint))
     config = resuming.as_begun(config, checkpoint) if checkpoint else config
-    config = processes.broadcast(_resolve_autos(config, sizes, teacher, data, device, processes, monitor))
+    resolved = _resolve_autos(
+        config, sizes, teacher, data, device, processes, monitor, resumed=bool(checkpoint)
+    )
+    config = processes.broadcast(resolved)
     settings = config.training
     state = TrainerState(
         data_fingerprint=data.fingerprint,
@@ -340,6 +343,8 @@ def _resolve_autos(
     device: torch.device,
     processes: ProcessGroup,
     monitor: Monitor,
+    *,
+    resumed: bool,
 ) -> RunConfig:
     settings = config.training
     work = choice.Workload(
@@ -352,6 +357,9 @@ def _resolve_autos(
     room = replace(hardware.describe(device), spare_ram_bytes=parked.spare_ram(device))
     precision = hardware.precision_of(hardware.pick_dtype(settings.precision, device))
     memory = choice.choose(work, room, processes.size, precision)
+    if resumed and not work.fits(memory, room, processes.size):  # What it stored was chosen for more memory.
+        afresh = config.changed({"training.offload_activations": "auto", "training.streamed_blocks": "auto"})
+        memory = choice.choose(replace(work, config=afresh), room, processes.size, precision)
     if memory.precision == "fp16" and support.overflows_fp16(work.sizes.config):
         monitor.warn(
             "This family of models overflows in fp16. If its loss is not a number, set precision to auto."
