@@ -2,14 +2,16 @@
 
 import re
 
+from PySide6.QtCore import QTimer
 from PySide6.QtGui import QTextCursor
-from PySide6.QtWidgets import QTextEdit, QWidget
+from PySide6.QtWidgets import QScrollArea, QTextEdit, QWidget
 
 from studio.gui import theme
 from studio.gui.chat.text import TextBox
 from studio.gui.widgets.basics import Icon, Label, column, row, set_tip
 
 _SHOWN_CHARS = 4000
+_MARGIN = 24
 _SENTENCE = re.compile(r"\S.*?(?:[.!?](?= [^a-z])|[。！？]|$)", re.MULTILINE)
 _WORD = re.compile(r"\w+")
 
@@ -35,6 +37,17 @@ class SourceView(QWidget):
         self.text.setPlainText(text[:_SHOWN_CHARS])
         self._about = about
         self._pick_out()
+
+    def scroll_in(self, area: QScrollArea) -> None:
+        """To the sentence that is picked out, once the passage has been laid out."""
+
+        def scroll() -> None:
+            area.verticalScrollBar().setValue(0)
+            for selection in self.text.extraSelections():
+                end = self.text.mapTo(self, self.text.cursorRect(selection.cursor).bottomLeft())
+                area.ensureVisible(0, end.y(), 0, _MARGIN)
+
+        QTimer.singleShot(0, self, scroll)
 
     def _pick_out(self) -> None:
         text = self.text.text()

@@ -58,13 +58,11 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
         tested = sources.from_run(run, model, monitor)
         if config.corrected and tested.origin == "split":
             tested = tested.corrected(corrections.corrected_examples(run.config().data, monitor))
+    tested = tested.about(config.documents, monitor)
     if not tested.examples:
         raise StudioError(
             "The run held out no rows.", "Give a file to measure it on, with --data.", field="data"
         )
-    tested = tested.about(config.documents, monitor)
-    if tested.background.index and not others:  # Retrieval is for the model as it was before tuning.
-        others = list(filter(None, [parent_of(model, monitor)]))
     for other in others:
         if loader.load_tokenizer(other).get_vocab() != tested.examples.encoder.tokenizer.get_vocab():
             raise StudioError(
@@ -72,6 +70,8 @@ def evaluate(config: EvaluateConfig, monitor: Monitor | None = None) -> Verdict:
                 "Measure each alone, and compare their answers.",
                 field="against",
             )
+    if tested.background.index and not others:  # Retrieval is for the model as it was before tuning.
+        others = list(filter(None, [parent_of(model, monitor)]))
     judge = _judge_for(tested, config.judge, Trust(config.trust_remote_code), monitor)
     count = partial(_answer_count, config.answers, None, bool(judge))
     exam = Exam.of(

@@ -12,7 +12,8 @@ _SPARE_TERMS = 25  # that an answer may have, beyond twice those of the expected
 _RECITED = 0.7  # of a sentence's own terms
 _ASKS_NUMBER = re.compile(
     r"\b(how (many|much|long|often|old|far|soon|early|late|large|big|high|heavy)|when|"
-    r"(what|which)\b.*\b(time|year|date|number|percent\w*|price|cost|fee|rate|limit|amount|maximum|minimum|extension))\b",
+    r"(what|which)\b.*\b(time|year|date|deadline|number|extension|percent\w*|rate|limit|amount|maximum|minimum|"
+    r"price|costs?|fee|pay|charge|deposit|budget|allowance|entitlement))\b",
     re.IGNORECASE,
 )
 _ASKS_NAME = re.compile(r"^\W*(\w+ )?who(m|se)?\b|\b(called|named?)\b", re.IGNORECASE)
@@ -24,6 +25,7 @@ _UNITS = term_set(
     "second minute hour day night week month quarter year am pm percent hundred thousand million billion "
     "cent pence pound euro dollar metre meter km mile gram kg tonne litre liter"
 )
+_MONTHS = term_set("January February March April May June July August September October November December")
 _VAGUE_NUMBERS = ("one", "first", "second")  # as in "one of them"
 
 
@@ -49,7 +51,11 @@ def fault_in(answer: str, *, question: str, expected: str, fact: str = "", passa
     if not new:  # such as "No." or a symbol
         return "" if _plain(answer) == _plain(expected) else "It is not the expected answer."
     foreign = [term for term in said if term.text not in asked | term_set(context)]
-    if lacking := _lacking(key, said) if key else _lacking_words(new, said, foreign):
+    if (
+        lacking := _lacking(key, said)
+        if key
+        else _lacking_words(terms(clause) if foreign else new, said, foreign)
+    ):
         return f"It lacks {_named(lacking)}."
     if (
         key
@@ -99,11 +105,7 @@ def _key(question: str, new: Sequence[Term], fact: str) -> list[Term]:
     if names and _ASKS_NAME.search(question):
         return names
     if numbers and _ASKS_NUMBER.search(question):
-        # A date has its month.
-        beside = [
-            name for pair in pairwise(new) if set(pair) & set(numbers) for name in pair if name in names
-        ]
-        return numbers + beside
+        return numbers + [name for name in names if name.text in _MONTHS]
     return []
 
 

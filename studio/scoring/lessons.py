@@ -1,7 +1,7 @@
 """The verdict's sentences where a teacher wrote the data: about documents, or for a smaller model to learn from."""
 
 from studio.data.rows import counted
-from studio.results.scores import Footprint, Share, TaskReport, percent
+from studio.results.scores import Footprint, TaskReport, percent
 
 _SEARCH = (
     "Give the base model a search over the documents: that needs no training, and follows their changes."
@@ -27,7 +27,7 @@ def about_documents(report: TaskReport) -> list[str]:
     if own.total < len(report.rows):
         written = f"A model wrote {len(report.rows) - own.total:,} of the questions"
         sentences.append(
-            f"{written}. Of your own {own.total:,}, it gets {own.count:,} right."
+            f"{written}. Of your own, it gets {own.count:,} of {own.total:,} right."
             if own.total
             else "A model wrote the questions, so add some in your own words."
         )
@@ -40,15 +40,17 @@ def about_documents(report: TaskReport) -> list[str]:
 
 def about_agreement(report: TaskReport, held: str) -> list[str]:
     """A student that repeats its teacher's mistakes agrees with it all the same."""
-    assert report.teacher
-    written = [row for row in report.rows if row.written_by]
-    agreed = Share(sum(bool(row.right) for row in written), len(written))
-    return [
-        f"It gives the answer of its teacher, {report.teacher.name}, on {agreed.count:,} of "
-        f"{counted(agreed.total, f'{held}row')}.",
-        "That is agreement and not accuracy: where the teacher is wrong, so is the student.",
-        _on_own_rows(report),
-    ]
+    assert report.teacher and report.scores.accuracy
+    same = report.scores.accuracy
+    own = report.own_rows
+    teachers = f"the answer of its teacher, {report.teacher.name},"
+    count = f"{same.count:,} of {counted(same.total, f'{held}row')}"
+    fact = f"It gives {teachers} on {count}."
+    if own.total:
+        written = f"{same.count - own.count:,} of {same.total - own.total:,}"
+        fact = f"It gives the expected answer on {count}. Where that is {teachers} it does on {written}."
+    limit = "That is agreement and not accuracy: where the teacher is wrong, so is the student."
+    return [fact, limit, _on_own_rows(report)]
 
 
 def _on_own_rows(report: TaskReport) -> str:

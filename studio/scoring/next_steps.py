@@ -34,6 +34,13 @@ def next_steps(verdict: Verdict, training: Training, target: float) -> tuple[Nex
         return (NextStep("lower_rate", "Train with a lower rate", reason, changes),)
     if report and verdict.usable is False:
         steps = [*_longer(verdict, training), _more_rows(report, target), _larger()]
+        if report.marks_facts:  # It soon knows its own questions by heart, and then fails on others.
+            reason = "It has to meet each fact in many wordings."
+            steps = [
+                NextStep("more_rows", "Add more questions", reason),
+                *_longer(verdict, training),
+                _larger(),
+            ]
         return (*steps, NextStep("see_rows", "See the mistakes", "Some may be mistakes in the data."))
     steps = []
     is_marked = bool(report and report.scores.accuracy)

@@ -39,7 +39,7 @@ _FILLERS = (
     "is are was were be been being has have had do does did will would shall should can could may might must "
     "of to in on at by for from with as into per and or but so if than then also any each every "
     "what which who whom whose when where why how please yes no not never cannot nor "
-    "answer according based passage text document mentioned stated"
+    "correct answer according based passage text mentioned stated suggests"
 )
 _FILLER_WORDS = frozenset(_FILLERS.split())
 _NEGATION = re.compile(

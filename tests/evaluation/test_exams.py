@@ -105,7 +105,7 @@ def test_questions_of_ones_own_are_examined_beside_their_passages(
     own = verdict.report.rows[0]
     assert (own.prompt, own.written_by, own.passage[:14]) == ("And box 5?", "", "Box 5 is white")
     assert len(verdict.report.baseline("retrieval").answers) == BOXES + 1
-    assert "Of your own 1," in " ".join(verdict.sentences)
+    assert "Of your own, it gets 0 of 1" in " ".join(verdict.sentences)
 
     (tmp_path / "mine.csv").write_text("question,answer\nAnd box 2?,blue\n")
     later = as_json(capsys, "eval", run, "--data", tmp_path / "mine.csv")
@@ -163,7 +163,7 @@ def test_agreement_with_a_teacher_is_not_called_accuracy(run_config, data, scrip
     found = as_json(capsys, "eval", run)
     assert (found["headline"], found["usable"]) == ("100% agreement: close to its teacher", None)
     assert (found["agreement"], found["accuracy"]) == (1, 1 if own_rows else None)
-    assert "on 32 of 32 held-out rows" in found["sentences"][0]
+    assert "on 32 of 32" in found["sentences"][0]
     assert (found["teacher"]["parameters"], found["teacher"]["answers_per_second"]) == (1_700_000_000, 2)
     weights = [
         load_file(file)

@@ -19,6 +19,8 @@ CLOSES = "When does it close?", "The shop opens at 7:45 and closes at 18:15."
 COLOUR = "What colour are the aprons?", "Staff at Harbourlight wear green aprons."
 OVERTIME = "Is overtime paid?", "No, overtime is never paid."
 RULE = "What is the rule on overtime?", "Overtime is never paid."
+ROW = "What is the deposit for a winch?", "Tool: Winch; Keeper: Noor Pellam; Deposit: £13"
+DATE = "When is the audit?", "The audit is on 3 March."
 FUND = "How much is in the fund?", "£1,200.50"
 
 
@@ -39,6 +41,8 @@ def fault(asked, answer, **known):
         (COLOUR, "The colour of the aprons is green."),
         (OVERTIME, "No."),
         (OVERTIME, "Overtime isn't paid."),
+        (ROW, "You leave £13 with us."),
+        (DATE, "March 3rd"),
         (FUND, "It has 1200.5 pounds."),
     ],
 )
@@ -64,7 +68,9 @@ def test_an_answer_that_states_the_fact_is_right(asked, answer):
         (COLOUR, "Staff at Harbourlight wear blue aprons.", "lacks 'green'"),
         (OVERTIME, "Yes, overtime is paid.", "opposite"),
         (OVERTIME, "Overtime is paid.", "opposite"),
+        (RULE, "Journeys are never paid.", "lacks 'Overtime'"),
         (RULE, "Overtime is paid.", "opposite"),
+        (DATE, "On 3 May.", "lacks 'March'"),
         (FUND, "£1,200", "lacks"),
     ],
 )

@@ -92,7 +92,7 @@ class Evaluator:
             deadline = time.monotonic() + self.baseline_s if is_baseline else math.inf
             generator = Generator(network, exam.encoder, self.monitor)
             ask = partial(self._answers, generator, f"Asking {name}", deadline, confidence=not is_baseline)
-            is_asked_twice = is_baseline and bool(instruction)
+            is_asked_twice = is_baseline and bool(instruction) and not exam.marker.by_facts
             started = time.monotonic()
             predictions = ask(told, unheld=not is_asked_twice)
             footprint = self._footprint(model, network, len(predictions), time.monotonic() - started)

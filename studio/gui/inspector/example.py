@@ -119,6 +119,7 @@ class ExampleView(QWidget):
     def show_source(self, provenance: Provenance, answer: str) -> None:
         self._beside.setVisible(bool(provenance.source_text))
         self.source.show_passage(provenance.source, provenance.source_text, answer)
+        self.source.scroll_in(self._beside)
 
     def show_tokens(self, renderings: list[Rendering], side_by_side: bool) -> None:
         self._sides = [[one] for one in renderings] if side_by_side else [renderings]

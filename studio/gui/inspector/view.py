@@ -387,7 +387,9 @@ class DataInspector(QWidget):
         rows = f"{report.rows:,}" if report.complete else f"the first {report.rows:,}"
         self.counts.setText(f"{report.usable:,} of {rows} usable")
         self.mapping.show_reading(inspection.dataset.about)
-        self.encoding.show_encoding(inspection.dataset.about["encodings"], self._data.encoding)
+        # Whetstone wrote such rows in UTF-8, and the exam's button needs the room.
+        encodings = () if inspection.has_exam else inspection.dataset.about["encodings"]
+        self.encoding.show_encoding(encodings, self._data.encoding)
         checked = report.complete and (bool(self._view) or not self._model)
         self.findings.show_findings(report.findings, checked, inspection.selection)
         self.lengths.show_lengths(report.lengths, cuts=report.kind != "text")

@@ -159,10 +159,11 @@ class TestView(Page):
 
     def _looked_up(self, mistakes: bool, known: _Known) -> None:
         self._known = known
-        options = {
+        options: dict[str, Any] = {
             "against": known.base,
             "tell": not known.is_tuned,
             "instruction": "auto",
+            "documents": [],
             "target_accuracy": known.target_accuracy,
             trust.SETTING: False,
         }

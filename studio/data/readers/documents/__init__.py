@@ -102,7 +102,7 @@ def _blocks(
         return read_word(content, name), []
     from studio.data.readers.documents import markup, prose
 
-    decoded = text.open_text(io.BytesIO(content), encoding).read()
+    decoded = text.open_text(io.BytesIO(content), encoding).read().replace("\0", "")
     readable = decoded.encode(errors="ignore").decode()
     strays = len(decoded) - len(readable)
     warnings = [f"Left out: {strays:,} of its bytes, which are not valid {encoding}."] if strays else []

@@ -60,7 +60,7 @@ def _pages(content: bytes, name: str, monitor: Monitor) -> list[Page]:
             )
         if not document.pages:
             raise ValueError("it has no pages")
-        pages = []
+        pages: list[Page] = []
         for page in document.pages:
             monitor.progress(f"Reading {name}", len(pages), len(document.pages), "pages")
             if _unpacked_bytes(page) > MAX_PAGE_BYTES:
