@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from openai import OpenAI
 
 
@@ -28,13 +29,13 @@ class Reply(NamedTuple):
 
 
 @contextmanager
-def serving(source: str, clients: int) -> Iterator[OpenAI]:
+def serving(source: str, clients: int) -> Iterator[tuple[OpenAI, psutil.Process]]:
     options = ["--port", "0", "--name", "model", "--parallel", str(clients)]
     command = [sys.executable, "-m", "studio", "serve", source, *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             url = server.stdout.readline().split()[-1]
-            yield OpenAI(base_url=url, api_key="none", max_retries=0)
+            yield OpenAI(base_url=url, api_key="none", max_retries=0), psutil.Process(server.pid)
         finally:
             server.terminate()
 
@@ -70,16 +71,19 @@ def main() -> None:
         warm_up, *prompts = [row[args.column] for row in csv.DictReader(file)][: args.clients + 1]
     answers = []
     for at_once in (args.clients, 1):
-        with serving(args.source, args.clients) as client, ThreadPoolExecutor(at_once) as threads:
+        with serving(args.source, args.clients) as (client, server), ThreadPoolExecutor(at_once) as threads:
             ask(client, args.max_tokens, warm_up)
+            cpu_before = sum(server.cpu_times()[:2])
             start = time.perf_counter()
             replies = list(threads.map(partial(ask, client, args.max_tokens), prompts))
             seconds = time.perf_counter() - start
+            cpu_seconds = sum(server.cpu_times()[:2]) - cpu_before
         tokens = sum(reply.tokens for reply in replies)
         first = statistics.median(reply.first_s for reply in replies)
         print(
             f"{at_once:3} at once: {len(replies)} answers and {tokens:,} tokens in {seconds:.1f} s, "
-            f"{tokens / seconds:.0f} tokens/s, median first text after {first:.2f} s"
+            f"{tokens / seconds:.0f} tokens/s, median first text after {first:.2f} s, "
+            f"{cpu_seconds:.1f} s of the server's CPU time"
         )
         answers.append([reply.text for reply in replies])
     same = sum(together == alone for together, alone in zip(*answers, strict=True))

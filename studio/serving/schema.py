@@ -110,7 +110,7 @@ class Turn(_Echo):
     @model_validator(mode="before")
     @classmethod
     def _all_understood(cls, values: Any) -> Any:
-        for key in ("audio", "function_call"):
+        for key in ("audio", "function_call", "prefix", "partial"):
             if isinstance(values, dict) and values.get(key):
                 raise ValueError(f"`{key}` is not supported")
         return values

@@ -110,6 +110,7 @@ def test_a_bad_request_gets_the_apis_error(server, name):
 
 def test_schemas_that_would_crash_or_stall_llguidance_are_refused(server, monkeypatch):
     assert "too deep" in server.fetch(held_to(chained(7000)))[1]["error"]["message"]
+    assert "too complex" in server.fetch(held_to({"const": "a" * 80_000}))[1]["error"]["message"]
     with monkeypatch.context() as patch:
         patch.setattr(grammar_trial, "SECONDS", 0.5)
         assert server.fetch(held_to({"type": "integer", "multipleOf": 99999989}))[0] == 400

@@ -6,10 +6,12 @@ imports little.
 """
 
 import hashlib
+import os
 import re
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 
 import llguidance
@@ -17,6 +19,7 @@ import llguidance
 SECONDS = 5
 _STACK_BYTES = 2**20  # less than any thread of ours has
 _STEPS = 32
+_STEP_SECONDS = 0.01  # Every answer in the batch waits for each mask.
 _TOKEN_ID = re.compile(r"<\[\d+\]>")
 _passed: deque[bytes] = deque(maxlen=1024)
 
@@ -38,9 +41,12 @@ def is_safe(lark: str) -> bool:
 def _follow(lark: str) -> None:
     vocabulary = llguidance.LLTokenizer("byte")
     matcher = llguidance.LLMatcher(vocabulary, _TOKEN_ID.sub("<[256]>", lark), log_level=0)
+    start = time.process_time()
     for _ in range(_STEPS):
         allowed = matcher.compute_logit_bias()
         matcher.consume_token(allowed.index(max(allowed)))
+    if time.process_time() - start > _STEPS * _STEP_SECONDS:
+        os._exit(1)
 
 
 if __name__ == "__main__":
