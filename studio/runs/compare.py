@@ -13,7 +13,7 @@ from studio import files
 from studio.config import RunConfig
 from studio.errors import StudioError
 from studio.results.evaluation import Verdict
-from studio.results.scores import Share, TaskScore, percent
+from studio.results.scores import Share, TaskReport, TaskScore, percent
 from studio.runs.catalog import RunSummary, summarize
 from studio.runs.checkpoint import TrainerState
 from studio.runs.folder import RunFolder
@@ -70,22 +70,25 @@ def described(score: TaskScore) -> str:
 
 def _on_shared_rows(paths: Sequence[Path]) -> dict[str, list[str]]:
     """The share that each got right, of the rows that all of them held out."""
-    marks = [_marks(path) for path in paths]
+    reports = list(map(_report, paths))
+    marks = [
+        {row.key: row.right for row in one.rows if row.right is not None} if one else {} for one in reports
+    ]
+    word = "agreement" if any(one and one.is_agreement for one in reports) else "right"
     measured = [set(one) for one in marks if one]
     shared = set.intersection(*measured) if len(measured) > 1 else set()
     if not shared:
         return {}
     shares = [Share(sum(one[key] for key in shared), len(shared)) if one else None for one in marks]
-    lines = [f"{share} right ({share.count:,} of {share.total:,})" if share else NOTHING for share in shares]
+    lines = [f"{share} {word} ({share.count:,} of {share.total:,})" if share else NOTHING for share in shares]
     return {"On the rows that they share": lines}
 
 
-def _marks(path: Path) -> dict[str, bool]:
+def _report(path: Path) -> TaskReport | None:
     with suppress(StudioError, OSError):
         verdict = Verdict.load(path)
-        if verdict and verdict.report:
-            return {row.key: row.right for row in verdict.report.rows if row.right is not None}
-    return {}
+        return verdict.report if verdict else None
+    return None
 
 
 def _data_versions(paths: Sequence[Path]) -> dict[str, list[str]]:

@@ -9,6 +9,7 @@ from studio.data.rows import listed, quoted
 from studio.scoring.terms import Term, is_negated, term_set, terms
 
 _SPARE_TERMS = 25  # that an answer may have, beyond twice those of the expected one
+_STRAY_TERMS = 3  # around a number, with none that ties it to the question
 _RECITED = 0.7  # of a sentence's own terms
 _ASKS_NUMBER = re.compile(
     r"\b(how (many|much|long|often|old|far|soon|early|late|large|big|high|heavy)|when|"
@@ -45,9 +46,10 @@ def fault_in(answer: str, *, question: str, expected: str, fact: str = "", passa
             return "It says the opposite."
         if given:
             return _wrong_number(said, context, asked)
-    clause = _clause(expected, asked)
+    is_fact = bool(term_set(fact)) and term_set(fact) <= term_set(expected)
+    clause = fact if is_fact else _clause(expected, asked)
     new = [term for term in terms(clause) if term.text not in asked] or terms(clause)
-    key = _key(question, new, fact if term_set(fact) <= term_set(expected) else "")
+    key = _key(question, new, is_fact=is_fact)
     if not new:  # such as "No." or a symbol
         return "" if _plain(answer) == _plain(expected) else "It is not the expected answer."
     foreign = [term for term in said if term.text not in asked | term_set(context)]
@@ -63,6 +65,8 @@ def fault_in(answer: str, *, question: str, expected: str, fact: str = "", passa
         and (names := [t for t in foreign if t.kind == "name"])
     ):
         return f"It also names {_named(names)}."
+    if len(foreign) > _STRAY_TERMS and all(term in foreign or term.kind == "number" for term in said):
+        return "It is about something else."
     # A name or a number may stand alone, where the expected sentence denies something else.
     if (is_negated(answer) and not is_negated(context)) or (
         not key and is_negated(clause) and not is_negated(answer)
@@ -96,17 +100,15 @@ def _clause(expected: str, asked: set[str]) -> str:
     return best[0] if len(new) > 1 or any(term.kind != "word" for term in new) else expected
 
 
-def _key(question: str, new: Sequence[Term], fact: str) -> list[Term]:
-    """The terms that are enough, where it is known which: those of the fact, or the name or number that is asked for."""
-    if fact:
-        return terms(fact)
+def _key(question: str, new: Sequence[Term], *, is_fact: bool) -> list[Term]:
+    """Those of `new` that are enough, where it is known which: the name or number that is asked for, or a fact's."""
     names = [term for term in new if term.kind == "name"]
     numbers = [term for term in new if term.kind == "number"]
     if names and _ASKS_NAME.search(question):
         return names
     if numbers and _ASKS_NUMBER.search(question):
         return numbers + [name for name in names if name.text in _MONTHS]
-    return []
+    return list(new) if is_fact else []
 
 
 def _lacking(key: Iterable[Term], said: Sequence[Term]) -> list[Term]:

@@ -172,6 +172,10 @@ def test_tracked_changes_are_accepted(write):
     ]
 
 
+def test_a_table_that_starts_like_an_archive_is_a_table(write, exchanges):
+    assert exchanges(write("PK,prompt,response\n1,a,b\n", "a.csv")) == [("a", "b")]
+
+
 OLD_OFFICE = b"\xd0\xcf\x11\xe0" + bytes(500)
 
 

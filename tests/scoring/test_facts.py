@@ -57,6 +57,7 @@ def test_an_answer_that_states_the_fact_is_right(asked, answer):
         (DAYS, "127 days", "lacks '27'"),
         (DAYS, "27.5 days", "lacks '27'"),
         (DAYS, "25, 26 or 27 days.", "not in the source"),
+        (DAYS, "The assembly point is the crane on Pier 27.", "something else"),
         (DAYS, "27 weeks.", "wrong unit"),
         (DAYS, "It is not 27 days.", "opposite"),
         (DAYS, "27 days. " + "It all depends on local custom, weather and mood. " * 9, "more than was asked"),
@@ -94,6 +95,7 @@ def test_a_given_fact_frees_the_other_words_unless_the_answer_has_lost_it():
     reworded = "Employees put on green ones."
     assert fault(COLOUR, reworded) and not fault(COLOUR, reworded, fact="green")
     assert fault(COLOUR, "Blue.", fact="blue")
+    assert not fault(NOTICE, "Three.", fact="at least three weeks")
 
 
 def test_bm25_is_the_formula():

@@ -21,6 +21,7 @@ from studio.events import Monitor
 Format = Literal["pdf", "word", "html", "markdown", "text"]
 FORMAT_VERSION = 1
 _STORED = "document.json"
+_ZIP = b"PK\x03\x04"
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 
 
@@ -40,7 +41,7 @@ def binary_format(stream: IO[bytes], start: bytes, name: str) -> Format | None:
         raise StudioError(f"{name} is locked with a password.", "Save a copy without one.")
     if start.startswith(_OLD_OFFICE) and suffix_of(name) in (".doc", ".docx"):
         raise StudioError(f"{name} is in Word's old format.", "Save it as .docx or PDF.")
-    if start.startswith(b"PK") and any(
+    if start.startswith(_ZIP) and any(
         part.startswith("word/") for part in zipfile.ZipFile(stream).namelist()
     ):
         return "word"
