@@ -50,7 +50,7 @@ def _may_run_code(config: RunConfig, other_models: Iterable[str], path: str, mon
         f"{path} sets trust_remote_code, which would run the Python code of {places}.\n"
         "That code can do anything that you can on this computer. Run it? [y/N] "
     )
-    if not _agrees(question):
+    if not agrees(question):
         return False
     for folder in filter(None, new.values()):
         Trust.YES.allows(folder)
@@ -86,7 +86,7 @@ def _new_code(config: RunConfig, other_models: Iterable[str], monitor: Monitor) 
     return found
 
 
-def _agrees(question: str) -> bool:
+def agrees(question: str) -> bool:
     print(question, end="", file=sys.stderr, flush=True)
     previous = signal.signal(
         signal.SIGINT, signal.default_int_handler

@@ -9,6 +9,7 @@ from studio.config.finding import FindConfig
 from studio.config.predict import PredictConfig
 from studio.config.run import ResumeConfig, RunConfig
 from studio.config.serve import ServeConfig
+from studio.config.synthesize import SynthesizeConfig
 from studio.config.training import ObjectiveConfig, TrainingConfig, TuningConfig
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "RunConfig",
     "SamplingConfig",
     "ServeConfig",
+    "SynthesizeConfig",
     "TrainingConfig",
     "TuningConfig",
 ]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from studio.jobs.predicting import predict
     from studio.jobs.pruning import prune
     from studio.jobs.serving import serve
+    from studio.jobs.synthesizing import plan_synthesis, synthesize
     from studio.jobs.training import resume, train
 
 __all__ = [
@@ -30,10 +31,12 @@ __all__ = [
     "judge",
     "merge",
     "plan",
+    "plan_synthesis",
     "predict",
     "prune",
     "resume",
     "serve",
+    "synthesize",
     "train",
 ]
 

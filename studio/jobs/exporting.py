@@ -6,6 +6,7 @@ from pathlib import Path
 
 from studio import files, paths, staging
 from studio.config.export import ExportConfig
+from studio.data.provenance import teacher_of
 from studio.engine import hardware
 from studio.engine.evaluate.seen_rows import hand_on
 from studio.engine.export import text as export_text
@@ -146,6 +147,7 @@ def _describe(context: ExportContext, result: ExportResult, folder: Path) -> Non
         thinks=thinks,
         calls_tools=context.model.calls_tools,
         trained=context.model,
+        teacher=teacher_of(context.model.run) if context.model.run else None,
     )
     files.write_text(folder / "README.md", card)
     names = sorted([METADATA, *(entry.name for entry in folder.iterdir())])

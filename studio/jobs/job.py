@@ -19,6 +19,7 @@ from studio.config import (
     ResumeConfig,
     RunConfig,
     ServeConfig,
+    SynthesizeConfig,
 )
 from studio.config.base import Section
 from studio.config.evaluation import VerdictConfig
@@ -44,6 +45,8 @@ KINDS = {
     "evaluate": Kind("evaluation", EvaluateConfig),
     "judge": Kind("evaluation", VerdictConfig),
     "predict": Kind("predicting", PredictConfig),
+    "plan_synthesis": Kind("synthesizing", SynthesizeConfig, loads_weights=False, uses_engine=False),
+    "synthesize": Kind("synthesizing", SynthesizeConfig, uses_engine=False),  # An API needs none.
     "export": Kind("exporting", ExportConfig),
     "export_options": Kind("exporting", ExportConfig),
     "prune": Kind("pruning", PruneConfig),

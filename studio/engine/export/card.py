@@ -13,6 +13,7 @@ from studio.data.rows import listed
 from studio.data.unanswered import snippets
 from studio.files import format_bytes
 from studio.models.trained import Provenance
+from studio.results.documents import TeacherRecord
 from studio.results.evaluation import format_score
 from studio.results.export import Exported
 
@@ -64,8 +65,9 @@ def model_card(
     thinks: bool | None,
     calls_tools: bool,
     trained: Provenance,
+    teacher: TeacherRecord | None = None,
 ) -> str:
-    """`thinks` is None where there is nothing to say of it."""
+    """`thinks` is None where there is nothing to say of it. `teacher` wrote the run's data."""
     kind = metadata["format"]
     base = metadata["base_model"]
     on_hub = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", base))
@@ -91,6 +93,8 @@ def model_card(
             "Epochs": f"{round(metadata['epochs'], 2):g}",
             "Last training loss": _figure(metadata["final_loss"], ".4f"),
         }
+        if teacher:
+            facts["Data"] += f", model-written by {_code(Path(teacher.name).name)}, whose terms may apply"
         if metadata["base_bits"] != 16:
             facts["Base while training"] = f"{metadata['base_bits']} bits, by bitsandbytes"
         if not metadata["run_finished"]:

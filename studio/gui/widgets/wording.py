@@ -3,7 +3,7 @@
 import functools
 import re
 
-from studio.config import ExportConfig, RunConfig
+from studio.config import ExportConfig, RunConfig, SynthesizeConfig
 from studio.config.base import Section
 
 # A quotation may be the user's own text, and stays as it is.
@@ -26,10 +26,10 @@ def _titled(model: type[Section], prefix: str = "") -> dict[str, str]:
 @functools.cache
 def _titles() -> dict[str, str]:
     """By the dotted key, the bare name and the flag."""
-    keys = _titled(ExportConfig) | _titled(RunConfig)
+    keys = _titled(SynthesizeConfig) | _titled(ExportConfig) | _titled(RunConfig)
     names = {key.rpartition(".")[2]: title for key, title in keys.items()}
     flags = {f"--{name.replace('_', '-')}": title for name, title in names.items()}
-    return names | flags | keys
+    return names | flags | keys | {"--save-key": "Key"}
 
 
 def setting_title(key: str) -> str:

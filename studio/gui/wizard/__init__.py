@@ -1,1 +1,1 @@
-"""The six steps from a goal to a run."""
+"""The steps from a goal to a run."""

@@ -44,9 +44,7 @@ _WANTED = {
     "text": "Documents, or a table with a column of text.",
     "distill": "Prompts with answers, conversations or plain text: whatever the student should be good at.",
 }
-_FORMATS = (
-    "JSONL, JSON, CSV, TSV, spreadsheets, Parquet, Arrow, text or Markdown. Your files are never changed."
-)
+_FORMATS = "JSONL, JSON, CSV, TSV, spreadsheets, Parquet, Arrow, PDF, Word, HTML, Markdown or text. Your files are never changed."
 _HUB_NAME = re.compile(rf"{HUB_DATASET}[\w.-]+/[\w.-]+([@/:].*)?")
 
 
@@ -70,6 +68,7 @@ class DataStep(WizardStep):
         super().__init__(draft, worker)
         self.setAcceptDrops(True)
         self._shown: object = None
+        self._written: object = None
         self._report: DataReport | None = None
         self._listed: object = None  # the path whose subsets and splits the picker has
         self.choose_button = Button("Choose files…", self._choose_files, icon="file-text")
@@ -182,7 +181,11 @@ class DataStep(WizardStep):
         except StudioError as error:
             self.show_error(error)
             return
-        if view != self._shown:
+        written = (
+            self.draft.writing and self.draft.writing.config
+        )  # Written again, its files have the same names.
+        if view != self._shown or written != self._written:
+            self._written = written
             self._shown = view
             self._report = None
             self.inspector.show_data(*view)

@@ -1,17 +1,22 @@
 """The run that the wizard is putting together: values as typed, which need not be valid yet. No Qt."""
 
 import copy
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self, cast, get_args
 
 from studio import paths
-from studio.config import DataConfig, RunConfig
+from studio.config import DataConfig, RunConfig, SynthesizeConfig
 from studio.config.address import Address
 from studio.config.base import Section, default_of
 from studio.config.run import NEW_MODEL
+from studio.config.synthesize import Recipe
+from studio.data.sources.splits import DOCUMENT_SUFFIXES
 from studio.models import catalog
 from studio.models.lineage import fixed_tuning
+from studio.results.documents import TEACHER_FILE
 from studio.runs.folder import RunFolder
 
 OBJECTIVES = {"example": ("sft",), "preference": ("dpo", "orpo"), "text": ("sft",), "distill": ("distill",)}
@@ -44,6 +49,23 @@ _CHOSEN_FOR = {
     "training.precision": ("device", "model"),
     "training.eval_every": ("data.path", "training.epochs", "training.max_steps", "training.batch_size"),
 }
+# What a teacher's run file sets for its own data
+_OF_WRITTEN_DATA = (
+    "data.validation_path",
+    "data.task",
+    "evaluation.documents",
+    "evaluation.instruction",
+    "training.epochs",
+    "training.keep_best",
+)
+
+
+@dataclass(eq=False)
+class Writing:
+    """A teacher writes the data, and the run then learns it by example."""
+
+    recipe: Recipe
+    config: SynthesizeConfig | None = None  # once it is written
 
 
 def _suggestion(goal: str, place: int = 0) -> str:
@@ -58,6 +80,7 @@ class Draft:
 
     def reset(self) -> None:
         self.goal = "example"
+        self.writing: Writing | None = None
         self.file = "run.toml"  # where it was last saved
         self._put_down: list[str] = []  # the last data, while there is none
         self._cloned: dict[str, Any] = {}
@@ -91,7 +114,7 @@ class Draft:
         for name, value in config:
             self.update(_flat(name, value) if isinstance(value, Section) else {name: value})
         files = config.data.paths
-        is_text = config.model.startswith(NEW_MODEL) or files[0].lower().endswith((".txt", ".md"))
+        is_text = config.model.startswith(NEW_MODEL) or files[0].lower().endswith(DOCUMENT_SUFFIXES)
         goals = [goal for goal, kinds in OBJECTIVES.items() if config.objective.kind in kinds]
         self.goal = goals[-1] if is_text else goals[0]
 
@@ -119,7 +142,14 @@ class Draft:
             self.update({"data.split_seed": earlier.split_seed})
         self.set_goal("preference")
 
+    @property
+    def chosen_goal(self) -> str:
+        return self.writing.recipe if self.writing else self.goal
+
     def set_goal(self, goal: str) -> None:
+        if goal != self.chosen_goal:
+            self.writing = Writing(cast(Recipe, goal)) if goal in get_args(Recipe) else None
+        goal = "example" if self.writing else goal
         untouched = self["model"] == _suggestion(self.goal)
         self.goal = goal
         if untouched or (self.is_new_model and goal not in ("text", "distill")):
@@ -158,9 +188,20 @@ class Draft:
                 stale.append("data.validation_path")
         if before and before != files and before[0].startswith(str(paths.samples_dir())):
             stale += [key for key in self.values if key.startswith(("data.", "training.", "evaluation."))]
+        if before and self.is_other_data(files) and is_written(before[0]):
+            stale += _OF_WRITTEN_DATA
         self._put_down = before
         self.update({"data.path": files[0] if len(files) == 1 else files or None}, without=stale)
         self.longest = None
+
+    def take_written(self, config: SynthesizeConfig, run: RunConfig) -> None:
+        """`run` is the teacher's run file. What the user chose for the model and the method stays."""
+        assert self.writing
+        self.writing.config = config
+        values = _flat("evaluation", run.evaluation) | _flat("training", run.training)
+        self.set_files(run.data.paths)
+        self.update({key: values[key] for key in _OF_WRITTEN_DATA if key in values})
+        self.set_data(run.data)
 
     def is_other_data(self, files: list[str]) -> bool:
         """No files are not yet other data: the user may pick the same ones again."""
@@ -216,6 +257,10 @@ def _same(one: Any, other: Any) -> bool:
 
 def _flat(name: str, section: Section) -> dict[str, Any]:
     return {f"{name}.{key}": value for key, value in section.as_given().items()}
+
+
+def is_written(name: str) -> bool:
+    return os.path.isfile(Path(name).parent / TEACHER_FILE)  # noqa: PTH113 (Path raises on a long name)
 
 
 def _without_splits(names: list[str]) -> list[Address]:

@@ -16,6 +16,16 @@ GOALS = {
         "You have prompts or conversations with the answers that you want. The usual place to start.",
         "chat-circle-text",
     ),
+    "documents": (
+        "Answer questions about my documents",
+        "You have a handbook or a manual, and no examples. A teacher writes questions, and an exam.",
+        "files",
+    ),
+    "prompts": (
+        "Teach a small model from a large one",
+        "You have prompts without answers. A large model answers them, and a small one learns to.",
+        "chalkboard-teacher",
+    ),
     "preference": (
         "Teach preferences",
         "You have pairs of answers, one better than the other. Good for tone, length and taste.",
@@ -23,7 +33,7 @@ GOALS = {
     ),
     "text": (
         "Learn from text",
-        "You have documents whose style and subject the model should pick up. It can start from nothing.",
+        "You have text, PDF, Word files or web pages whose style and subject the model should pick up.",
         "book-open",
     ),
     "distill": (
@@ -46,7 +56,7 @@ class GoalStep(WizardStep):
         super().__init__(draft, worker)
         self.goals = {goal: Choice(*words, large=True) for goal, words in GOALS.items()}
         for goal, card in self.goals.items():
-            card.setMinimumHeight(132)
+            card.setMinimumHeight(112)
             card.clicked.connect(partial(self._choose, goal))
         self.samples = {name: Choice(*words) for name, words in SAMPLES.items()}
         for name, card in self.samples.items():
@@ -56,13 +66,13 @@ class GoalStep(WizardStep):
             Label("Each is ready to start, and takes a few minutes without a GPU.", "muted"),
             gap=2,
         )
-        intro.setContentsMargins(0, 28, 0, 0)
+        intro.setContentsMargins(0, 16, 0, 0)
         cards = grid(list(self.goals.values()), 2), intro, grid(list(self.samples.values()), len(SAMPLES))
         column(self.banner, scrolling(column(*cards, None)), on=self)
 
     def enter(self) -> None:
         for goal, card in self.goals.items():
-            card.set_chosen(goal == self.draft.goal)
+            card.set_chosen(goal == self.draft.chosen_goal)
 
     def _open_sample(self, name: str) -> None:
         self.open_requested.emit(paths.samples_dir() / f"{name}.toml")
@@ -70,3 +80,4 @@ class GoalStep(WizardStep):
     def _choose(self, goal: str) -> None:
         self.draft.set_goal(goal)
         self.enter()
+        self.action_changed.emit()  # Some goals have a step more.

@@ -69,7 +69,7 @@ class ReviewStep(WizardStep):
         self._stop_waiting()
         try:
             config = self.draft.config()
-            self.summary.show_run(config, self.draft.goal, None)
+            self.summary.show_run(config, self.draft.chosen_goal, None)
         except StudioError as error:
             self.show_error(error)
             return
@@ -121,7 +121,7 @@ class ReviewStep(WizardStep):
         self.reasons.show_choices(plan.choices if plan else ())
         self.too_little.show_message(plan.warning if plan else "", "warning")
         if plan:
-            self.summary.show_run(self.draft.config(), self.draft.goal, plan)
+            self.summary.show_run(self.draft.config(), self.draft.chosen_goal, plan)
             chosen = plan.chosen
             download = format_bytes(plan.download_bytes) if plan.download_bytes else "None"
             figures = [

@@ -16,6 +16,8 @@ class WizardStep(QWidget):
     """Shows the draft on `enter`, and writes each edit straight back to it."""
 
     setting_requested = Signal(str)  # the key of one that the method step holds
+    action_changed = Signal()
+    finished = Signal(str, str)  # Its work is done. The next step shows this message, in this tone.
 
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__()
@@ -31,6 +33,13 @@ class WizardStep(QWidget):
 
     def check(self) -> None:
         """Raises a `StudioError` when the user cannot go on yet."""
+
+    def action(self) -> tuple[str, bool] | None:
+        """What Next says while the step has work of its own for it, and whether it can be pressed."""
+        return None
+
+    def act(self) -> None:
+        """Does that work."""
 
     def show_error(self, error: StudioError) -> None:
         self.banner.show_error(error)

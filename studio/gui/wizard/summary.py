@@ -14,7 +14,7 @@ from studio.gui.verdict.answers import empty
 from studio.gui.widgets import Button, Card, Label, row
 from studio.gui.widgets.basics import short_path
 from studio.gui.widgets.form import choice_label
-from studio.gui.wizard.draft import TASKS
+from studio.gui.wizard.draft import TASKS, is_written
 from studio.gui.wizard.goal import GOALS
 from studio.planning.defaults import applied
 from studio.results.plan import Choice, Plan
@@ -49,7 +49,7 @@ def _name(source: str) -> str:
 
 def _task(config: RunConfig, goal: str, plan: Plan | None) -> str:
     if not plan:
-        has_answers = goal in ("example", "distill")
+        has_answers = goal not in ("preference", "text")
         return TASKS.get(config.data.task, "To be told from the data") if has_answers else ""
     if plan.labels:
         return f"One of {counted(plan.labels, 'label')}"
@@ -58,7 +58,8 @@ def _task(config: RunConfig, goal: str, plan: Plan | None) -> str:
 
 def _data(config: RunConfig, plan: Plan | None) -> str:
     data = config.data
-    files = ", ".join(map(title_of, data.paths)) + (" as you edited it" if data.edits else "")
+    files = ", ".join(title_of(name) + " (model-written)" * is_written(name) for name in data.paths)
+    files += " as you edited it" * bool(data.edits)
     if data.validation_path:
         return f"{files}, with {title_of(data.validation_path)} for validation"
     if not (plan.held_out if plan else data.validation_split):

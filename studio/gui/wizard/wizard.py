@@ -25,9 +25,11 @@ from studio.runs.folder import CONFIG, RunFolder
 if TYPE_CHECKING:
     from studio.gui.wizard.method import MethodStep
     from studio.gui.wizard.review import ReviewStep
+    from studio.gui.wizard.write import WriteStep
 
 STEPS = {
     "goal": ("What should it learn?", "Pick the one that matches the data you have."),
+    "write": ("Have a teacher write the data", "A larger model writes examples for the small one."),
     "data": ("Add your data", "See exactly what the model will learn."),
     "model": ("Choose a model", "Smaller ones train faster; larger ones know more."),
     "device": ("Choose a device", "Where the training runs, and whether it fits."),
@@ -37,8 +39,9 @@ STEPS = {
     ),
     "review": ("Review and start", "Nothing is trained until you press Start."),
 }
-_NAMES = list(STEPS)
+_WRITTEN = ("Review the data", "Correct or delete what is wrong.")
 _STEP_OF_FIELD = {
+    "teacher": "write",
     "data.path": "data",
     "data.columns": "data",
     "data.unfold": "data",
@@ -60,20 +63,20 @@ class Wizard(Page):
         super().__init__("", parent=parent)
         self.draft = Draft()
         self._worker = worker
-        self.current = _NAMES[0]
+        self.current = "goal"
         self._is_training = False
         self._steps: dict[str, WizardStep] = {}
         self._stack = QStackedWidget()
         self.crumbs = {}
         self.tools.setSpacing(2)
-        for number, name in enumerate(STEPS, 1):
-            self.crumbs[name] = Button(f"{number}  {name.capitalize()}", partial(self.go, name), role="step")
+        for name in STEPS:
+            self.crumbs[name] = Button(name.capitalize(), partial(self.go, name), role="step")
             self.crumbs[name].setCheckable(True)
             self.tools.addWidget(self.crumbs[name])
         self.open_button = Button("Open run file…", self._open, role="quiet", icon="folder-open")
         self.save_button = Button("Save run file…", self._save, role="quiet", icon="floppy-disk")
         self.reset_button = Button("Start over", self.reset, role="quiet", icon="arrow-counter-clockwise")
-        self.back_button = Button("Back", lambda: self.go(_NAMES[_NAMES.index(self.current) - 1]))
+        self.back_button = Button("Back", lambda: self._move(-1))
         self.queue_button = Button("Add to queue", lambda: self._finish(queue=True), icon="queue")
         self.next_button = Button("Next", self._next, role="primary")
         self.next_button.setMinimumWidth(104)
@@ -94,8 +97,14 @@ class Wizard(Page):
             kind = getattr(import_module(f"studio.gui.wizard.{name}"), f"{name.capitalize()}Step")
             self._steps[name] = kind(self.draft, self._worker)
             self._steps[name].setting_requested.connect(self._show_setting)
+            self._steps[name].action_changed.connect(self._show_controls)
+            self._steps[name].finished.connect(partial(self._finished, name))
             self._stack.addWidget(self._steps[name])
         return self._steps[name]
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in STEPS if name != "write" or self.draft.writing]
 
     @property
     def review(self) -> "ReviewStep":
@@ -103,7 +112,7 @@ class Wizard(Page):
 
     def go(self, name: str) -> None:
         """Moves to a step, unless one before it needs attention."""
-        if self._passes(_NAMES[: _NAMES.index(name)]):
+        if self._passes(self.names[: self.names.index(name)]):
             self._show(name)
 
     def load(self, config: RunConfig, step: str = "review") -> None:
@@ -157,7 +166,8 @@ class Wizard(Page):
 
     def show_error(self, error: StudioError) -> None:
         """Goes to the setting at fault."""
-        self._show(_STEP_OF_FIELD.get(error.field, "method") if error.field else "review")
+        name = _STEP_OF_FIELD.get(error.field, "method") if error.field else "review"
+        self._show(name if name in self.names else "review")
         self.step(self.current).show_error(error)
 
     def _show_setting(self, key: str) -> None:
@@ -184,28 +194,53 @@ class Wizard(Page):
         step.banner.clear()
         step.enter()
         self._stack.setCurrentWidget(step)
-        self.title.setText(STEPS[name][0])
+        self.title.setText(self._heading()[0])
         self._show_subtitle()
+        self._show_controls()
+
+    def _heading(self) -> tuple[str, str]:
+        return _WRITTEN if self.current == "data" and self.draft.writing else STEPS[self.current]
+
+    def _show_controls(self) -> None:
+        name = self.current
+        if "write" in self._steps:
+            cast("WriteStep", self._steps["write"]).stop_if_unwanted()
         for other, crumb in self.crumbs.items():
+            crumb.setVisible(other in self.names)
             crumb.setChecked(other == name)
+        for number, other in enumerate(self.names, 1):
+            self.crumbs[other].set(f"{number}  {other.capitalize()}")
         self.back_button.setVisible(name != "goal")
         self.save_button.setVisible(name != "goal")
         self.reset_button.setVisible(name == "goal" and self.draft.values != Draft().values)
         self.queue_button.setVisible(name == "review")
-        self.next_button.set(*(("Start", "play") if name == "review" else ("Next", None)))
+        text, is_ready = self.step(name).action() or ("Next", True)
+        self.next_button.set(*(("Start", "play") if name == "review" else (text, None)))
+        self.next_button.setEnabled(is_ready)
 
     def _show_subtitle(self) -> None:
         must_wait = self.current == "review" and self._is_training
-        self.subtitle.setText(_MUST_WAIT if must_wait else STEPS[self.current][1])
+        self.subtitle.setText(_MUST_WAIT if must_wait else self._heading()[1])
 
     def _next(self) -> None:
+        step = self.step(self.current)
         if self.current == "review":
             self._finish(queue=False)
-        else:
-            self.go(_NAMES[_NAMES.index(self.current) + 1])
+        elif not step.action():
+            self._move(1)
+        elif self.next_button.isEnabled():
+            step.act()
+
+    def _move(self, steps: int) -> None:
+        self.go(self.names[self.names.index(self.current) + steps])
+
+    def _finished(self, name: str, message: str, tone: str) -> None:
+        if self.current == name:
+            self._move(1)
+            self.step(self.current).banner.show_message(message, tone)
 
     def _finish(self, *, queue: bool) -> None:
-        if self._passes(_NAMES[:-1]) and self.review.sweep.values() is not None:
+        if self._passes(self.names[:-1]) and self.review.sweep.values() is not None:
             what = "is queued" if queue or self._is_training else "starts"
             note = f"The run {what} as soon as the estimate shows that it fits."
             self.review.once_estimated(partial(self._submit, queue=queue), note)
@@ -236,7 +271,7 @@ class Wizard(Page):
             self.open_file(path)
 
     def _save(self) -> None:
-        if not self._passes(["method"] if self.draft["data.path"] else ["data"]):
+        if not self._passes(["method"] if self.draft["data.path"] else self.names[1:3]):
             return
         if path := choose_save(self, "Save the run file", "run.toml", RUN_FILES):
             banner = self.step(self.current).banner

@@ -1,0 +1,238 @@
+"""Questions about documents. The teacher writes the questions, and the documents' own sentences are the answers."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from studio.config.synthesize import SynthesizeConfig
+from studio.data.passages import read_passages
+from studio.data.provenance import written_row
+from studio.data.rows import counted, quoted
+from studio.errors import StudioError
+from studio.events import Monitor
+from studio.results.synthesis import Sample
+from studio.scoring.terms import term_set
+from studio.synthesis import inputs
+from studio.synthesis.facts import Fact, facts_of
+from studio.synthesis.questions import DIRECT, EVERYDAY, QUESTIONS_A_QUERY, RESTATING, Style, pairs_in
+from studio.synthesis.recipe import DUPLICATE, MOST_EXAM_ROWS, Row, Written, spread, why_empty
+from studio.synthesis.session import Session
+from studio.synthesis.support import VAGUE, Support, fault_in_restatement, is_reordered
+from studio.synthesis.teacher import Query, Reply
+from studio.synthesis.wording import NEARLY_THE_SAME, similarity, words
+
+MAX_FACTS = 20_000
+EPOCHS = 6
+_PREVIEW_FACTS = 3
+_FURTHER_ROUNDS = 3  # of queries about facts that have too few questions
+_SEEDS = 100  # for each that the user can set
+_EXAM_SIMILARITY = (
+    0.7  # An exam question shares less than this of its words with each one that is trained on.
+)
+_FACT_WORDS = 5
+_TRUSTED = (
+    0.75  # the share of its restatements that a teacher must get past the checks to be let reorder words
+)
+_SAMPLES = 12
+
+
+@dataclass(frozen=True)
+class _Pair:
+    question: str
+    answer: str
+    short_answer: str = ""
+
+
+@dataclass
+class _Notes:
+    """What has been kept about a fact."""
+
+    fact: Fact
+    questions: list[_Pair] = field(default_factory=list)
+    restatements: list[_Pair] = field(default_factory=list)
+    unfaithful: int = 0  # restatements that were dropped
+
+    @property
+    def pairs(self) -> list[_Pair]:
+        return self.questions + self.restatements
+
+
+class DocumentsRecipe:
+    def __init__(self, config: SynthesizeConfig, monitor: Monitor) -> None:
+        self._config = config
+        self._monitor = monitor
+        self._passages = read_passages(config.paths, monitor)
+        self._facts = facts_of(self._passages)
+        if not 0 < len(self._facts) <= MAX_FACTS:
+            raise StudioError(
+                f"The documents have {counted(len(self._facts), 'sentence')}, and it takes from 1 to {MAX_FACTS:,}.",
+                "Choose those that the model has to know.",
+                field="paths",
+            )
+        self._own_exam = inputs.read_answered(config.exam, "exam", monitor)
+        self._own_questions = {words(question) for question, _ in self._own_exam}
+        self._support = Support(self._facts)
+        self._rounds = -(-config.questions // QUESTIONS_A_QUERY)
+        self.items = len(self._facts)
+        self.most_further_queries = _FURTHER_ROUNDS * self.items
+
+    def first_queries(self) -> list[Query]:
+        return [
+            self._query(style, fact, turn) for style, turn in self._first_rounds() for fact in self._facts
+        ]
+
+    def preview(self, session: Session) -> Written:
+        written = Written()
+        notes = list(map(_Notes, spread(self._facts, _PREVIEW_FACTS)))
+        self._ask(session, notes, self._first_rounds(), written, "Writing a few questions")
+        return self._rows(notes, written, session.teacher.name)
+
+    def write(self, session: Session) -> Written:
+        written = Written(passages=self._passages, settings={"data.task": "text", "training.epochs": EPOCHS})
+        notes = list(map(_Notes, self._facts))
+        self._ask(session, notes, self._first_rounds(), written, "Writing questions")
+        for turn in range(self._rounds, self._rounds + _FURTHER_ROUNDS):
+            wanting = [one for one in notes if len(one.questions) <= self._config.questions // 2]
+            if any(one.pairs for one in notes):  # Otherwise this teacher will not do.
+                self._ask(session, wanting, [_round(turn)], written, "Asking again where few were kept")
+        _drop_shared(notes, written)
+        self._rows(notes, written, session.teacher.name)
+        bare = [one.fact for one in notes if not one.pairs]
+        if bare and written.samples:
+            written.train += [_completion(fact) for fact in bare]
+            self._monitor.warn(
+                f"No question was kept for {counted(len(bare), 'fact')}, such as {quoted(bare[0].statement, 100)}. "
+                "Each is trained as a sentence to finish."
+            )
+        written.exam += [{"question": question, "answer": answer} for question, answer in self._own_exam]
+        return written
+
+    def _first_rounds(self) -> list[tuple[Style, int]]:
+        return [*map(_round, range(self._rounds)), (RESTATING, 0)]
+
+    def _query(self, style: Style, fact: Fact, turn: int) -> Query:
+        return style.query(fact, _SEEDS * self._config.seed + turn, self._config.thought_tokens)
+
+    def _ask(
+        self,
+        session: Session,
+        notes: Sequence[_Notes],
+        rounds: Sequence[tuple[Style, int]],
+        written: Written,
+        label: str,
+    ) -> None:
+        asked = list(itertools.product(rounds, notes))
+        replies = session.ask([self._query(style, one.fact, turn) for (style, turn), one in asked], label)
+        for ((style, _), one), reply in zip(asked, replies, strict=True):
+            self._monitor.check()
+            written.dropped.update(filter(None, self._take(one, style, reply)))
+
+    def _take(self, notes: _Notes, style: Style, reply: Reply) -> list[str]:
+        """Keeps the pairs that pass, and gives the reasons for the others."""
+        fact = notes.fact
+        faults = []
+        for question, answer in pairs_in(reply):
+            if style is RESTATING:
+                fault = fault_in_restatement(fact, answer)
+                notes.unfaithful += bool(fault)
+                fault = fault or self._support.fault_in_question(fact, question)
+                kept, pair = notes.restatements, _Pair(question, answer)
+            else:
+                fault = self._support.fault_in_question(fact, question, answer)
+                kept, pair = notes.questions, _Pair(question, fact.statement, answer)
+            is_known = _closest(question, [one.question for one in notes.pairs]) >= NEARLY_THE_SAME
+            faults.append(fault or DUPLICATE * (is_known or words(question) in self._own_questions))
+            if not faults[-1]:
+                kept.append(pair)
+        return faults or [why_empty(reply)]
+
+    def _rows(self, notes: Sequence[_Notes], written: Written, teacher: str) -> Written:
+        _distrust_reordering(notes)
+        examined = [(one.fact, pair) for one in notes if (pair := _for_exam(one))]
+        exam = dict(spread(examined, MOST_EXAM_ROWS))
+        for one in notes:
+            passage = one.fact.passage
+            for pair in one.pairs:
+                if pair is exam.get(one.fact):
+                    fact = _key_words(one, pair)
+                    written.exam.append(written_row(pair.question, pair.answer, passage, teacher, fact))
+                else:
+                    written.train.append(written_row(pair.question, pair.answer, passage, teacher))
+        written.samples = _samples(notes)
+        return written
+
+
+def _round(turn: int) -> tuple[Style, int]:
+    return (EVERYDAY if turn % 2 else DIRECT), turn
+
+
+def _closest(question: str, others: Sequence[str]) -> float:
+    return max((similarity(words(question), words(other)) for other in others), default=0)
+
+
+def _drop_shared(notes: Sequence[_Notes], written: Written) -> None:
+    """A question that was written for two facts has no one answer."""
+    answers = defaultdict(set)
+    for one in notes:
+        for pair in one.pairs:
+            answers[words(pair.question)].add(one.fact.statement)
+    for one in notes:
+        for pairs in (one.questions, one.restatements):
+            own = [pair for pair in pairs if len(answers[words(pair.question)]) == 1]
+            written.dropped.update([VAGUE] * (len(pairs) - len(own)))
+            pairs[:] = own
+
+
+def _distrust_reordering(notes: Sequence[_Notes]) -> None:
+    """A teacher that often fails the checks also errs where they are blind. The fact then stands in its own words."""
+    kept = sum(len(one.restatements) for one in notes)
+    if kept < _TRUSTED * (kept + sum(one.unfaithful for one in notes)):
+        for one in notes:
+            one.restatements = [
+                replace(pair, answer=one.fact.statement) if is_reordered(one.fact, pair.answer) else pair
+                for pair in one.restatements
+            ]
+
+
+def _for_exam(notes: _Notes) -> _Pair | None:
+    """Of the questions in wording of their own, the one that is most surely about the fact.
+
+    The very first is the plainest way to ask, so it is trained on.
+    """
+    stated = term_set(notes.fact.statement)
+    fresh = [
+        pair
+        for pair in notes.questions[1:]
+        if term_set(pair.question) & stated
+        and _closest(pair.question, [one.question for one in notes.pairs if one is not pair])
+        < _EXAM_SIMILARITY
+    ]
+    return max(fresh, key=lambda pair: similarity(term_set(pair.question), stated), default=None)
+
+
+def _key_words(notes: _Notes, pair: _Pair) -> str:
+    """The short answer, if it is the fact's own words and most of the fact's questions agree on it."""
+    short = pair.short_answer
+    votes = Counter(words(other.short_answer) for other in notes.questions)
+    is_sure = (
+        2 * votes[words(short)] > len(notes.questions) and short.casefold() in notes.fact.text.casefold()
+    )
+    return short if is_sure and len(short.split()) <= _FACT_WORDS else ""
+
+
+def _samples(notes: Sequence[_Notes]) -> list[Sample]:
+    """The facts take turns."""
+    shown = spread([one for one in notes if one.pairs], _SAMPLES)
+    samples = [
+        Sample(pair.question, pair.answer, one.fact.passage.source)
+        for turn in range(_SAMPLES)
+        for one in shown
+        for pair in one.pairs[turn : turn + 1]
+    ]
+    return samples[:_SAMPLES]
+
+
+def _completion(fact: Fact) -> Row:
+    start = fact.statement[: len(fact.statement) // 2].rsplit(" ", 1)[0]
+    return written_row(f"{start} …", fact.statement, fact.passage, "Whetstone")

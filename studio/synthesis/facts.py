@@ -1,0 +1,58 @@
+"""A passage as single facts. Each is the answer to the questions that are written about it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from studio.data.passages import sentences
+from studio.results.documents import Passage
+from studio.synthesis.wording import words
+
+_FEWEST_WORDS = 2
+_REFERS_BACK = re.compile(r"(It|Its|They|Their|He|His|She|Her|This|These|That|Those|Otherwise)\b")
+_BULLET = re.compile(r"^(?:[-*•]|\d{1,3}[.)])\s+")
+_NEXT_CELL = re.compile(r"; (?=[^;:]{1,60}: )")
+
+
+@dataclass(frozen=True)
+class Fact:
+    passage: Passage
+    text: str  # a sentence, an item of a list or a cell of a table
+    lead: str = ""  # what it needs before it: the sentence that it refers to, or its row's first cell
+
+    @property
+    def statement(self) -> str:
+        return f"{self.lead} {self.text}".strip()
+
+    @property
+    def titled(self) -> str:
+        return "\n".join([*self.passage.headings[-1:], self.statement])
+
+
+def facts_of(passages: Iterable[Passage]) -> list[Fact]:
+    """One that recurs under the same heading is taken once."""
+    found: dict[str, Fact] = {}
+    for passage in passages:
+        for fact in _facts(passage):
+            if len(words(fact.statement)) >= _FEWEST_WORDS:
+                found.setdefault(fact.titled, fact)
+    return list(found.values())
+
+
+def _facts(passage: Passage) -> Iterator[Fact]:
+    introduction = ""  # of a list
+    lines = passage.text.splitlines()
+    for line, following in zip(lines, [*lines[1:], ""], strict=True):
+        lead = introduction if _BULLET.match(line) else ""
+        first, *cells = _NEXT_CELL.split(line)
+        if cells and ": " in first:
+            yield from (Fact(passage, cell, f"{first};") for cell in cells)
+            continue
+        parts = sentences(_BULLET.sub("", line))
+        if not _BULLET.match(line):
+            introduction = parts.pop() if line.endswith(":") and _BULLET.match(following) else ""
+        subject = ""
+        for sentence in parts:
+            refers_back = subject and _REFERS_BACK.match(sentence)
+            yield Fact(passage, sentence, subject if refers_back else lead)
+            subject = subject if refers_back else sentence

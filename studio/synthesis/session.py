@@ -1,0 +1,72 @@
+"""Asks a teacher for what the journal lacks, within the cap."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from studio.errors import StudioError
+from studio.events import Monitor, Progress
+from studio.synthesis.journal import Journal
+from studio.synthesis.teacher import Query, Reply, Teacher
+
+_MOST_REFUSALS = 16  # in a row, after which the fault is not the queries'
+
+
+class Session:
+    def __init__(self, teacher: Teacher, journal: Journal, cap: int | None, monitor: Monitor) -> None:
+        self.teacher = teacher
+        self.requests = 0
+        self.tokens = 0
+        self._journal = journal
+        self._cap = cap
+        self._monitor = monitor
+        self._reserved = 0  # tokens that the queries under way may yet take
+        self._refusals = 0
+
+    def ask(self, queries: Sequence[Query], label: str) -> list[Reply]:
+        """The replies, in order. However it ends, those that have come are in the journal."""
+        waiting = deque(self._journal.lacking(queries))
+        total = len(queries)
+        done = total - len(waiting)
+        while waiting:
+            self._require_room(waiting[0])
+            self.teacher.open()
+            self._monitor.progress(label, done, total, "requests")
+            clock = time.monotonic()
+            for query, reply in self.teacher.replies(self._affordable(waiting)):
+                now = time.monotonic()
+                self._keep(query, replace(reply, seconds=round(now - clock, 4)))
+                clock = now
+                done += 1
+                self._monitor.emit(Progress(label, done, total, "requests"))
+        return [self._journal.get(query) or Reply() for query in queries]
+
+    def _affordable(self, waiting: deque[Query]) -> Iterator[Query]:
+        while waiting and self._fits(waiting[0]):
+            self._reserved += _most_tokens(waiting[0])
+            yield waiting.popleft()
+
+    def _fits(self, query: Query) -> bool:
+        return self._cap is None or self._journal.tokens + self._reserved + _most_tokens(query) <= self._cap
+
+    def _require_room(self, query: Query) -> None:
+        if not self._fits(query):
+            raise StudioError(
+                f"The next request could pass the cap of {self._cap:,} tokens, of which {self._journal.tokens:,} are used.",
+                "Raise the cap to go on. Nothing is asked twice.",
+                field="cap",
+            )
+
+    def _keep(self, query: Query, reply: Reply) -> None:
+        self._journal.add(query, reply)
+        self._reserved -= _most_tokens(query)
+        self.requests += 1
+        self.tokens += reply.tokens
+        self._refusals = self._refusals + 1 if reply.refusal else 0
+        if self._refusals == _MOST_REFUSALS:
+            raise StudioError(f"The teacher refuses every request: {reply.refusal}", field="teacher")
+
+
+def _most_tokens(query: Query) -> int:
+    return query.tokens_sent + query.most_tokens_received

@@ -1,0 +1,89 @@
+"""Whether a passage supports what a teacher wrote about it. Each check gives the reason if not, and else nothing.
+
+They compare words. A teacher that is weak enough to need checking is too weak to check itself.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from studio.scoring.terms import is_negated, term_set, terms
+from studio.synthesis.facts import Fact
+
+NOT_SUPPORTED = "not supported by the passage"
+GIVES_ANSWER = "contains its own answer"
+VAGUE = "could be about another fact"
+_ASKING = term_set("long many much often name kind type get need want tell know explain say about")
+_PRONOUN = re.compile(r"\b(it|its|he|his|she|her|they|them|their|this|that)\b", re.IGNORECASE)
+_MOST_CHANGED = 1 / 3  # the share of a text's terms that may be new, or be lost
+
+
+class Support:
+    def __init__(self, facts: Sequence[Fact]) -> None:
+        self._facts_with: defaultdict[str, set[Fact]] = defaultdict(set)
+        for fact in facts:
+            for term in term_set(fact.titled):
+                self._facts_with[term].add(fact)
+
+    def fault_in_question(self, fact: Fact, question: str, answer: str = "") -> str:
+        """`answer` is the teacher's short one. If that is not in the fact, the question asks for something else."""
+        asked = term_set(question) - _ASKING
+        if _particulars(question) - term_set(fact.passage.titled):
+            return NOT_SUPPORTED
+        if answer and (fault := _fault_in_answer(fact, asked, answer)):
+            return fault
+        shared = asked & term_set(fact.titled)
+        if not answer and 2 * len(shared) < len(asked):
+            return NOT_SUPPORTED
+        is_about_nothing = not asked or (not shared and _PRONOUN.search(question))
+        return VAGUE if is_about_nothing or self._fits_another(fact, asked) else ""
+
+    def _fits_another(self, fact: Fact, asked: set[str]) -> bool:
+        """Whether another fact has all of the question's terms, or all that occur at all and more than this one."""
+        having = [self._facts_with[term] for term in asked if term in self._facts_with]
+        if len(having) < len(asked) and (len(having) < 2 or all(fact in facts for facts in having)):
+            return False  # Its new words may be what tells them apart.
+        rivals = set.intersection(*sorted(having, key=len))
+        return any(_is_other(rival, fact) for rival in rivals)
+
+
+def fault_in_restatement(fact: Fact, restatement: str) -> str:
+    """It has the same numbers and names, denies what the fact denies, and has mostly the same words."""
+    said = term_set(restatement)
+    stated = term_set(fact.statement)
+    new = said - term_set(fact.titled)
+    is_faithful = (
+        said
+        and _particulars(fact.statement) <= said
+        and not new & _particulars(restatement)
+        and len(new) <= _MOST_CHANGED * len(said)
+        and len(stated - said) <= _MOST_CHANGED * len(stated)
+        and is_negated(restatement) == is_negated(fact.statement)
+    )
+    return "" if is_faithful else NOT_SUPPORTED
+
+
+def is_reordered(fact: Fact, restatement: str) -> bool:
+    """Then its words cannot show that it is true: "A pays B" has those of "B pays A"."""
+    said, stated = ([term.text for term in terms(text)] for text in (restatement, fact.statement))
+    return [*dict.fromkeys(one for one in said if one in stated)] != [
+        *dict.fromkeys(one for one in stated if one in said)
+    ]
+
+
+def _fault_in_answer(fact: Fact, asked: set[str], answer: str) -> str:
+    given = term_set(answer)
+    new = given - term_set(fact.text)
+    if not given or new & _particulars(answer) or len(new) > _MOST_CHANGED * len(given):
+        return NOT_SUPPORTED
+    return GIVES_ANSWER if (_particulars(answer) or given) <= asked else ""
+
+
+def _is_other(rival: Fact, fact: Fact) -> bool:
+    """A sentence that refers back is stated with the one before it, so each has the other's words."""
+    return fact.text not in (rival.text, rival.lead) and rival.text != fact.lead
+
+
+def _particulars(text: str) -> set[str]:
+    """Its numbers and names: what cannot be put another way."""
+    return {term.text for term in terms(text) if term.kind != "word"}
