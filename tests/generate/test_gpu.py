@@ -16,7 +16,7 @@ from tests.generate.support import assert_greedy, generator_of, greedily, own_lo
 from tests.generate.test_batch import adapted, only_text
 
 pytestmark = pytest.mark.gpu
-DENSE = ["llama", "gemma2", "gpt2", "qwen3.5", "gemma4-e", "lfm2", "granite4-h"]
+DENSE = ["llama", "gemma2", "ministral3", "qwen3.5", "gemma4-e", "lfm2", "granite4-h"]
 MIXTURES = ["qwen3-moe", "qwen3.5-moe", "gpt-oss", "gemma4-moe"]
 
 
@@ -56,7 +56,7 @@ def test_a_table_on_the_host_is_an_input_of_the_graph(family, monkeypatch):
     tables = placement.large_tables(inner)
     for table in tables.values():
         table.cpu()
-    placement.connect(inner, torch.device("cuda", 0))
+    placement.connect(inner, torch.device("cuda", 0), streamed=False)
     generator = only_text(generator_of(model))
     assert_greedy(model, greedily(generator, random_prompts([3, 9, 5]), 6), 2e-3)
     assert len(graphs_of(generator)._tables) == len(tables) > 0 and not graphs_of(generator).refusal
@@ -120,3 +120,15 @@ def test_the_scan_kernel_agrees_with_torch(width, value_width, delta, device="cu
         return row.scan(Ops(), q, k, v, -g.abs() / 9, beta.sigmoid() if delta else None)
 
     assert_kernel_agrees(layer, [(2, width), (2, width), (4, value_width), (4,), (4,)], torch.float32, device)
+
+
+@pytest.mark.parametrize(("taps", "silu"), [(4, True), (3, False)])
+def test_the_convolution_kernel_agrees_with_torch(taps, silu, device="cuda"):
+    weight = torch.randn(1100, taps, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def layer(row, x):
+        """The state is compared too."""
+        y = row.convolve(Ops(), x[:, :1100], weight, None if silu else weight[:, 0].clone(), silu=silu)
+        return torch.cat([y, row._cache.slots.tensors[0][2:].flatten(0, 1)])
+
+    assert_kernel_agrees(layer, [(1200,)], torch.float32, device)

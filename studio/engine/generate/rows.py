@@ -178,6 +178,10 @@ class StepRow(_CachedRow):
 
     def convolve(self, ops: Ops, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
         earlier = self._earlier_inputs(x, weight)
+        if self._triton:
+            from studio.engine.generate import triton_cached
+
+            return triton_cached.convolve(x, weight, bias, earlier, self._slots, silu=silu)
         inputs = torch.cat([earlier.index_select(0, self._slots), x[:, None]], 1)
         earlier.index_copy_(0, self._slots, inputs[:, 1:])
         y = (inputs * weight.T.float()).sum(1)

@@ -16,6 +16,8 @@ _MOST_KEYS_AT_ONCE = 64
 _PROGRAMS = 256  # enough to fill a GPU
 _SHORTEST_SPLIT = 256  # keys
 _STATE_AT_ONCE = 4096  # numbers
+_SCAN_WARPS = 4
+_COLUMNS_AT_ONCE = 1024
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -156,6 +158,53 @@ def attend(
 
 
 @triton.jit
+def _convolve(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    earlier: tl.tensor,
+    slots: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.constexpr,
+    width: tl.constexpr,
+    taps: tl.constexpr,
+    silu: tl.constexpr,
+    span: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    column = tl.program_id(1) * span + tl.arange(0, span)
+    inside = column < width
+    held = earlier + tl.load(slots + row) * (taps - 1) * width + column
+    newer = tl.load(x + row * x_stride + column, inside)
+    y = newer.to(tl.float32) * tl.load(weight + column * taps + taps - 1, inside)
+    for lag in tl.static_range(1, taps):
+        tap = taps - 1 - lag
+        older = tl.load(held + tap * width, inside)
+        tl.debug_barrier()
+        tl.store(held + tap * width, newer, inside)
+        y += older.to(tl.float32) * tl.load(weight + column * taps + tap, inside)
+        newer = older
+    if bias is not None:
+        y += tl.load(bias + column, inside)
+    if silu:
+        y *= tl.sigmoid(y)
+    tl.store(out + row * width + column, y, inside)
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, earlier: Tensor, slots: Tensor, *, silu: bool
+) -> Tensor:
+    """Of one token for each slot, which then joins that slot's `earlier` inputs in place of the oldest."""
+    x = _by_token(x)
+    width, taps = weight.shape
+    out = x.new_empty(x.shape)
+    _convolve[len(x), math.ceil(width / _COLUMNS_AT_ONCE)](
+        x, weight.contiguous(), bias, earlier, slots, out, x.stride(0), width, taps, silu, _COLUMNS_AT_ONCE
+    )
+    return out
+
+
+@triton.jit
 def _scan(
     q: tl.tensor,
     k: tl.tensor,
@@ -229,5 +278,6 @@ def scan(
         *(q.contiguous(), k.contiguous(), v, g.contiguous(), None if beta is None else beta.contiguous()),
         *(states, slots, bounds, out),
         *(v.stride(0), key_heads, heads, key_width, value_width, key_block, value_block),
+        num_warps=_SCAN_WARPS,
     )
     return out
