@@ -15,8 +15,7 @@ _KEY_BYTES_AT_ONCE = 16_384
 _MOST_KEYS_AT_ONCE = 64
 _PROGRAMS = 256  # enough to fill a GPU
 _SHORTEST_SPLIT = 256  # keys
-_STATE_AT_ONCE = 4096  # numbers
-_SCAN_WARPS = 4
+_STATE_AT_ONCE = 512  # numbers, in one warp: several would have to meet for each token
 _COLUMNS_AT_ONCE = 1024
 
 
@@ -278,6 +277,6 @@ def scan(
         *(q.contiguous(), k.contiguous(), v, g.contiguous(), None if beta is None else beta.contiguous()),
         *(states, slots, bounds, out),
         *(v.stride(0), key_heads, heads, key_width, value_width, key_block, value_block),
-        num_warps=_SCAN_WARPS,
+        num_warps=1,
     )
     return out
