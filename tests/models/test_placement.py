@@ -10,15 +10,15 @@ from pytest import approx
 
 from studio.engine import hardware
 from studio.engine.forward import batches
-from studio.engine.model import loader, placement, sizing
+from studio.engine.model import loader, placement, sizing, streaming
 from studio.engine.model.merged import running_in_fp32
 from studio.engine.text.tokens import Tokens
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models import support
 from studio.models.lookup import resolve
-from studio.planning import memory
-from tests import today
+from studio.planning import memory, offloading
+from tests import tiny, today
 from tests.export.support import export
 from tests.models import quantized, whole
 from tests.training.runs import column
@@ -65,6 +65,17 @@ def test_what_stays_on_the_host(family, device, tmp_path):
     assert held == memory.frozen_bytes(sizing.measure(model), 16, 2, "cuda")
     for table in placement.large_tables(model).values():
         assert table(torch.tensor([[3, 4]])).device == device
+
+
+def test_blocks_that_will_stream_are_loaded_on_the_host_with_the_embeddings(tmp_path, monkeypatch):
+    monkeypatch.setattr(support, "_LARGE_TABLE", 2**29)
+    monkeypatch.setattr(streaming, "stream", lambda *_: None)
+    source = resolve(str(tiny.save(tmp_path / "base", num_hidden_layers=13)), Monitor())
+    model = loader.load_base(source, META, torch.bfloat16, Monitor(), streamed=9)
+    away = offloading.streamed_blocks(9, 13)
+    assert 1 in away and 11 not in away
+    prefixes = ("model.embed_tokens.", *(f"model.layers.{number}." for number in away))
+    assert on_host(model) == {name for name, _ in model.named_parameters() if name.startswith(prefixes)}
 
 
 @pytest.mark.parametrize("packed", [True, False])

@@ -51,13 +51,15 @@ def device_map(
     skeleton: PreTrainedModel, device: torch.device, streamed: int
 ) -> dict[str, torch.device | str]:
     """For `from_pretrained`, which then never puts the host's share on the device."""
-    names = list(_on_host(skeleton, device, streamed))
+    places: dict[str, torch.device | str] = dict.fromkeys(_on_host(skeleton, device, streamed), "cpu")
     if streamed:
         layers = blocks(skeleton)
         prefix = next(name for name, module in skeleton.named_modules() if module is layers)
-        names += [f"{prefix}.{number}" for number in streamed_blocks(streamed, len(layers))]
+        away = streamed_blocks(streamed, len(layers))
+        # Every block is named: the keys are patterns, and that of block 1 would also match block 11.
+        places |= {f"{prefix}.{number}": "cpu" if number in away else device for number in range(len(layers))}
     # The keys are matched as prefixes: without the dot, embed_tokens would take embed_tokens_per_layer along.
-    return compat.device_map_as_given({"": device} | {f"{name}.": "cpu" for name in names})
+    return compat.device_map_as_given({"": device} | {f"{name}.": place for name, place in places.items()})
 
 
 def connect(model: PreTrainedModel, device: torch.device, streamed: int) -> None:
