@@ -68,7 +68,7 @@ def fault_in(answer: str, *, question: str, expected: str, fact: str = "", passa
     if len(foreign) > _STRAY_TERMS and all(term in foreign or term.kind == "number" for term in said):
         return "It is about something else."
     # A name or a number may stand alone, where the expected sentence denies something else.
-    if (is_negated(answer) and not is_negated(context)) or (
+    if (is_negated(answer) and not is_negated(f"{question} {context}")) or (
         not key and is_negated(clause) and not is_negated(answer)
     ):
         return "It says the opposite."

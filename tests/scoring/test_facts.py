@@ -36,6 +36,7 @@ def fault(asked, answer, **known):
         (DAYS, "You are entitled to twenty-seven days."),
         (WHO, "Send them to marta quill."),
         (NOTICE, "3 weeks"),
+        (("Who gets what nobody claims?", "Marta"), "Marta gets what nobody claims."),
         (CLOSES, "At 18:15."),
         (COLOUR, "Green."),
         (COLOUR, "The colour of the aprons is green."),
