@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from studio.results.evaluation import format_score
-from studio.results.scores import Share, Standing
+from studio.results.scores import Metric, Share, Standing
 
 CheckVerdict = Literal["passed", "degraded", "failed", "skipped"]
 METADATA = "export_metadata.json"
@@ -23,14 +23,15 @@ class ExportScore:
     changed: int  # rows that the two answer differently
     standing: Standing  # of the file, by a paired test
     held_out: bool = True  # False for rows of a file that was named, which training may have had
+    metric: Metric = "accuracy"  # what the three shares are
 
     def __str__(self) -> str:
         own = self.accuracy
         rows = "held-out rows" if self.held_out else "rows of the given data"
-        text = (
-            f"It gets {own.count:,} of {own.total:,} {rows} right ({own}), and the trained model "
-            f"{self.trained_accuracy.count:,} ({self.trained_accuracy})."
-        )
+        count = f"{own.count:,} of {own.total:,} {rows}"
+        score = f"agrees with the teacher on {count}" if self.metric == "agreement" else f"gets {count} right"
+        trained = self.trained_accuracy
+        text = f"It {score} ({own}), and the trained model {trained.count:,} ({trained})."
         if self.unheld_accuracy and self.unheld_accuracy != own:
             text += f" With nothing to hold it to the task's answers, it gets {self.unheld_accuracy}."
         return text

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from studio import jobs
-from studio.config import DataConfig
+from studio.config import DataConfig, ExportConfig
 from studio.config.evaluation import VerdictConfig
 from studio.data.exam import add_question, exam_rows, remove_question
 from studio.data.provenance import teacher_of
@@ -180,3 +180,20 @@ def test_agreement_with_a_teacher_is_not_called_accuracy(run_config, data, scrip
 
     script(lambda _: "red", lambda _: "red")
     assert judged(run).headline.endswith("agreement: short of its teacher")
+
+
+@pytest.mark.parametrize(
+    ("write", "is_named", "said"),
+    [
+        (written.taught, False, "agrees with the teacher on"),
+        (written.taught, True, "agrees with the teacher on"),
+        (written.about_boxes, False, f"gets {BOXES} of {BOXES} held-out rows right"),
+    ],
+)
+def test_an_export_is_marked_as_the_verdict_is(run_config, data, script, tmp_path, write, is_named, said):
+    run = jobs.train(run_config(write(data))).run_dir
+    script(None, lambda prompt: f"The box is {colour(box_in(prompt))}, of course.")
+    named = str(data / "exam.jsonl") if is_named else None
+    config = ExportConfig(source=str(run), format="adapter", out=str(tmp_path / "out"), data=named)
+    [model] = jobs.export(config).models
+    assert said in str(model.check.task_score)

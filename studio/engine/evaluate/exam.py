@@ -15,7 +15,7 @@ from studio.engine.text.corpus import Examples
 from studio.engine.text.encoder import Encoder
 from studio.events import Monitor
 from studio.results.documents import Passage
-from studio.results.scores import MarkedRow
+from studio.results.scores import MarkedRow, Metric
 from studio.results.task import Task
 from studio.scoring import prompts
 from studio.scoring.background import Background
@@ -85,6 +85,12 @@ class Exam:
     def cases(self) -> list[Case]:
         """Empty if the answers are not scored: plain text has no end to reach, and no right answer."""
         return [question.case for question in self.asked if question.case]
+
+    @property
+    def metric(self) -> Metric:
+        """What a share of right answers is. With documents the answers are theirs, and the teacher only asked."""
+        is_taught = any(case.provenance.written_by for case in self.cases)
+        return "agreement" if is_taught and not self.marker.by_facts else "accuracy"
 
     def told(self, instruction: str) -> "Exam":
         return replace(self, asked=[one.told(instruction, self.examples.encoder) for one in self.asked])

@@ -127,7 +127,7 @@ def _report(
         teacher = None
     return TaskReport(
         task=exam.task,
-        score=task_score(exam.task, own_rows, judge, "agreement" if teacher and writer else "accuracy"),
+        score=task_score(exam.task, own_rows, judge, exam.metric),
         scores=task_scores(exam.task, own_rows),
         rows=tuple(own_rows),
         baselines=tuple(baselines),

@@ -3,6 +3,9 @@
 import torch
 from transformers import PreTrainedModel
 
+from studio import paths
+from studio.config import DataConfig
+from studio.data.dataset import Dataset
 from studio.engine import hardware
 from studio.engine.evaluate.exam import Exam
 from studio.engine.evaluate.tasks import task_of_run, task_on
@@ -15,6 +18,7 @@ from studio.errors import StudioError
 from studio.results.export import ExportScore
 from studio.results.scores import MarkedRow
 from studio.results.task import Task
+from studio.scoring.background import Background
 from studio.scoring.baselines import standing
 from studio.scoring.figures import task_scores
 
@@ -40,13 +44,14 @@ class TaskCheck:
             task = task_on(held_out, Task(), model.task)
         else:
             task = task_of_run(model, examples, context.monitor)
-        exam = Exam.of(
-            held_out,
-            task,
-            lambda marker: ROWS[task.kind] * marker.can_mark,
-            system_prompt=model.system_prompt if context.config.data else None,
-        )
         try:
+            exam = Exam.of(
+                held_out,
+                task,
+                lambda marker: ROWS[task.kind] * marker.can_mark,
+                system_prompt=model.system_prompt if context.config.data else None,
+                background=_background(context),
+            )
             return TaskCheck(context, exam, trained) if exam.cases else None
         except StudioError as error:  # The files may be good all the same.
             context.monitor.warn(f"The export is not scored on its task. {error.cause}")
@@ -64,6 +69,7 @@ class TaskCheck:
             changed=sum(row.answer != other.answer for row, other in zip(rows, self._trained, strict=True)),
             standing=standing(rows, self._trained)[0],
             held_out=not self._context.config.data,
+            metric=self._exam.metric,
         )
 
     def _rows(self, model: PreTrainedModel, label: str) -> list[MarkedRow]:
@@ -78,3 +84,11 @@ class TaskCheck:
             network.can_replay &= fits
             generator = Generator(network, self._exam.encoder, monitor)
             return self._exam.marked(self._exam.answers(generator, monitor, label, confidence=False))
+
+
+def _background(context: ExportContext) -> Background:
+    """So that the rows are marked as the verdict marks them."""
+    if context.config.data:
+        dataset = Dataset.open(DataConfig(path=str(paths.expand(context.config.data))), context.monitor)
+        return Background.of_rows(dataset, range(len(dataset)))
+    return Background.of_run(context.model.run, context.monitor) if context.model.run else Background()

@@ -93,9 +93,11 @@ class ResultPanel(QWidget):
         self.warnings.show_message("\n".join(warnings), "warning")
         self.notice.clear()
         self.table.set_rows([_cells(model) for model in result.models])
-        is_scored = any(one.check.task_score for one in result.models)
-        self.table.setColumnHidden(_HEADERS.index("Right"), not is_scored)
-        self.table.setColumnHidden(_HEADERS.index("Perplexity"), is_scored)  # There is room for only one.
+        metrics = {one.check.task_score.metric for one in result.models if one.check.task_score}
+        score = "Agrees" if "agreement" in metrics else "Right"
+        self.table.setHorizontalHeaderLabels([score if name == "Right" else name for name in _HEADERS])
+        self.table.setColumnHidden(_HEADERS.index("Right"), not metrics)
+        self.table.setColumnHidden(_HEADERS.index("Perplexity"), bool(metrics))  # There is room for only one.
         self._show_snippet(None)
         rows = self.table.verticalHeader().length()
         bar = self.table.horizontalScrollBar().sizeHint().height()  # In a narrow window, it would hide a row.
