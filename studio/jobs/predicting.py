@@ -125,9 +125,8 @@ class _Answerer:
         monitor.progress("Answering", 0, total, "rows")
         for done, answer in enumerate(self._answers(sheet, monitor), 1):
             yield answer
-            monitor.emit(
-                Progress("Answering", done, total, "rows")
-            )  # Cancel waits for the step's other answers.
+            # `progress` would raise on Cancel, before the step's other answers were taken.
+            monitor.emit(Progress("Answering", done, total, "rows"))
 
     def _answers(self, sheet: Sheet, monitor: Monitor) -> Iterator[tuple[int, PredictedRow]]:
         """Rows start in order, so a job that is stopped has answered the top of the file."""

@@ -26,17 +26,17 @@ def serve(config: ServeConfig, monitor: Monitor | None = None, *, key: str | Non
     key = key or keys.given()
     keys.check(key, config)
     names = model_names(config)
-    with server.listen(
-        config.host, config.port
-    ) as listener:  # A port in use should not wait for the weights.
+    # A port in use should not wait for the weights.
+    with server.listen(config.host, config.port) as listener:
         device = hardware.pick_device(config.device)
         found = [resolve(source, monitor, trust=config.trust_remote_code) for source in config.sources]
         if config.base_bits != "auto":
             found = [replace(model, bits=config.base_bits) for model in found]
         generators = Generators(found, device, monitor)
-        models = [
-            ServedModel(name, side, found[side], generators.encoders[side]) for side, name in enumerate(names)
-        ]
+        models = []
+        for side, name in enumerate(names):
+            with generators.using(side) as generator:
+                models.append(ServedModel(name, side, found[side], generator))
         places = Places(config.parallel, config.wait_seconds)
         scheduler = Scheduler(generators, places, monitor)
         with server.running(Guard(build_app(models, scheduler, places), key), listener):

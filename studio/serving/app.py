@@ -149,9 +149,8 @@ async def _read_body(request: Request) -> bytes:
 
 async def _while_connected(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
     working = asyncio.ensure_future(work)
-    leaving = asyncio.ensure_future(
-        receive()
-    )  # After the body, the only message is that the client has gone.
+    # After the body, the only message is that the client has gone.
+    leaving = asyncio.ensure_future(receive())
     try:
         done, _ = await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -9,12 +9,10 @@ from studio.config.chat import SamplingConfig
 from studio.config.data import Thinking
 from studio.engine.generate.call_grammar import CallGrammar
 from studio.engine.generate.constraints import Held
+from studio.engine.generate.generator import Generator
 from studio.engine.generate.json_grammar import JsonGrammar, vocabulary
 from studio.engine.generate.penalties import Penalties
-from studio.engine.model.layers import context_length
-from studio.engine.model.loader import load_config
 from studio.engine.text import asking
-from studio.engine.text.encoder import Encoder
 from studio.errors import StudioError
 from studio.models.trained import TrainedModel
 from studio.results.task import JsonStyle
@@ -30,15 +28,14 @@ _THOUGHT_SHARE = 0.75  # of the length limit, where a held answer must still fol
 class ServedModel:
     """`side` is its number among the generators."""
 
-    def __init__(self, name: str, side: int, trained: TrainedModel, encoder: Encoder) -> None:
+    def __init__(self, name: str, side: int, trained: TrainedModel, generator: Generator) -> None:
         self.name = name
         self.side = side
         self.trained = trained
-        self.encoder = encoder
-        config = load_config(trained)
-        self.context = context_length(config)
-        self.vocabulary_size: int = max(config.get_text_config().vocab_size, len(encoder.tokenizer))
-        self.longest_token = max(map(len, encoder.tokenizer.get_vocab()))
+        self.encoder = generator.encoder
+        self.context = generator.context
+        self.vocabulary_size = generator.network.head.vocabulary  # A tokenizer can have more.
+        self.longest_token = max(map(len, self.encoder.tokenizer.get_vocab()))
 
 
 class Question:
@@ -121,9 +118,8 @@ class Question:
             "top_k": max(request.top_k, 0),
             "repetition_penalty": request.repetition_penalty,
         }
-        if (
-            request.temperature is not None
-        ):  # A caller who chooses one expects the API's top p, and not Chat's.
+        # A caller who chooses a temperature expects the API's top p, and not Chat's.
+        if request.temperature is not None:
             values |= {"temperature": request.temperature, "top_p": 1}
         if request.top_p is not None:
             values |= {"top_p": request.top_p} if request.top_p else {"top_k": 1}

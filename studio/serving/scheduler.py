@@ -4,7 +4,8 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from studio.engine import hardware
 from studio.engine.generate.generator import Generator
@@ -71,19 +72,23 @@ class Scheduler:
 
     def _take_turn(self, side: _Side, generator: Generator) -> None:
         end = time.monotonic() + _TURN_SECONDS
-        while time.monotonic() < end and not self._monitor.cancelled:
-            self._admit(side, generator)
-            if not side.running:
-                return
-            if failure := _step(generator):
+        tend = partial(self._tend, side, generator)
+        self._admit(side, generator)
+        while side.running and time.monotonic() < end and not self._monitor.cancelled:
+            if failure := _step(generator, tend):
                 self._recover(side, failure)
-                continue
-            for choice in side.running:
-                if tokens := choice.follow():
-                    self._answers += 1
-                    self._tokens += tokens
-                    side.room += 1
-            side.running = [choice for choice in side.running if not choice.has_ended]
+            tend()
+
+    def _tend(self, side: _Side, generator: Generator) -> None:
+        """After each token."""
+        for choice in side.running:
+            if tokens := choice.follow():
+                self._answers += 1
+                self._tokens += tokens
+                side.room += 1
+        side.running = [choice for choice in side.running if not choice.has_ended]
+        self._admit(side, generator)
+        self._report()
 
     def _admit(self, side: _Side, generator: Generator) -> None:
         while side.arrived and len(side.running) < side.room:
@@ -103,7 +108,7 @@ class Scheduler:
             side.room = self._places.count
         else:
             side.arrived.extendleft(reversed(side.running))
-            side.room = len(side.running) // 2
+            side.room = max(1, len(side.running) // 2)
         side.running = []
 
     def _report(self) -> None:
@@ -123,11 +128,11 @@ class Scheduler:
                     choice.fail(stopping())
 
 
-def _step(generator: Generator) -> ApiError | None:
+def _step(generator: Generator, meanwhile: Callable[[], None]) -> ApiError | None:
     """The error is a new one, since the frames of the old would pin the batch's memory."""
     try:
         with hardware.needing_memory("answer", "Shorten the messages, or serve the model in 4 bits."):
-            generator.step()
+            generator.step(meanwhile)
     except StudioError as error:
         return ApiError(str(error), status=503)
     except Exception as error:

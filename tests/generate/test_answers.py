@@ -84,6 +84,15 @@ def test_an_answer_ends_where_the_context_does():
         generator.submit(Request([5] * 16, greedy(99)))
 
 
+def test_a_padded_batch_takes_requests_that_may_each_fill_the_context():
+    model = tiny.model("gpt_neo", attention_types=[[["global"], 2]], max_position_embeddings=16)
+    generator = generator_of(model)
+    long, short = (generator.submit(Request(ids, greedy(99), logprobs=0)) for ids in ([5] * 12, [6]))
+    assert generator.step() == [long] and len(short.ids) == 4
+    assert generator.step() == [short] and len(short.ids) == 15
+    assert_greedy(model, [long, short])
+
+
 def test_a_seed_gives_one_answer_in_any_company_and_disturbs_no_training():
     model = tiny.model(attention_dropout=0.5).train()
     generator = generator_of(model)

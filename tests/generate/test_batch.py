@@ -1,5 +1,10 @@
 """The running batch and its cache change no answer: each equals transformers', alone and without a cache."""
 
+import gc
+import random
+import weakref
+
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -108,6 +113,73 @@ def test_with_little_memory_requests_wait_or_start_again_and_nothing_leaks(famil
     while generator._batch._prefixes.evict():
         pass
     assert (held.places.free, held.slots.free) == (held.places.size - 1, held.slots.size - 2)
+
+
+def assert_holders_are_counted(running):
+    holders = [*running._running, *running._prefixes._by_age.values()]
+    cached = running._cache
+    places = [[cache.SCRATCH], *(one.places for one in holders)]
+    slots = [[cache.SCRATCH, cache.BLANK], [one.slot for one in holders]]
+    for pool, held in ((cached.places, places), (cached.slots, slots)):
+        counts = np.bincount(np.concatenate(held).astype(int), minlength=pool.size)
+        assert np.array_equal(pool._holders, counts)
+        assert sorted(pool._free) == np.flatnonzero(counts == 0).tolist()
+
+
+@pytest.mark.parametrize(("family", "seed"), [("mistral", 0), ("qwen3.5", 1)])
+def test_random_joins_cancels_and_shared_starts_in_little_memory(family, seed, monkeypatch):
+    monkeypatch.setattr(batch, "PAGE", 3)
+    monkeypatch.setattr(batch, "_WORTH_A_STATE", 2)
+    monkeypatch.setattr(batch, "_KEPT_TOKENS", 100)
+    chance = random.Random(seed)
+    model = adapted(family)
+    held = generator_of(model)._batch._cache
+    allowed = chance.randint(40, 150) * held.places.row_bytes + chance.randint(6, 14) * held.slots.row_bytes
+    generator = generator_of(model, requests=5, pass_tokens=chance.randint(7, 30), cache_bytes=allowed)
+    found = []
+    while len(found) < 30 or generator.busy:
+        for _ in range(chance.choice([0, 0, 0, 1, 3]) * (len(found) < 30)):
+            earlier = chance.choice([[], *(one.all_ids for one in found[-5:])])
+            start = earlier[: chance.choice([chance.randint(1, 40), 40])]
+            own = chance.choices(range(3, 320), k=chance.randint(not start, 9))
+            found.append(generator.submit(Request(start + own, greedy(chance.randint(1, 12)), logprobs=0)))
+        if found and chance.random() < 0.1:
+            chance.choice(found[-6:]).cancel()
+        generator.step()
+        assert_holders_are_counted(generator._batch)
+    assert any(one.cached_tokens for one in found)
+    assert_greedy(model, [one for one in found if one.ids])
+
+
+def test_states_leave_memory_for_keys():
+    model = adapted("qwen3.5")
+    held = generator_of(model)._batch._cache
+    generator = generator_of(model, cache_bytes=12 * (held.slots.row_bytes + 10 * held.places.row_bytes))
+    found = [generator.submit(Request(prompt, greedy(6))) for prompt in random_prompts([4] * 64)]
+    generator.step()
+    assert sum(bool(one.ids) for one in found) >= 5
+
+
+def test_an_answer_goes_on_while_short_requests_keep_coming():
+    generator = generator_of(adapted("qwen3"), pass_tokens=8)
+    first = generator.submit(Request([5], greedy(6)))
+    for prompt in random_prompts([8] * 12):
+        generator.submit(Request(prompt, greedy(1)))
+    for _ in range(8):
+        generator.step()
+    assert first.answer and generator.busy
+
+
+def test_the_cache_goes_with_its_generator_and_waits_for_no_collection():
+    generator = generator_of(adapted("qwen3.5"))
+    cached = weakref.ref(generator._batch._cache)
+    gc.disable()
+    try:
+        greedily(generator, random_prompts([3, 4], start=18), 3)
+        del generator
+        assert cached() is None
+    finally:
+        gc.enable()
 
 
 @KINDS

@@ -10,5 +10,5 @@ def plain_surroundings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WHETSTONE_HOME", str(tmp_path_factory.mktemp("home")))
         patch.delenv(KEY_VARIABLE, raising=False)
-        patch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+        patch.setattr("studio.engine.compat.cpu_has_bf16", lambda: False)
         yield

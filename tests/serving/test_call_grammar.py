@@ -1,5 +1,7 @@
 """Calls are held in the form of every real chat template, and read back as valid arguments."""
 
+import functools
+
 import jsonschema
 import pytest
 import torch
@@ -46,6 +48,11 @@ BOOKING = {
 FUNCTIONS = [{"name": "book", "parameters": BOOKING, "strict": True}, {"name": "book_all"}]
 
 
+@functools.cache
+def encoder_of(name):
+    return Encoder(templates.tokenizer(name), 99)
+
+
 def allows(constraint, encoder, ids):
     for token in ids:
         if constraint.mask(torch.zeros(len(encoder.tokenizer)))[token].isneginf():
@@ -75,7 +82,7 @@ def noise(constraint, encoder, seed):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_the_templates_own_calls_are_allowed_and_wrong_ones_are_not(name):
-    encoder = Encoder(templates.tokenizer(name), 99)
+    encoder = encoder_of(name)
     weather = [TOOLS[0]["function"]]
     one = CallGrammar(encoder, weather, several=False)
     assert allows(one.start(""), encoder, spelt(encoder, ARGUMENTS))
@@ -93,7 +100,7 @@ def test_the_templates_own_calls_are_allowed_and_wrong_ones_are_not(name):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_noise_is_held_to_calls_that_can_be_read(name):
-    encoder = Encoder(templates.tokenizer(name), 99)
+    encoder = encoder_of(name)
     tools = [{"type": "function", "function": function} for function in FUNCTIONS]
     prompt = encoder.template.prompt([user("Hello")], tools, False)
     for function in FUNCTIONS:
@@ -106,7 +113,7 @@ def test_noise_is_held_to_calls_that_can_be_read(name):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_5_nothink", "gemma4"])
 def test_a_free_answer_is_held_once_it_opens_a_call(name):
-    encoder = Encoder(templates.tokenizer(name), 99)
+    encoder = encoder_of(name)
     grammar = CallGrammar(encoder, [TOOLS[0]["function"]], several=True)
     talk = encoder.tokenizer.encode("I will look.")
     assert allows(grammar.start_free(""), encoder, talk + encoder.stop_ids[:1])
@@ -119,7 +126,7 @@ def test_a_free_answer_is_held_once_it_opens_a_call(name):
     [("qwen3", {"type": "array", "uniqueItems": True}), ("glm4_7", {"type": "string", "pattern": "^a+$"})],
 )
 def test_what_cannot_be_held_is_refused_only_for_a_strict_tool(name, described):
-    encoder = Encoder(templates.tokenizer(name), 99)
+    encoder = encoder_of(name)
     function = {"name": "f", "parameters": {"properties": {"x": described}}}
     assert not CallGrammar(encoder, [function], several=False).start("").failure
     with pytest.raises(StudioError, match=r"uniqueItems|pattern"):
@@ -129,11 +136,11 @@ def test_what_cannot_be_held_is_refused_only_for_a_strict_tool(name, described):
 def test_a_tool_that_would_crash_llguidance_is_refused():
     function = {"name": "f", "parameters": {"properties": {f"p{n}": {"const": 1} for n in range(6000)}}}
     with pytest.raises(StudioError, match="too deep"):
-        CallGrammar(Encoder(templates.tokenizer("glm4_7"), 99), [function], several=False).start("")
+        CallGrammar(encoder_of("glm4_7"), [function], several=False).start("")
 
 
 def test_a_call_with_other_spacing_is_kept_out_of_the_stream():
-    replies = Encoder(templates.tokenizer("qwen3"), 99).replies
+    replies = encoder_of("qwen3").replies
     written = 'So.<tool_call>{"name":  "weather", "arguments": {}}</tool_call>'
     assert replies.read("", written, TOOLS).calls
     assert {replies.read("", written[:end], TOOLS, finished=False).text for end in range(3, 60)} == {"So."}

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from transformers import AutoTokenizer
 
 from studio import jobs
 from studio.config import ServeConfig
 from studio.config.serve import KEY_VARIABLE
 from studio.engine.generate import grammar_trial, sampling
-from studio.engine.generate.generator import Generator
 from studio.engine.generate.penalties import Penalties
 from studio.errors import Cancelled
 from studio.events import Listening
@@ -22,6 +22,7 @@ from studio.jobs.serving import model_names
 from studio.serving import places
 from studio.serving.scheduler import Scheduler
 from studio.serving.schema import MAX_BODY_BYTES
+from tests import tiny
 from tests.commands import whetstone
 from tests.serving.support import ENDLESS, HELLO, reply_of, serving
 from tests.templates import TOOLS, user
@@ -39,8 +40,8 @@ def server(tiny_model):
 @pytest.fixture
 def slow(monkeypatch):
     """A long answer takes a minute, so a place that is free sooner was given up."""
-    step = Generator.step
-    monkeypatch.setattr(Generator, "step", lambda self: time.sleep(0.12) or step(self))
+    extend = sampling.extend
+    monkeypatch.setattr(sampling, "extend", lambda *arguments: time.sleep(0.12) or extend(*arguments))
 
 
 def held_to(schema):
@@ -205,6 +206,28 @@ def test_a_client_that_leaves_frees_its_place(server, slow, stream):
     running.close()
     server.wait_for(running=0, waiting=0)
     assert reply_of(patient)[0] == 200
+
+
+def test_a_model_that_falls_back_to_transformers_streams_and_lets_clients_leave(tmp_path, slow):
+    with serving(tiny.save(tmp_path / "mamba", "mamba", state_size=4), parallel=2) as server:
+        stream = server.ask(stream=True, max_tokens=480, logit_bias={"70": 100}, timeout=10)
+        assert next(filter(None, (chunk.choices[0].delta.content for chunk in stream)))
+        behind = server.send(LONG)
+        server.wait_for(running=2)
+        behind.close()
+        server.wait_for(running=1)
+        stream.close()
+        assert server.ask(n=2, max_tokens=1, timeout=10).usage.completion_tokens == 2
+
+
+def test_a_bias_on_a_token_that_only_the_tokenizer_has_is_refused(tmp_path):
+    """As Gemma 3 1B's tokenizer has one. On a GPU, an index past the logits would end every later request too."""
+    folder = tiny.save(tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<picture>"])
+    tokenizer.save_pretrained(folder)
+    with serving(folder) as server:
+        assert server.fetch({"logit_bias": {"320": 1}})[1]["error"]["param"] == "logit_bias"
 
 
 def test_overload_waits_and_then_gets_429_and_stopping_tells_each_client(tiny_model, slow, monkeypatch):

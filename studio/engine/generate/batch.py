@@ -19,9 +19,8 @@ PAGE = 256  # places that an answer takes at a time
 _KEPT_TOKENS = 16_384  # The cache grows to this before it forgets a prefix.
 _WORTH_A_STATE = 16  # tokens that a saved state must spare
 _KEYS_PER_TOKEN = 16  # Gathering so many cached keys takes about the memory of computing one token.
-_JOIN_TOGETHER = (
-    8  # A pass for prompts stalls every answer, so a full batch waits until this part of it is free.
-)
+# A pass for prompts stalls every answer, so a full batch waits until this part of it is free.
+_JOIN_TOGETHER = 8
 
 
 @dataclass(eq=False)
@@ -48,10 +47,12 @@ class Batch:
 
     def advance(self, waiting: deque[Generation]) -> None:
         self._retire()
-        joined = self._read_prompts(waiting)
+        before = len(self._running)
+        self._read_prompts(waiting)
         self._retire()
         # While the batch fills, a step would be of a size that is soon outgrown.
-        if not (joined and self._may_join(waiting)):
+        is_filling = len(self._running) > before and self._may_join(waiting)
+        if not is_filling:
             self._write(waiting)
             self._retire()
 
@@ -61,8 +62,8 @@ class Batch:
             len(waiting), max(1, most // _JOIN_TOGETHER)
         )
 
-    def _read_prompts(self, waiting: deque[Generation]) -> bool:
-        """One pass, of which only the last part can leave its prompt unfinished. True if a request joined."""
+    def _read_prompts(self, waiting: deque[Generation]) -> None:
+        """One pass, of which only the last part can leave its prompt unfinished."""
         unfinished = [sequence for sequence in self._running if sequence.is_reading]
         may_join = self._may_join(waiting)
         reading: list[_Sequence] = []
@@ -84,7 +85,7 @@ class Batch:
             if not self._cache.has_states:
                 self._prefixes.add(Prefix(sequence.prompt, sequence.places[:end]))
         if not parts:
-            return False
+            return
 
         if starts and self._cache.has_states:
             self._cache.copy_states((prefix.slot for prefix in starts.values()), starts)
@@ -96,7 +97,6 @@ class Batch:
             self._save_fork(reading[-1])
         if ready:
             sampling.extend(ready, logits)
-        return bool(starts)
 
     def _join(self, waiting: deque[Generation], starts: dict[int, Prefix]) -> _Sequence | None:
         """The first that waits, if there is room for it."""
@@ -192,7 +192,10 @@ class Batch:
             return True
         growth = max(pool.size, foreseen, count)
         if pool.row_bytes:
-            growth = min(growth, (self._limits.cache_bytes - self._cache.bytes) // pool.row_bytes)
+            affordable = (self._limits.cache_bytes - self._cache.bytes) // pool.row_bytes
+            growth = min(growth, affordable)
+            if self._cache.has_states:  # Neither pool ever shrinks, so each leaves room for the other.
+                growth = min(growth, max(count, affordable // 2))
         while pool.free + max(growth, 0) < count and self._prefixes.evict():
             pass
         missing = count - pool.free
@@ -202,7 +205,7 @@ class Batch:
 
 
 def _ids(generation: Generation) -> np.ndarray:
-    return np.array(generation.prompt + generation.ids, np.int64)
+    return np.array(generation.all_ids, np.int64)
 
 
 def _first_page(generation: Generation) -> int:

@@ -82,9 +82,8 @@ class Held(Generic[C]):
         if masked[likeliest].isneginf():
             if self._opening[:1] == [likeliest]:
                 self.answer = None
-                return only(
-                    [likeliest], logits
-                )  # Any other that was drawn would be neither thought nor answer.
+                # Any other that was drawn would be neither thought nor answer.
+                return only([likeliest], logits)
             self.bound = True
         return masked
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from studio.engine.forward.network import Network
 from studio.engine.generate import sampling
+from studio.engine.generate.batching import padded_batches
 from studio.engine.generate.requests import Generation
 from studio.engine.model.layers import context_length, unwrapped
 
@@ -17,33 +18,28 @@ _MOST_TOKENS = 4096  # of prompts, with their padding
 
 
 class PaddedBatch:
-    """`between_steps` ends the requests that have been cancelled."""
+    """`between_tokens` may end any request."""
 
-    def __init__(self, network: Network, between_steps: Callable[[], None]) -> None:
+    def __init__(self, network: Network, between_tokens: Callable[[], None]) -> None:
         self._network = network
         self._model = unwrapped(network.model)
-        self._between_steps = between_steps
+        self._between_tokens = between_tokens
 
     def advance(self, waiting: deque[Generation]) -> None:
-        generations: list[Generation] = []
-        while waiting and (not generations or self._fit_together([*generations, waiting[0]])):
-            generations.append(waiting.popleft())
+        """It ends where the longest fills the context. Any that are unfinished then are first in the next."""
+        batches = padded_batches(waiting, lambda one: len(one.all_ids), _MOST_TOKENS, _MOST_REQUESTS)
+        generations = [waiting.popleft() for _ in next(batches, ())]
         if generations:
             self._answer(generations)
-
-    def _fit_together(self, generations: list[Generation]) -> bool:
-        width = max(len(one.prompt) for one in generations)
-        return (
-            len(generations) <= _MOST_REQUESTS
-            and len(generations) * width <= _MOST_TOKENS
-            and width + max(one.limit for one in generations) <= context_length(self._model.config)
-        )
+            waiting.extendleft(one for one in reversed(generations) if not one.answer)
 
     def _answer(self, generations: list[Generation]) -> None:
         device = self._network.device
-        width = max(len(one.prompt) for one in generations)
-        ids = [[0] * (width - len(one.prompt)) + one.prompt for one in generations]
-        mask = [[0] * (width - len(one.prompt)) + [1] * len(one.prompt) for one in generations]
+        prompts = [one.all_ids for one in generations]
+        width = max(map(len, prompts))
+        ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        wanted = max(one.limit - len(one.ids) for one in generations)
 
         def choose(_ids: Tensor, logits: Tensor) -> Tensor:
             """Leaves transformers one token to pick."""
@@ -53,13 +49,13 @@ class PaddedBatch:
             return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
         def have_ended(*_: object, **__: object) -> Tensor:
-            self._between_steps()
+            self._between_tokens()
             return torch.tensor([bool(one.answer) for one in generations], device=device)
 
         # None of the sampling defaults that the model was published with.
         published = self._model.generation_config
         self._model.generation_config = transformers.GenerationConfig(
-            max_new_tokens=max(one.limit for one in generations),
+            max_new_tokens=min(wanted, context_length(self._model.config) - width),
             do_sample=False,
             use_cache=True,
             pad_token_id=0,

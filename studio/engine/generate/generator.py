@@ -1,7 +1,7 @@
 """The one generator, for chat, samples, verdicts, sheets and the API. It works on the model as it is trained."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -53,12 +53,15 @@ class Generator:
         self._waiting.append(generation)
         return generation
 
-    def step(self) -> list[Generation]:
-        """Returns those that have ended. If it raises, all requests and the cache are dropped."""
+    def step(self, meanwhile: Callable[[], None] = lambda: None) -> list[Generation]:
+        """Returns those that have ended. If it raises, all requests and the cache are dropped.
+
+        Without a cache, a step writes whole answers, and calls `meanwhile` after each token.
+        """
         try:
             with self._answering():
                 self._end_cancelled()
-                self._current_batch().advance(self._waiting)
+                self._current_batch(meanwhile).advance(self._waiting)
         except BaseException:
             self._batch = None
             self._open.clear()
@@ -95,9 +98,13 @@ class Generator:
         """Whether too few are waiting to fill the batch."""
         return len(self._waiting) < self.limits.requests
 
-    def _current_batch(self) -> Batch | PaddedBatch:
+    def _current_batch(self, meanwhile: Callable[[], None]) -> Batch | PaddedBatch:
+        def between_tokens() -> None:
+            meanwhile()
+            self._end_cancelled()
+
         if not self._has_cache:
-            return PaddedBatch(self.network, self._end_cancelled)
+            return PaddedBatch(self.network, between_tokens)
         if not self._batch:
             self._batch = Batch(Passes(self.network, self.monitor), self.limits)
         return self._batch

@@ -56,6 +56,10 @@ class Generation:
         self._written = ""
         self._last_piece = slice(0, 0)  # of `ids`: those that `_written` ends in
 
+    @property
+    def all_ids(self) -> list[int]:
+        return self.prompt + self.ids
+
     def cancel(self) -> None:
         """From any thread. It ends in the generator's next step."""
         self.is_cancelled = True

@@ -89,7 +89,7 @@ def _top_k(weights: Tensor, counts: list[int]) -> Tensor:
 def _penalize_(logits: Tensor, generation: Generation) -> None:
     """Keskar et al. 2019, on the tokens of the prompt and of the answer."""
     penalty = generation.request.sampling.repetition_penalty
-    seen = to_device(np.unique(generation.prompt + generation.ids), logits.device)
+    seen = to_device(np.unique(generation.all_ids), logits.device)
     scores = logits[seen]
     logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
 

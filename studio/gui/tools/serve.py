@@ -122,9 +122,8 @@ class ServeTool(QWidget):
         super().__init__()
         self._worker = worker
         self.task: Task | None = None
-        self._new_key = (
-            keys.generate()
-        )  # One for as long as the window is open, so clients outlast a restart.
+        # One for as long as the window is open, so clients outlast a restart.
+        self._new_key = keys.generate()
         self.sources = Sources(1)
         self.form = Form(ServeConfig, editors={"sources": self.sources})
         self.start_button = Button("Start serving", self.start, role="primary", icon="play")
