@@ -45,6 +45,8 @@ def whetstone(folder: Path, option: str) -> dict:
 
     run = Path(os.environ["WHETSTONE_HOME"], "run")
     changes = {"training.fused": option != "plain", "output_dir": str(run)}
+    if option == "fp8":
+        changes["training.precision"] = "fp8"
     jobs.train(RunConfig.load(folder / "run.toml").changed(changes), Monitor(listen))
     trained = sum(map(math.prod, tensor_shapes(run / "final/adapter_model.safetensors").values()))
     peak, losses = max(step.memory_bytes for step in steps), [step.loss for step in steps]
@@ -83,7 +85,7 @@ def offer_unsloth_its_fast_attention() -> None:
     os.environ["UNSLOTH_LEAN_VARLEN"] = "0"
 
 
-def load(name: str, run: dict) -> tuple:
+def load(name: str, run: dict, fp8: bool) -> tuple:
     if name == "unsloth":
         offer_unsloth_its_fast_attention()
         from unsloth import FastLanguageModel
@@ -93,7 +95,11 @@ def load(name: str, run: dict) -> tuple:
     four_bits, lora = run["tuning"]["base_bits"] == 4, {"r": 16, "lora_alpha": 32, "target_modules": TARGETS}
     if name == "unsloth":
         model, tokenizer = FastLanguageModel.from_pretrained(
-            run["model"], max_seq_length=run["data"]["max_length"], dtype=dtype, load_in_4bit=four_bits
+            run["model"],
+            max_seq_length=run["data"]["max_length"],
+            dtype=dtype,
+            load_in_4bit=four_bits,
+            load_in_fp8=fp8,
         )
         checkpointing = run["training"]["gradient_checkpointing"] and "unsloth"
         return FastLanguageModel.get_peft_model(
@@ -111,9 +117,9 @@ def load(name: str, run: dict) -> tuple:
     )
 
 
-def peer(name: str, folder: Path, liger: bool, micro_batch: int | None, scratch: Path) -> dict:
+def peer(name: str, folder: Path, option: str, micro_batch: int | None, scratch: Path) -> dict:
     run = tomllib.loads((folder / "run.toml").read_text())
-    model, tokenizer = load(name, run)
+    model, tokenizer = load(name, run, option == "fp8")
     import torch
     import trl
     from datasets import Dataset
@@ -150,7 +156,7 @@ def peer(name: str, folder: Path, liger: bool, micro_batch: int | None, scratch:
         optim="adamw_torch_fused",
         bf16=settings["precision"] == "bf16",
         use_cpu=not cuda,
-        use_liger_kernel=liger,
+        use_liger_kernel=option == "liger",
         gradient_checkpointing=settings["gradient_checkpointing"],
         logging_first_step=True,
         logging_steps=10**6,
@@ -184,5 +190,5 @@ if __name__ == "__main__":
     if trainer_name == "whetstone":
         result = whetstone(work, option)
     else:
-        result = peer(trainer_name, work, option == "liger", int(micro) if micro else None, out.parent)
+        result = peer(trainer_name, work, option, int(micro) if micro else None, out.parent)
     out.write_text(json.dumps(result))

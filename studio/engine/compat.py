@@ -4,6 +4,7 @@ Tried with torch 2.11 and 2.13, transformers 5.17 and 5.27, peft 0.22 and bitsan
 in tests/engine/test_compat.py, which fails when the library changes; pyproject.toml holds the upper bounds.
 """
 
+import functools
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
@@ -78,6 +79,16 @@ def activation_backward_(grad: Tensor, x: Tensor, gelu: bool) -> None:
 def softmax_backward(grad: Tensor, y: Tensor) -> Tensor:
     """y * (grad - Σ grad * y) along the last axis, in one pass."""
     return torch._softmax_backward_data(grad, y, -1, y.dtype)
+
+
+def fp8_matmul(a: Tensor, b: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """scale * a @ b in `dtype`, from FP8. `b` is stored column after column."""
+    return torch._scaled_mm(a, b, scale, _one(a.device), out_dtype=dtype, use_fast_accum=True)
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)
 
 
 class Spans(NamedTuple):

@@ -674,3 +674,9 @@ def test_softmax_backward():
     x, grad = torch.randn(3, 5, requires_grad=True), torch.randn(3, 5)
     y = x.softmax(-1)
     torch.testing.assert_close(compat.softmax_backward(grad, y), torch.autograd.grad(y, x, grad)[0])
+
+
+def test_fp8_matmul():
+    a, b = torch.randn(2, 16, 32).to(torch.float8_e4m3fn)
+    found = compat.fp8_matmul(a, b.T, torch.tensor(0.25), torch.float32)
+    torch.testing.assert_close(found, 0.25 * a.float() @ b.float().T)

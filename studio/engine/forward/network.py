@@ -17,6 +17,7 @@ from studio.engine import compat, hardware
 from studio.engine.distributed import is_sharded
 from studio.engine.forward import attention, batches, forwards, mixers, rows, tiles
 from studio.engine.forward.batches import Batch
+from studio.engine.forward.fused import fp8
 from studio.engine.forward.fused.block import FusedBlocks, can_fuse
 from studio.engine.forward.kernels import Ops, ops_for
 from studio.engine.forward.logprobs import Head, token_logprobs
@@ -26,6 +27,7 @@ from studio.engine.forward.trial import Trial, open_trial
 from studio.engine.model import streaming
 from studio.engine.model.layers import blocks, device_of, unwrapped
 from studio.engine.text.tokens import EncodedExample
+from studio.errors import StudioError
 from studio.models.families import ATTENTION_KINDS, PACKABLE_KINDS, family_of
 
 
@@ -71,6 +73,17 @@ class Network:
     def unfuse(self) -> None:
         """Goes back to the model's own layers. Call it after altering them."""
         self._fused = None
+
+    def use_fp8(self) -> None:
+        """From now on, the fused layers make their frozen products in FP8."""
+        ops = type(self.ops)(fp8=True)
+        objection = fp8.objection(ops, self.dtype, self.device) if self.fused else "it needs the fused layers"
+        if objection:
+            cause = " ".join([f"FP8 cannot be used: {objection}.", *self.refusals])
+            raise StudioError(cause, "Set precision to auto.", field="training.precision")
+        self._use(ops)
+        self.unfuse()  # Two sets of working copies are never held.
+        self._fuse()
 
     def describe(self) -> str:
         layers = f"fused layers in {self.ops.name}" if self.fused else "the model's own layers"

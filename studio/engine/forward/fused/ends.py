@@ -19,6 +19,7 @@ from torch.autograd.function import FunctionCtx
 
 from studio.engine.forward.fused.projections import Projections
 from studio.engine.forward.kernels.ops import Norm, Ops
+from studio.engine.forward.kernels.products import Scaled
 
 if TYPE_CHECKING:
 
@@ -44,10 +45,21 @@ class Entry:
     projections: Projections
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not torch.is_grad_enabled():
+            return x, self.projections(self.normed(x))
         return _Entry.apply(self, x, *self.projections.parameters)
 
     def normed(self, x: Tensor) -> Tensor:
         return self.ops.normalize(x, self.norm) if self.norm else x
+
+    def x_grad(
+        self, x: Tensor, grad: Tensor | Scaled, low_rank_grad: Tensor | None, residual_grad: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """norm(x), which was not kept, and dx."""
+        normed_grad = self.projections.input_grad(grad, low_rank_grad)
+        if self.norm:
+            return self.ops.prenorm_backward_(normed_grad, x, self.norm, residual_grad.contiguous())
+        return x, normed_grad.add_(residual_grad)
 
 
 class _Entry(torch.autograd.Function):
@@ -67,13 +79,7 @@ class _Entry(torch.autograd.Function):
         low_rank_grad = projections.low_rank_grad(grad)
         if not ctx.needs_input_grad[1]:  # The first block's x comes from frozen embeddings.
             return None, None, *projections.parameter_grads(entry.normed(x), low_rank, grad, low_rank_grad)
-        normed_grad = projections.input_grad(grad, low_rank_grad)
-        if entry.norm:
-            normed, x_grad = entry.ops.prenorm_backward_(
-                normed_grad, x, entry.norm, residual_grad.contiguous()
-            )
-        else:
-            normed, x_grad = x, normed_grad.add_(residual_grad)
+        normed, x_grad = entry.x_grad(x, grad, low_rank_grad, residual_grad)
         return None, x_grad, *projections.parameter_grads(normed, low_rank, grad, low_rank_grad)
 
 
@@ -93,7 +99,29 @@ class Exit:
 
     def __call__(self, x: Tensor | None, h: Tensor, *, wanted: bool = True) -> Tensor:
         """If y is not `wanted`, only what the backward pass needs is computed."""
-        return _Exit.apply(self, wanted, x, h, *self.projection.parameters)
+        if torch.is_grad_enabled():
+            return _Exit.apply(self, wanted, x, h, *self.projection.parameters)
+        gated = self.ops.glu(h, self.gelu) if self.gated else h
+        return self._normed(x, self.projection(gated)) if self.norm else self.projection(gated, x)
+
+    def result(
+        self, x: Tensor | None, gated: Tensor | Scaled, low_rank: Tensor | None, wanted: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """y, and the norm's input if there is a norm."""
+        if self.norm:
+            projected = self.projection.forward(gated, low_rank)
+            return self._normed(x, projected), projected
+        if wanted or x is None:
+            return self.projection.forward(gated, low_rank, x), None
+        return torch.empty_like(x), None
+
+    def projected_grad(self, grad: Tensor, projected: Tensor | None) -> Tensor:
+        grad = grad.contiguous()
+        return self.ops.normalize_backward(grad, projected, self.norm) if self.norm else grad
+
+    def _normed(self, x: Tensor | None, projected: Tensor) -> Tensor:
+        y = self.ops.normalize(projected, self.norm)
+        return y if x is None else y.add_(x)
 
 
 class _Exit(torch.autograd.Function):
@@ -104,24 +132,17 @@ class _Exit(torch.autograd.Function):
         gated = exit.ops.glu(h, exit.gelu) if exit.gated else h
         low_rank = exit.projection.low_rank(gated)
         ctx.exit = exit
-        if not wanted and not exit.norm:
-            ctx.save_for_backward(h, low_rank, None)  # type: ignore[arg-type]
-            return h.new_empty(len(h), *exit.projection.widths)
-        y = exit.projection.forward(gated, low_rank)
-        ctx.save_for_backward(h, low_rank, y if exit.norm else None)  # type: ignore[arg-type]
-        if exit.norm:
-            y = exit.ops.normalize(y, exit.norm)
-        return y if x is None else y.add_(x)
+        y, projected = exit.result(x, gated, low_rank, wanted)
+        ctx.save_for_backward(h, low_rank, projected)  # type: ignore[arg-type]
+        return y
 
     @staticmethod
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         exit = ctx.exit
         projection = exit.projection
         h, low_rank, projected = ctx.saved_tensors
-        grad = grad.contiguous()
         x_grad = grad if ctx.needs_input_grad[2] else None
-        if exit.norm:
-            grad = exit.ops.normalize_backward(grad, projected, exit.norm)
+        grad = exit.projected_grad(grad, projected)
         low_rank_grad = projection.low_rank_grad(grad)
         h_grad = projection.input_grad(grad, low_rank_grad)
         gated = h

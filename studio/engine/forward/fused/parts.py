@@ -37,9 +37,10 @@ class Builder:
         return Norm(weight.float(), part(module, "variance_epsilon", "eps"))
 
     def entry(self, norm: nn.Module | None, layers: list[nn.Module]) -> Entry:
-        return Entry(self.ops, self.norm(norm), Projections(layers, self.dtype, self.copies))
+        return Entry(self.ops, self.norm(norm), self._projections(layers))
 
     def exit(self, layer: nn.Module, norm: nn.Module | None, *, gated: bool = False) -> Exit:
-        return Exit(
-            self.ops, Projections([layer], self.dtype, self.copies), self.norm(norm), gated, self.gelu
-        )
+        return Exit(self.ops, self._projections([layer]), self.norm(norm), gated, self.gelu)
+
+    def _projections(self, layers: list[nn.Module]) -> Projections:
+        return Projections(layers, self.dtype, self.copies, self.ops)

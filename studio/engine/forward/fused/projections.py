@@ -16,11 +16,14 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from studio.engine import compat
+from studio.engine.forward.kernels.ops import Ops
+from studio.engine.forward.kernels.products import Scaled, Update, fp8_scale
 
 # By name, so that bitsandbytes is imported only for a model that uses it.
 _QUANTIZED_LAYERS = ("Linear4bit", "Linear8bit")
-# Up to here, bitsandbytes' product with a weight in 4 bits is quicker on a GPU than expanding it.
-_FEW_TOKENS = 32
+# Up to here, a product's time is that of launching it and reading its weight.
+FEW_TOKENS = 32
+_FP8_ALIGNMENT = 16  # of both sides of a matrix, for cuBLAS
 
 
 def _base(layer: nn.Module) -> nn.Linear:
@@ -44,6 +47,10 @@ def _is_followed_by(a: Tensor, b: Tensor) -> bool:
     same_storage = a.untyped_storage() is b.untyped_storage()
     adjacent = a.storage_offset() + a.numel() == b.storage_offset()
     return same_storage and adjacent and a.is_contiguous() and b.is_contiguous()
+
+
+def _update(low_rank: Tensor | None, factor: Tensor) -> Update | None:
+    return None if low_rank is None else Update(low_rank, factor)
 
 
 def _matmul_to_fp32(a: Tensor, b: Tensor) -> Tensor:
@@ -82,14 +89,20 @@ class Projections:
     A product costs the processor about as long to launch as a small one takes the GPU, so fewer is faster.
     """
 
-    def __init__(self, layers: Sequence[nn.Module], dtype: torch.dtype, copies: WorkingCopies) -> None:
+    def __init__(
+        self, layers: Sequence[nn.Module], dtype: torch.dtype, copies: WorkingCopies, ops: Ops
+    ) -> None:
+        self._ops = ops
         self._bases = [_base(layer) for layer in layers]
         first = self._bases[0]
         self.widths = [base.out_features for base in self._bases]
         self._stacked = self._stack() if all(type(base) is nn.Linear for base in self._bases) else None
         self._four_bits = all(type(base).__name__ == "Linear4bit" for base in self._bases)
         biases: list[Tensor] = [base.bias for base in self._bases if base.bias is not None]
-        self._bias = torch.cat(biases).to(dtype) if biases else None
+        self.bias = torch.cat(biases).to(dtype) if biases else None
+        aligned = all(side % _FP8_ALIGNMENT == 0 for side in (first.in_features, sum(self.widths)))
+        self._fp8 = ops.fp8 and aligned
+        self._fp8_scale: Tensor | None = None
 
         adapters = {
             number: parts
@@ -98,21 +111,22 @@ class Projections:
             for parts in compat.acting_lora_parts(layer)
         }
         self.parameters = [adapter[0] for adapter in adapters.values()]
-        self._ranks = [len(lora_a) for lora_a in self.parameters]
+        self.ranks = [len(lora_a) for lora_a in self.parameters]
         self.parameters += [adapter[1] for adapter in adapters.values()]
-        rank = sum(self._ranks)
-        self._scaled_a = torch.zeros(rank, first.in_features, dtype=dtype, device=first.weight.device)
-        self._b = self._scaled_a.new_zeros(sum(self.widths), rank)
-        self._scaled_a_t = self._scaled_a.T
-        self._b_t = self._b.T
-        self._scalings = self._scaled_a.new_empty(rank, 1, dtype=torch.float32)
+        self.scalings = [adapter[2] for adapter in adapters.values()]
+        rank = sum(self.ranks)
+        self.scaled_a = torch.zeros(rank, first.in_features, dtype=dtype, device=first.weight.device)
+        self.b = self.scaled_a.new_zeros(sum(self.widths), rank)
+        self._a_t = self.scaled_a.T
+        self._b_t = self.b.T
+        self._row_scalings = self.scaled_a.new_empty(rank, 1, dtype=torch.float32)
         self._b_places = []  # as `as_strided` takes them
         start = 0
         for number, (lora_a, lora_b, scaling) in adapters.items():
             rows = slice(start, start + len(lora_a))
             place = (lora_b.shape, (rank, 1), sum(self.widths[:number]) * rank + start)
-            copies.add(lora_a, lora_b, scaling, self._scaled_a[rows], self._b.as_strided(*place))
-            self._scalings[rows] = scaling
+            copies.add(lora_a, lora_b, scaling, self.scaled_a[rows], self.b.as_strided(*place))
+            self._row_scalings[rows] = scaling
             self._b_places.append(place)
             start = rows.stop
 
@@ -135,7 +149,7 @@ class Projections:
             return self._stacked
         from studio.engine.model.low_bit import dense_weight
 
-        stacked = self._scaled_a.new_empty(sum(self.widths), self._scaled_a.shape[1])
+        stacked = self.scaled_a.new_empty(sum(self.widths), self.scaled_a.shape[1])
         for base, view in zip(self._bases, stacked.split_with_sizes(self.widths), strict=True):
             if type(base) is nn.Linear:  # A checkpoint can leave its most sensitive layers in 16 bits.
                 view.copy_(base.weight)
@@ -143,32 +157,60 @@ class Projections:
                 dense_weight(base, view)
         return stacked
 
-    def low_rank(self, x: Tensor) -> Tensor | None:
-        """h, or None without adapters."""
-        return x.mm(self._scaled_a_t) if self._ranks else None
-
-    def forward(self, x: Tensor, low_rank: Tensor | None) -> Tensor:
-        """y. The frozen product is added to the adapter's as it is computed, which saves a pass over it."""
-        if len(x) <= _FEW_TOKENS and x.is_cuda and self._four_bits:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """y + residual, where no gradient is wanted. A few tokens would gain nothing from FP8."""
+        if len(x) > FEW_TOKENS:
+            return self.forward(x, self.low_rank(x), residual)
+        if self._four_bits and x.is_cuda:
             from studio.engine.model.low_bit import packed_product
 
-            y = packed_product(self._bases, x)
-            y = y if low_rank is None else y.addmm_(low_rank, self._b_t)
-        else:
-            weight = self._weight().T
-            y = x.mm(weight) if low_rank is None else low_rank.mm(self._b_t).addmm_(x, weight)
-        return y if self._bias is None else y.add_(self._bias)
+            update = _update(self.low_rank(x), self._b_t)
+            return self._ops.finish_(Scaled(packed_product(self._bases, x)), update, self.bias, residual)
+        return self._ops.linear_of_few(x, self._weight(), self.scaled_a, self.b, self.bias, residual)
+
+    def frozen(self, x: Tensor | Scaled, *, backward: bool = False) -> Scaled:
+        """x Wᵀ, or going `backward`, x W."""
+        weight = self._weight()
+        matrix = weight if backward else weight.T
+        if isinstance(x, Tensor):
+            if not self._fp8:
+                return Scaled(x.mm(matrix))
+            x = self._ops.quantize(x)
+        if (
+            self._fp8_scale is None
+        ):  # Not sooner: a weight that is streamed is on the device only in its turn.
+            self._fp8_scale = fp8_scale(torch.linalg.vector_norm(weight, torch.inf))
+        return self._ops.fp8_product(x, matrix, self._fp8_scale)
+
+    def low_rank(self, x: Tensor) -> Tensor | None:
+        """h, or None without adapters."""
+        return x.mm(self._a_t) if self.ranks else None
+
+    def forward(self, x: Tensor | Scaled, low_rank: Tensor | None, residual: Tensor | None = None) -> Tensor:
+        """y + residual"""
+        update = _update(low_rank, self._b_t)
+        if self._fp8 or isinstance(x, Scaled):
+            return self._ops.finish_(self.frozen(x), update, self.bias, residual)
+        return self._ops.linear(x, self._weight().T, update, self.bias, residual)
 
     def low_rank_grad(self, grad: Tensor) -> Tensor | None:
         """dh"""
-        return grad.mm(self._b) if self._ranks else None
+        return grad.mm(self.b) if self.ranks else None
 
-    def input_grad(self, grad: Tensor, low_rank_grad: Tensor | None) -> Tensor:
+    def input_grad(self, grad: Tensor | Scaled, low_rank_grad: Tensor | None) -> Tensor:
         """dx"""
-        weight = self._weight()
-        if low_rank_grad is None:
-            return grad.mm(weight)
-        return low_rank_grad.mm(self._scaled_a).addmm_(grad, weight)
+        update = _update(low_rank_grad, self.scaled_a)
+        if self._fp8 or isinstance(grad, Scaled):
+            return self._ops.finish_(self.frozen(grad, backward=True), update, None, None)
+        return self._ops.linear(grad, self._weight(), update, None, None)
+
+    def a_grads(self, x: Tensor, low_rank_grad: Tensor) -> Sequence[Tensor]:
+        grads = _matmul_to_fp32(low_rank_grad.T, x).mul_(self._row_scalings)
+        return [grads] if len(self.ranks) == 1 else grads.split_with_sizes(self.ranks)
+
+    def b_grads(self, grad: Tensor, low_rank: Tensor) -> Sequence[Tensor]:
+        grads = _matmul_to_fp32(grad.T, low_rank)
+        return [grads] if len(self.widths) == 1 else [grads.as_strided(*place) for place in self._b_places]
 
     def parameter_grads(
         self, x: Tensor, low_rank: Tensor | None, grad: Tensor, low_rank_grad: Tensor | None
@@ -176,11 +218,4 @@ class Projections:
         """Each dA and then each dB, in fp32: the order of `parameters`."""
         if low_rank is None or low_rank_grad is None:
             return []
-        a_grads = _matmul_to_fp32(low_rank_grad.T, x).mul_(self._scalings)
-        b_grads = _matmul_to_fp32(grad.T, low_rank)
-        if len(self.widths) == 1:
-            return [a_grads, b_grads]
-        return [
-            *a_grads.split_with_sizes(self._ranks),
-            *(b_grads.as_strided(*place) for place in self._b_places),
-        ]
+        return [*self.a_grads(x, low_rank_grad), *self.b_grads(grad, low_rank)]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from studio.engine import compat
 from studio.engine.forward import attention, tiles
+from studio.engine.forward.fused.mlp import Mlp
 from studio.engine.forward.fused.parts import Builder, part
 from studio.engine.forward.kernels.normalized import normalized
 from studio.engine.forward.kernels.ops import Ops, Rope, activate
@@ -95,14 +96,11 @@ class GatedMlp:
     def __init__(self, module: nn.Module, before: nn.Module, after: nn.Module | None, build: Builder) -> None:
         self.entry = build.entry(before, [part(module, "gate_proj", "w1"), part(module, "up_proj", "w3")])
         self.exit = build.exit(part(module, "down_proj", "w2"), after, gated=True)
-        self._parameters = [*self.entry.projections.parameters, *self.exit.projection.parameters]
+        self._mlp = Mlp(self.entry, self.exit)
 
     def __call__(self, x: Tensor, inputs: Inputs) -> Tensor:
-        forward = partial(self._forward, wanted=inputs.wanted or inputs.per_layer_input is not None)
-        return tiles.tiled(forward, [x], self._parameters, again=partial(self._forward, wanted=False))
-
-    def _forward(self, x: Tensor, *, wanted: bool) -> Tensor:
-        return self.exit(*self.entry(x), wanted=wanted)
+        forward = partial(self._mlp, wanted=inputs.wanted or inputs.per_layer_input is not None)
+        return tiles.tiled(forward, [x], self._mlp.parameters, again=partial(self._mlp, wanted=False))
 
 
 class _WeightedGlu(NamedTuple):

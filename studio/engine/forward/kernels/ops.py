@@ -3,13 +3,14 @@
 In the equations, dz is the gradient of z, and `grad` is the gradient of the step's output y.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from studio.engine import compat
+from studio.engine.forward.kernels.products import ProductOps, Scaled
 from studio.engine.forward.kernels.recurrent import RecurrentOps
 
 _CACHED_LOGITS = 2**19  # So many stay in a CPU's cache, from the first pass over them to the last.
@@ -28,8 +29,23 @@ class Rope(NamedTuple):
     heads: int | None = None  # Only so many are rotated.
 
 
-class Ops(RecurrentOps):
+class AdaptedGlu(Protocol):
+    """`Ops.glu` between two frozen products, together with their adapters' work. `triton_mlp` has the equations."""
+
+    def forward(self, gate_up: Scaled, low_rank: Tensor) -> tuple[Tensor | Scaled, Tensor]:
+        """y, and the down projection's h."""
+
+    def backward_(
+        self, grad: Scaled, low_rank_grad: Tensor, gate_up: Scaled, low_rank: Tensor
+    ) -> tuple[Tensor | Scaled, Tensor, list[Tensor]]:
+        """The gradients of `gate_up` and of `low_rank`, and those of gate's B, up's B and down's A."""
+
+
+class Ops(RecurrentOps, ProductOps):
     name = "torch"
+
+    def __init__(self, *, fp8: bool = False) -> None:
+        self.fp8 = fp8  # whether the products with frozen weights are in FP8
 
     def normalize(self, x: Tensor, norm: Norm | None, rope: Rope | None = None) -> Tensor:
         """y = rope(u * weight), where u = x / rms and rms = sqrt(mean(x²) + eps). Either step can be left out.
@@ -70,17 +86,22 @@ class Ops(RecurrentOps):
         return activate(gate, gelu).mul_(up)
 
     def glu_backward_(self, grad: Tensor, gate_up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
-        """Returns y, which was not kept, in the memory of `grad`; and the gradient of `gate_up`, in its own.
+        """Returns y, which was not kept, perhaps in the memory of `grad`; and the gradient of `gate_up`, in its own.
 
         dgate = dy * up * f'(gate)
         dup = dy * f(gate)
         """
         gate, up = gate_up.chunk(2, 1)
         activated = activate(gate, gelu)
-        compat.activation_backward_(grad * up, gate, gelu)
-        gated = activated * up
+        spare = grad * up
+        compat.activation_backward_(spare, gate, gelu)
+        gated = torch.mul(activated, up, out=spare)
         torch.mul(grad, activated, out=up)
-        return grad.copy_(gated), gate_up
+        return gated, gate_up
+
+    def adapted_glu(self, b: Tensor, a: Tensor, scaling: float, gelu: bool) -> AdaptedGlu | None:
+        """One step for the middle of an MLP, if there is a kernel for these adapters. Torch has none."""
+        return None
 
     def weighted_glu(self, gate_up: Tensor, weights: Tensor, gelu: bool) -> Tensor:
         """y = glu(gate_up) * weights, with a weight [rows, 1] for each row of a mixture."""

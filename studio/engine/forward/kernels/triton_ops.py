@@ -11,7 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from studio.engine.forward.kernels.launch import MOST_WARPS, by_token, power_of_two
-from studio.engine.forward.kernels.ops import Norm, Ops, Rope
+from studio.engine.forward.kernels.ops import AdaptedGlu, Norm, Ops, Rope
+from studio.engine.forward.kernels.triton_mlp import TritonAdaptedGlu, activation
+from studio.engine.forward.kernels.triton_products import TritonProductOps
 from studio.engine.forward.kernels.triton_recurrent import TritonRecurrentOps
 from studio.engine.launcher import Launcher
 
@@ -120,18 +122,6 @@ def _normalize_backward(
     tl.store(out + rows + column, result, inside)
 
 
-@triton.jit
-def _activation(x: tl.tensor, gelu: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """f(x) and f'(x). Both functions are x * sigmoid(p): SiLU with p = x, GELU with p = sqrt(8/π)(x + 0.044715x³)."""
-    if gelu:
-        sigmoid = tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
-        p_slope = 1.5957691216 * (1 + 3 * 0.044715 * x * x)
-    else:
-        sigmoid = tl.sigmoid(x)
-        p_slope = 1.0
-    return x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * p_slope)
-
-
 @Launcher
 @triton.jit
 def _glu(
@@ -146,7 +136,7 @@ def _glu(
     columns = tl.program_id(1) * span + tl.arange(0, span)
     inside = columns < width
     gate = gate_up + 2 * row + columns
-    activated, _ = _activation(tl.load(gate, inside).to(tl.float32), gelu)
+    activated, _ = activation(tl.load(gate, inside).to(tl.float32), gelu)
     if weights is not None:
         activated *= tl.load(weights + tl.program_id(0))
     tl.store(out + row + columns, activated * tl.load(gate + width, inside), inside)
@@ -170,7 +160,7 @@ def _glu_backward(
     gate = gate_up + 2 * row + columns
     dy = tl.load(grad + row + columns, inside).to(tl.float32)
     up = tl.load(gate + width, inside).to(tl.float32)
-    activated, slope = _activation(tl.load(gate, inside).to(tl.float32), gelu)
+    activated, slope = activation(tl.load(gate, inside).to(tl.float32), gelu)
     y = activated * up
     if weights is not None:
         place = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
@@ -266,7 +256,7 @@ def _launch_backward(
     return out
 
 
-class TritonOps(TritonRecurrentOps, Ops):
+class TritonOps(TritonRecurrentOps, TritonProductOps, Ops):
     """Every tensor must be contiguous, except that `normalize` takes a slice of the heads as x."""
 
     name = "Triton"
@@ -294,6 +284,9 @@ class TritonOps(TritonRecurrentOps, Ops):
         grid, span = _glu_grid(*grad.shape)
         _glu_backward[grid](grad, gate_up, None, None, gelu, grad.shape[1], span)
         return grad, gate_up
+
+    def adapted_glu(self, b: Tensor, a: Tensor, scaling: float, gelu: bool) -> AdaptedGlu | None:
+        return TritonAdaptedGlu(b, a, scaling, gelu) if TritonAdaptedGlu.takes(a) else None
 
     def weighted_glu(self, gate_up: Tensor, weights: Tensor, gelu: bool) -> Tensor:
         return _launch_glu(gate_up, weights, gelu)
