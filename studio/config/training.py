@@ -229,8 +229,12 @@ class TrainingConfig(Section):
     seed: int = setting(
         42, "Seed", "The same seed gives the same run.", advanced=True, ge=0, lt=2**31, binds=True
     )
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "Precision", "Auto picks the fastest that the device does well.", advanced=True
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = setting(
+        "auto",
+        "Precision",
+        "Auto picks the fastest that the device does well. fp8 rounds the frozen layers' products, which speeds "
+        "up large models on an RTX 40, an H100 or later.",
+        advanced=True,
     )
     gradient_checkpointing: Auto | bool = setting(
         "auto",

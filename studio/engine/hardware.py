@@ -76,6 +76,8 @@ def is_modern_gpu(device: torch.device) -> bool:
 
 
 def pick_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "fp8":  # That is of the frozen products alone.
+        return torch.bfloat16
     if precision == "bf16" and device.type == "cuda" and not is_modern_gpu(device):
         raise StudioError(
             "This GPU has no bf16.", "Set precision to auto or fp16.", field="training.precision"

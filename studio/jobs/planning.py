@@ -16,7 +16,7 @@ from studio.models.lookup import resolve
 from studio.models.support import stored_bits
 from studio.models.trained import TrainedModel
 from studio.models.trust import Trust
-from studio.planning import choice, memory
+from studio.planning import choice, fp8, memory
 from studio.planning.choice import Workload
 from studio.planning.sizes import ModelSizes
 from studio.results.plan import Plan
@@ -87,6 +87,7 @@ def plan_for(config: RunConfig, lengths: np.ndarray, monitor: Monitor, shared: f
     work = Workload(config, sizes, np.minimum(lengths, limit), teacher, shared)
     usable = devices_for_next_run()
     device, count = tightest(config.device, usable)
+    fp8.require_usable(config, sizes, device)
     chosen = choice.assess(work, device, count)
     trained = sizes.trained_parameters(config.tuning)
     # The newest, the best and the one being written, each with two moments; then the final weights.

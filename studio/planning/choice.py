@@ -13,7 +13,7 @@ import numpy as np
 from studio.config import RunConfig
 from studio.devices import Device
 from studio.models.support import overflows_fp16
-from studio.planning import memory
+from studio.planning import fp8, memory
 from studio.planning.activations import MicroBatch
 from studio.planning.kernels import FIRST_WITH_BF16, kernels_of
 from studio.planning.memory import MemorySettings
@@ -139,7 +139,7 @@ def _activation_options(config: RunConfig, device: Device) -> list[tuple[bool, b
 
 def _shard_options(config: RunConfig, devices: int) -> list[int]:
     can_shard = devices > 1 and config.tuning.base_bits == 16 and not memory.is_constrained(config)
-    can_shard &= config.training.optimizer == "adamw"
+    can_shard &= config.training.optimizer == "adamw" and config.training.precision != "fp8"
     if not can_shard or config.training.sharding is False:
         return [1]
     return [devices] if config.training.sharding is True else [1, devices]
@@ -196,7 +196,7 @@ def _with_fewest_streamed(
 def choose(work: Workload, device: Device, devices: int = 1, precision: str | None = None) -> MemorySettings:
     """The fastest settings that fit; if none do, the smallest. `precision` overrides the guess for "auto"."""
     preferred: str = work.config.training.precision
-    if preferred == "auto":
+    if preferred == "auto" or (preferred == "fp8" and not fp8.has_fp8(device)):  # A plan lists every device.
         preferred = precision or auto_precision(device)
         if preferred == "fp16" and overflows_fp16(work.sizes.config):
             preferred = "fp32"
@@ -227,6 +227,8 @@ def _flops_per_second(work: Workload, settings: MemorySettings, device: Device) 
     rate = peak * _EFFICIENCY[device.kind]
     if not memory.is_fused(work.sizes, work.config):
         rate *= _UNFUSED_SPEED[device.kind]
+    if settings.precision == "fp8":
+        return rate * fp8.speedup(work.sizes)
     if device.has_bf16 and settings.precision != "fp16":  # A CPU's peak is that of fp32.
         return rate * _CPU_BF16_SPEED if settings.precision == "bf16" else rate
     if (settings.precision == "fp32") != (auto_precision(device) == "fp32"):

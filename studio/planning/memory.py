@@ -266,7 +266,7 @@ class _Step:
             backward = max(backward, kept + saved + self.tokens * self.kept.passing(block))
             checkpointed = (0 if offloads else self.block_input(block)) + self.tokens * self.kept.held(block)
             kept += checkpointed if self.settings.gradient_checkpointing else saved
-        peak = max(kept + self._head(), backward + self._expanded_weights())
+        peak = max(kept + self._head(), backward + self._expanded_weights() + self._fp8_copies())
         if self.full and not self.micro_batch.accumulates:  # Gradients appear only as the activations go.
             gradients = self._sharded(FP32 * self.trained)
             peak = max(peak - gradients, FP32 * sizes.head_parameters)
@@ -303,6 +303,14 @@ class _Step:
         stack = sizes.largest_stack if self.tuning.base_bits in _PACKED else 0
         experts = stack if self.settings.kernels.grouped else min(stack, EXPERT_NUMBERS_AT_ONCE)
         return self.itemsize * max(linear, experts)
+
+    def _fp8_copies(self) -> int:
+        """Of both factors of the largest product, in a byte each."""
+        if self.settings.precision != "fp8":
+            return 0
+        parts = (part for block in self.sizes.blocks for part in block.sublayers if not part.nested)
+        rows = int(self.tokens * self.kept.tile_share) + self.sizes.width
+        return rows * max(part.projected for part in parts)
 
     def _weight_copies(self, block: BlockSizes) -> int:
         """Autocast's 16-bit copies of trained weights, and a constraint's altered weights with their masks."""

@@ -36,7 +36,7 @@ from studio.models.hub import in_background
 from studio.models.seen import SeenRows
 from studio.models.trained import Pin, Provenance, TrainedModel
 from studio.models.trust import Trust
-from studio.planning import choice, defaults
+from studio.planning import choice, defaults, fp8
 from studio.planning.schedule import Order
 from studio.planning.sizes import ModelSizes
 from studio.results.plan import Choice
@@ -140,6 +140,8 @@ def open_session(
     if sharded:
         processes.shard(model, blocks(model), device)
     network = Network(model, dtype, fused=settings.fused and not sharded)
+    if settings.precision == "fp8":
+        network.use_fp8()
     base, start = pins.result()
     provenance = Provenance(
         base=None if config.tuning.kind == "full" else base,
@@ -355,6 +357,7 @@ def _resolve_autos(
         shared_share(config, data),
     )
     room = replace(hardware.describe(device), spare_ram_bytes=parked.spare_ram(device))
+    fp8.require_usable(config, sizes, room)
     precision = hardware.precision_of(hardware.pick_dtype(settings.precision, device))
     memory = choice.choose(work, room, processes.size, precision)
     if resumed and not work.fits(memory, room, processes.size):  # What it stored was chosen for more memory.
