@@ -8,10 +8,13 @@ from torch import Tensor
 
 from studio.engine import compat, hardware
 from studio.engine.forward.batches import Packing
-from studio.engine.forward.kernels import banded
+from studio.engine.forward.kernels import Ops, banded, ops_for
 from studio.planning.kernels import largest_flash_head
 
 _HEAD_ALIGNMENT = 8
+_HOPPER = (9, 0)
+_TRITON_HEADS = (64, 128)
+_TRITON_MOST_KEYS = 8192
 
 
 class Form(NamedTuple):
@@ -36,6 +39,20 @@ def uses_flash(device: torch.device, dtype: torch.dtype, head_size: int) -> bool
 
 def _uses_efficient(device: torch.device, head_size: int) -> bool:
     return device.type == "cuda" and not torch.version.hip and head_size % _HEAD_ALIGNMENT == 0
+
+
+def _uses_triton(q: Tensor, k: Tensor, spans: compat.Spans) -> bool:
+    """Where it was measured to be faster than torch's flash attention."""
+    if (
+        hardware.compute_capability(q.device) != _HOPPER
+        or torch.version.hip
+        or type(ops_for(q.device)) is Ops
+    ):
+        return False
+    from studio.engine.forward.kernels import triton_attention
+
+    suits = q.shape[-1] in _TRITON_HEADS and spans.most_keys <= _TRITON_MOST_KEYS
+    return suits and triton_attention.agrees(q.device, q.dtype, q.shape[1], *k.shape[1:])
 
 
 def _uses_bands(device: torch.device, spans: compat.Spans) -> bool:
@@ -76,6 +93,10 @@ def attend(
     if ordinary and not misaligned and uses_flash(q.device, q.dtype, q.shape[-1]):
         if sinks is not None:
             return _FlashWithSinks.apply(q, k, v, sinks, spans, scale, window)
+        if not window and _uses_triton(q, k, spans):
+            from studio.engine.forward.kernels import triton_attention
+
+            return triton_attention.attend(q, k, v, spans, scale)
         return compat.flash_attention(q, k, v, spans, scale, window)[0]
     explicit = bool(softcap) or sinks is not None
     if ordinary and not explicit and not window and _uses_bands(q.device, spans):

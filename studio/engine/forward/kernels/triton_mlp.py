@@ -40,13 +40,20 @@ _ALIGNED_AT_ONCE = 4096
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """In a third of the instructions of `tl.sigmoid`, whose division and exponential guard their ranges."""
+    root = tl.rsqrt(1 + tl.exp2(-1.4426950409 * x))
+    return root * root
+
+
+@triton.jit
 def activation(x: tl.tensor, gelu: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """f(x) and f'(x). Both functions are x * sigmoid(p): SiLU with p = x, GELU with p = sqrt(8/π)(x + 0.044715x³)."""
     if gelu:
-        sigmoid = tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+        sigmoid = _sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
         p_slope = 1.5957691216 * (1 + 3 * 0.044715 * x * x)
     else:
-        sigmoid = tl.sigmoid(x)
+        sigmoid = _sigmoid(x)
         p_slope = 1.0
     return x * sigmoid, sigmoid * (1 + x * (1 - sigmoid) * p_slope)
 

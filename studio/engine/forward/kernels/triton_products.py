@@ -27,7 +27,7 @@ _WIDEST_QUANTIZED = 2**16  # A program holds its row in registers.
 # For a few tokens, a product only reads the weight. That takes about so many programs, each with loads under way.
 _FEW_PROGRAMS = 96
 _FEW_WIDEST_TILE = 64
-_FEW_TILE_NUMBERS = 2**14
+_FEW_TILE_NUMBERS = 2**15
 _FEW_STAGES = 3
 
 _LARGEST = tl.constexpr(FP8_LARGEST)
