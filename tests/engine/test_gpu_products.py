@@ -44,12 +44,17 @@ def mlp_errors(ops, reference, rank, tokens, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize(
     ("rank", "tokens", "dtype"),
-    [(16, 1100, torch.bfloat16), (4, 1, torch.bfloat16), (24, 70, torch.float16), (64, 70, torch.bfloat16)],
+    [(16, 1100, torch.bfloat16), (4, 1, torch.bfloat16), (24, 70, torch.float16)],
     ids=str,
 )
 def test_the_middle_of_an_mlp(triton, rank, tokens, dtype):
     assert triton.adapted_glu(normal(2560, 2 * rank), normal(rank, 1280), 2.0, gelu=False)
     assert max(mlp_errors(triton, Ops(), rank, tokens, dtype)) < 0.012
+
+
+def test_the_middle_of_an_mlp_with_a_consumer_cards_shared_memory(triton, monkeypatch):
+    monkeypatch.setattr("triton.compiler.compiler.max_shared_mem", lambda _: 99 * 1024)
+    assert max(mlp_errors(triton, Ops(), rank=32, tokens=1100)) < 0.012
 
 
 @pytest.mark.parametrize("rank", [0, 4, 48, 80])
@@ -99,10 +104,14 @@ def test_an_mlp_in_fp8_is_as_near_to_16_bits_as_torchs(in_fp8):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma4-e", "qwen3-moe"])
-def test_a_network_in_fp8_stays_near_16_bits(in_fp8, name):
+def test_a_network_in_fp8_is_as_near_to_16_bits_as_torchs(in_fp8, name):
     model = plain.frozen_in(plain.adapted(name).cuda(), torch.bfloat16)
     network = Network(model, torch.bfloat16)
     batch = network.collate([(row,) for row in plain.sequences((23, 5, 170, 30))])
     expected = plain.gradients(model, network.logprobs(batch).mean())
-    network.use_fp8()
-    assert 0.01 < plain.distance(plain.gradients(model, network.logprobs(batch).mean()), expected) < 0.4
+    distances = []
+    for ops in (in_fp8, Ops()):
+        network._use(ops)
+        network.use_fp8()
+        distances.append(plain.distance(plain.gradients(model, network.logprobs(batch).mean()), expected))
+    assert 0.01 < distances[0] < 1.5 * distances[1] < 0.9

@@ -55,3 +55,27 @@ def test_on_rocm_every_launch_is_left_to_triton(monkeypatch):
     for _ in range(2):
         launcher[(2,)](torch.zeros(8), 0.5, block=16, width=4)
     assert len(kernel.launches) == 2
+
+
+def test_a_kernel_gets_as_many_stages_as_the_card_has_room_for():
+    class OutOfResources(Exception):
+        pass
+
+    class Large(Kernel):
+        def __getitem__(self, grid):
+            def launch(*args, num_stages):
+                tried.append(num_stages)
+                if num_stages > room:
+                    raise OutOfResources
+                return Kernel()
+
+            return launch
+
+    tried, room = [], 2
+    launcher = Launcher(Large())
+    for _ in range(2):
+        launcher[(2,)](torch.zeros(8), 0.5, 4, 16, num_stages=4)
+    assert tried == [4, 3, 2]
+    room = 0
+    with pytest.raises(OutOfResources):
+        launcher[(2,)](torch.zeros(8), 0.5, 5, 16, num_stages=4)

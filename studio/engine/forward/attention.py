@@ -43,11 +43,8 @@ def _uses_efficient(device: torch.device, head_size: int) -> bool:
 
 def _uses_triton(q: Tensor, k: Tensor, spans: compat.Spans) -> bool:
     """Where it was measured to be faster than torch's flash attention."""
-    if (
-        hardware.compute_capability(q.device) != _HOPPER
-        or torch.version.hip
-        or type(ops_for(q.device)) is Ops
-    ):
+    is_hopper = hardware.compute_capability(q.device) == _HOPPER and not torch.version.hip
+    if not is_hopper or type(ops_for(q.device)) is Ops:
         return False
     from studio.engine.forward.kernels import triton_attention
 

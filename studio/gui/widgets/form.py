@@ -20,14 +20,8 @@ EDITOR_WIDTH = 150
 _NAMES = {
     name.lower(): name
     for name in ("SFT", "DPO", "ORPO", "LoRA", "DoRA", "SLERP", "TIES", "DARE", "SparseGPT", "GGUF")
-} | {
-    "fp32": "fp32",
-    "fp16": "fp16",
-    "bf16": "bf16",
-    "fp8": "fp8",
-    "adamw": "AdamW",
-    "adamw_8bit": "8-bit AdamW",
-}
+} | {"adamw": "AdamW", "adamw_8bit": "8-bit AdamW"}
+_NAMES |= {name: name for name in ("fp32", "fp16", "bf16", "fp8")}
 
 
 def choice_label(value: object) -> str:

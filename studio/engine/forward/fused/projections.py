@@ -176,9 +176,8 @@ class Projections:
             if not self._fp8:
                 return Scaled(x.mm(matrix))
             x = self._ops.quantize(x)
-        if (
-            self._fp8_scale is None
-        ):  # Not sooner: a weight that is streamed is on the device only in its turn.
+        # Not sooner: a weight that is streamed is on the device only in its turn.
+        if self._fp8_scale is None:
             self._fp8_scale = fp8_scale(torch.linalg.vector_norm(weight, torch.inf))
         return self._ops.fp8_product(x, matrix, self._fp8_scale)
 

@@ -30,8 +30,8 @@ class _Tiling(NamedTuple):
     num_stages: int
 
 
-_FORWARD = _Tiling(64, 64, 4, 2)
-_QUERY_GRAD = _Tiling(64, 64, 4, 2)
+_FORWARD = _Tiling(64, 32, 4, 3)
+_QUERY_GRAD = _Tiling(64, 32, 4, 2)
 _KEY_GRADS = _Tiling(32, 64, 4, 3)
 _LOG2_E = tl.constexpr(1.4426950409)
 _SAMPLE_QUERIES = (0, 150, 151, 221)  # bounds

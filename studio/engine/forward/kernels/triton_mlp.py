@@ -22,7 +22,7 @@ from torch import Tensor
 
 from studio.engine.forward.kernels.launch import power_of_two
 from studio.engine.forward.kernels.products import FP8, Scaled
-from studio.engine.forward.kernels.triton_products import LARGEST_RANK_BLOCK, fp8_scale, rank_block
+from studio.engine.forward.kernels.triton_products import fp8_scale, rank_block
 from studio.engine.launcher import Launcher
 
 
@@ -35,7 +35,8 @@ class _Tiling(NamedTuple):
 
 
 _FORWARD = _Tiling(64, 64, 1024, 4, 3)
-_BACKWARD = _Tiling(64, 64, 1024, 4, 2)
+_BACKWARD = _Tiling(64, 64, 1024, 4, 3)
+_LARGEST_RANK = _BACKWARD.columns // 2  # A tile must have room for its parts of dh₁ and dh₂.
 _ALIGNED_AT_ONCE = 4096
 
 
@@ -113,7 +114,7 @@ def _forward(
     rows: tl.constexpr,
     columns: tl.constexpr,
     span: tl.constexpr,
-    stages: tl.constexpr,
+    num_stages: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * rows + tl.arange(0, rows)[:, None]
     r = tl.arange(0, ranks)
@@ -122,7 +123,7 @@ def _forward(
     h_up = tl.load(low_rank + token * 2 * rank + rank + r[None, :], of_token, other=0)
     h = tl.zeros((rows, ranks), tl.float32)
     start = tl.program_id(1) * span
-    for first in tl.range(start, tl.minimum(start + span, width), columns, num_stages=stages):
+    for first in tl.range(start, tl.minimum(start + span, width), columns, num_stages=num_stages):
         first = tl.multiple_of(first, columns)
         column = first + tl.arange(0, columns)
         b_places = b + column[None, :] * 2 * rank + r[:, None]
@@ -162,7 +163,7 @@ def _backward(
     rows: tl.constexpr,
     columns: tl.constexpr,
     span: tl.constexpr,
-    stages: tl.constexpr,
+    num_stages: tl.constexpr,
 ) -> None:
     """Each tile of `grad`, once read, holds that tile's parts of dh₁ and dh₂."""
     first = tl.program_id(0) * columns
@@ -177,7 +178,7 @@ def _backward(
     a_grad = tl.zeros((columns, ranks), tl.float32)
     dtype = b_gate.dtype
     start = tl.program_id(1) * span
-    for top in tl.range(start, tl.minimum(start + span, tokens), rows, num_stages=stages):
+    for top in tl.range(start, tl.minimum(start + span, tokens), rows, num_stages=num_stages):
         token = (top + tl.arange(0, rows)[:, None]).to(tl.int64)
         of_token = (token < tokens) & (r < rank)
         h_gate = tl.load(low_rank + token * 2 * rank + r, of_token, other=0)
@@ -229,13 +230,6 @@ def _align(
         tl.store(places, tl.load(places, ratio < 1).to(tl.float32) * ratio, ratio < 1)
 
 
-def _backward_tiling(rank: int) -> _Tiling:
-    """A tile must have room for its parts of dh₁ and dh₂."""
-    if 2 * rank <= _BACKWARD.columns:
-        return _BACKWARD
-    return _BACKWARD._replace(rows=32, columns=2 * rank_block(rank), warps=8)
-
-
 def _in_tiles(like: Tensor, width: int, columns: int) -> Scaled:
     tokens = len(like)
     tile_scales = like.new_empty(tokens, width // columns, dtype=torch.float32)
@@ -264,8 +258,8 @@ class TritonAdaptedGlu:
     @staticmethod
     def takes(a: Tensor) -> bool:
         rank, width = a.shape
-        is_whole = width % max(_FORWARD.columns, _backward_tiling(rank).columns) == 0
-        return is_whole and 0 < rank <= LARGEST_RANK_BLOCK and a.dtype != torch.float32
+        is_whole = width % max(_FORWARD.columns, _BACKWARD.columns) == 0
+        return is_whole and 0 < rank <= _LARGEST_RANK and a.dtype != torch.float32
 
     def forward(self, gate_up: Scaled, low_rank: Tensor) -> tuple[Tensor | Scaled, Tensor]:
         rows, columns, span, warps, stages = _FORWARD
@@ -276,22 +270,24 @@ class TritonAdaptedGlu:
             y = _in_tiles(low_rank, self._width, columns)
         grid = math.ceil(tokens / rows), math.ceil(self._width / span)
         parts = low_rank.new_empty(grid[1], tokens, self._rank)
-        sizes = (tokens, *self._form, rows, columns, span, stages)
-        _forward[grid](*gate_up, low_rank, *self._factors, *y, parts, *sizes, num_warps=warps)
+        sizes = (tokens, *self._form, rows, columns, span)
+        _forward[grid](
+            *gate_up, low_rank, *self._factors, *y, parts, *sizes, num_warps=warps, num_stages=stages
+        )
         return _aligned(y, columns), parts.sum(0, dtype=parts.dtype)
 
     def backward_(
         self, grad: Scaled, low_rank_grad: Tensor, gate_up: Scaled, low_rank: Tensor
     ) -> tuple[Tensor | Scaled, Tensor, list[Tensor]]:
-        rows, columns, span, warps, stages = _backward_tiling(self._rank)
+        rows, columns, span, warps, stages = _BACKWARD
         rank = self._rank
         tokens = len(low_rank)
         out = gate_up if gate_up.scales is None else _in_tiles(low_rank, 2 * self._width, columns)
         grid = self._width // columns, math.ceil(tokens / span)
         parts = low_rank.new_empty(grid[1], 3, self._width * rank, dtype=torch.float32)
         tensors = (*grad, *gate_up, low_rank_grad, low_rank, *self._factors, *out, parts)
-        sizes = (tokens, *self._form, rows, columns, span, stages)
-        _backward[grid](*tensors, self._scaling, *sizes, num_warps=warps)
+        sizes = (tokens, *self._form, rows, columns, span)
+        _backward[grid](*tensors, self._scaling, *sizes, num_warps=warps, num_stages=stages)
         low_rank_parts = grad.values.as_strided((tokens, grid[0], 2 * rank), (self._width, columns, 1))
         b_gate_grad, b_up_grad, a_grad = parts.sum(0).unbind()
         parameter_grads = [b_gate_grad.view(-1, rank), b_up_grad.view(-1, rank), a_grad.view(rank, -1)]
