@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import psutil
 import torch
@@ -19,6 +19,7 @@ DTYPES: dict[Precision, torch.dtype] = {"fp32": torch.float32, "bf16": torch.bfl
 _IDLE_BYTES = 600 * 2**20  # a process that has imported the engine and holds no model
 _NARROWEST_FOR_ONEDNN = 256  # A call to it costs as much as a smaller model's whole product.
 _SAMPLE_SIDE = 256
+_ONEDNN: Any = torch.backends.mkldnn  # Its settings are not in its annotations.
 CPU = torch.device("cpu")
 devices.number_gpus_as_listed()
 # In bf16 on a CPU, torch 2.13 and oneDNN each keep 1,024 compiled products. Every length of row makes new ones, which
@@ -100,12 +101,12 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 
 @contextmanager
 def _rounding_allowed() -> Iterator[None]:
-    before = torch.backends.mkldnn.matmul.fp32_precision
-    torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+    before = _ONEDNN.matmul.fp32_precision
+    _ONEDNN.matmul.fp32_precision = "bf16"
     try:
         yield
     finally:
-        torch.backends.mkldnn.matmul.fp32_precision = before
+        _ONEDNN.matmul.fp32_precision = before
 
 
 @functools.cache
@@ -130,7 +131,7 @@ def onednn_products(device: torch.device, width: int) -> AbstractContextManager[
 
 def has_onednn_products(device: torch.device) -> bool:
     """Whether this is within `onednn_products`."""
-    return device.type == "cpu" and torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    return device.type == "cpu" and _ONEDNN.matmul.fp32_precision == "bf16"
 
 
 def memory_in_use(device: torch.device) -> int:

@@ -27,7 +27,7 @@ def provenance(run: RunFolder, folder: Path) -> Provenance:
         parent=parent,
         bits=config.tuning.base_bits,
         whole_experts=config.tuning.base_bits < 16,
-        precision=None if precision == "auto" else precision,
+        precision=None if precision == "auto" or precision == "fp8" else precision,
         step=run.result_step() if folder == run.final else checkpoint_step(folder),
         data_fingerprint=state.data_fingerprint if state else _artifact_data(run),
     )

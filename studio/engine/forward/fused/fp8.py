@@ -39,17 +39,17 @@ def objection(ops: Ops, dtype: torch.dtype, device: torch.device) -> str | None:
                 raise
             return f"trying it raised {textwrap.shorten(repr(error), _LONGEST_ERROR_TEXT)}"
     errors = [((a - b).norm(dim=1) / b.norm(dim=1)).mean() for a, b in zip(found, expected, strict=True)]
-    error = float(torch.stack(errors).max())
-    return None if error <= _TOLERANCE else f"its products differ from those in 16 bits by {error:.0%}"
+    worst = float(torch.stack(errors).max())
+    return None if worst <= _TOLERANCE else f"its products differ from those in 16 bits by {worst:.0%}"
 
 
 def _layers(rank: int, dtype: torch.dtype) -> nn.Module:
     shapes = {"gate": (_WIDTH, _INNER_WIDTH), "up": (_WIDTH, _INNER_WIDTH), "down": (_INNER_WIDTH, _WIDTH)}
-    layers = nn.ModuleDict({name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
+    layers = {name: nn.Linear(*shape, bias=False) for name, shape in shapes.items()}
     for layer in layers.values():  # so that the MLP's output is not lost in the residual
         nn.init.normal_(layer.weight, std=2 * layer.in_features**-0.5)
     lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=list(shapes), init_lora_weights=False)
-    return inject_adapter_in_model(lora, layers.to(dtype))
+    return inject_adapter_in_model(lora, nn.ModuleDict(layers).to(dtype))
 
 
 def _results(ops: Ops, layers: nn.Module, x: Tensor, grad: Tensor) -> list[Tensor]:

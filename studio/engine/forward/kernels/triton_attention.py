@@ -269,8 +269,8 @@ def agrees(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int,
     normal = functools.partial(torch.randn, generator=generator, device=device, dtype=dtype)
     q, grad = normal(2, _SAMPLE_QUERIES[-1], heads, size)
     k, v = normal(2, _SAMPLE_KEYS[-1], key_heads, size)
-    bounds = (torch.tensor(one, dtype=torch.int32, device=device) for one in (_SAMPLE_QUERIES, _SAMPLE_KEYS))
-    options = compat.Spans(*bounds, _SAMPLE_QUERIES[1], _SAMPLE_KEYS[1]), size**-0.5
+    query_bounds, key_bounds = torch.tensor([_SAMPLE_QUERIES, _SAMPLE_KEYS], dtype=torch.int32, device=device)
+    options = compat.Spans(query_bounds, key_bounds, _SAMPLE_QUERIES[1], _SAMPLE_KEYS[1]), size**-0.5
     theirs = compat.flash_attention(q, k, v, *options, None)
     expected = [theirs[0], *compat.flash_attention_backward(grad, (q, k, v, *theirs), *options, None)]
     try:
