@@ -106,6 +106,12 @@ class RunConfig(Section):
                 return {**values, "tuning": {"kind": "full", **tuning}}
         return values
 
+    @model_validator(mode="after")
+    def _replay_needs_a_trained_model(self) -> Self:
+        if self.training.replay and self.model.startswith(NEW_MODEL):
+            raise ValueError("A new model has nothing to forget. Set training.replay to 0.")
+        return self
+
     @property
     def split_seed(self) -> int:
         return self.training.seed if self.data.split_seed is None else self.data.split_seed

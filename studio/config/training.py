@@ -11,6 +11,8 @@ Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1)]
 Bits = Literal[16, 8, 4]
 _ADAPTERS = ("lora", "dora")
+MOST_REPLAYED = 64  # answers in a step: one for each bundled prompt
+REPLAY_TOKENS = 48  # the most in one of the answers that are replayed
 
 
 class ObjectiveConfig(Section):
@@ -172,6 +174,16 @@ class TrainingConfig(Section):
         "auto",
         "Learning rate",
         "How far each step moves. Auto suits the task, the model and the method.",
+        binds=True,
+    )
+    replay: int = setting(
+        0,
+        "Replay",
+        "Each step also trains on so many of the starting model's own answers to general prompts, "
+        "so that it forgets less. 0 is off.",
+        advanced=True,
+        ge=0,
+        le=MOST_REPLAYED,
         binds=True,
     )
     micro_batch_tokens: Auto | Count = setting(

@@ -253,6 +253,7 @@ def _assessed(verdict: Verdict, tested: TestData, model: TrainedModel, target: f
     training = Training(
         keeps_best=config.training.keep_best is True,
         peaked_early=peaked_early,
+        replay=None if config.training.sharding is True else config.training.replay,
         epochs=steps[-1].epoch if steps else 0,
         learning_rate=config.learning_rate,
         examples=len(tested.training or ()) + len(tested.examples or ())

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from studio.config import RunConfig
+from studio.config.training import REPLAY_TOKENS
 from studio.devices import Device
 from studio.models.support import overflows_fp16
 from studio.planning import fp8, memory
@@ -249,7 +250,8 @@ def _seconds(work: Workload, settings: MemorySettings, device: Device, devices: 
         weight_uses += min(work.tokens, int(work.lengths.sum())) * weights
     if work.teacher:
         weight_uses += work.tokens * work.teacher.active_parameters
-    flops = _FLOPS_PER_WEIGHT * weight_uses * (1 - work.shared)
+    replayed = work.steps * config.training.replay * REPLAY_TOKENS
+    flops = _FLOPS_PER_WEIGHT * (weight_uses * (1 - work.shared) + products * replayed * weights)
     computing = flops / (_flops_per_second(work, settings, device) * devices)
     # What is in RAM crosses twice for each micro-batch, beside the computation.
     crossing = (

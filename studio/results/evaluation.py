@@ -135,6 +135,13 @@ class Verdict:
         return self.scores.loss is not None and not math.isfinite(self.scores.loss)
 
     @property
+    def has_forgotten(self) -> bool:
+        """A model whose answers are marked is judged by those alone."""
+        if not self.base or (self.report and self.report.scores.accuracy):
+            return False
+        return self.scores.general_loss - self.base.general_loss > FORGETTING
+
+    @property
     def tone(self) -> Tone:
         """Green means usable. A lower loss does not show that."""
         retrieval = self.report and self.report.baseline("retrieval")

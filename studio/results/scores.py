@@ -261,7 +261,9 @@ class Correction:
 class NextStep:
     """Something to try, for a button. `changes` turn the run's settings into those of the next run."""
 
-    kind: Literal["train_longer", "larger_model", "more_rows", "hold_out_more", "lower_rate", "see_rows"]
+    kind: Literal[
+        "train_longer", "larger_model", "more_rows", "hold_out_more", "lower_rate", "replay", "see_rows"
+    ]
     title: str
     reason: str
     changes: dict[str, Any] = field(default_factory=dict)  # by dotted key

@@ -48,6 +48,7 @@ _OWN = (
     "kept-examples",
     "kept-sources",
     "reference.safetensors",
+    "replay.json",
     "tensorboard",
 )
 
@@ -78,6 +79,7 @@ class RunFolder:
         self.inherited_rows = self.path / "inherited_rows.digests"  # those that this model had seen
         self.examples = self.path / "kept-examples"
         self.sources = self.path / "kept-sources"  # of the exam: its documents, and its teacher
+        self.replay = self.path / "replay.json"  # the starting model's own answers
         self.exports = self.path / ownership.EXPORTS
 
     @classmethod

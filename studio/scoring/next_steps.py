@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass
 
+from studio.config.training import MOST_REPLAYED
 from studio.planning.defaults import LARGEST_SHARE
 from studio.results.evaluation import Verdict
 from studio.results.scores import NextStep, TaskReport, percent
 from studio.scoring.usability import ENOUGH_ROWS
 
 _WEAK_LABELS = 5
+_REPLAYED = 2  # answers in a step
 _MOST_EPOCHS = 20  # Past these, more of the same rows teaches nothing.
 
 
@@ -21,6 +23,7 @@ class Training:
     examples: int | None
     keeps_best: bool = False
     peaked_early: bool = False  # Its result is an earlier step than its last.
+    replay: int | None = 0  # None if it cannot replay
 
 
 def next_steps(verdict: Verdict, training: Training, target: float) -> tuple[NextStep, ...]:
@@ -42,7 +45,7 @@ def next_steps(verdict: Verdict, training: Training, target: float) -> tuple[Nex
                 _larger(),
             ]
         return (*steps, NextStep("see_rows", "See the mistakes", "Some may be mistakes in the data."))
-    steps = []
+    steps = _replay(training) if verdict.has_forgotten else []
     is_marked = bool(report and report.scores.accuracy)
     is_open = verdict.base is not None and verdict.outcome in ("unknown", "unchanged")
     rows = (
@@ -68,6 +71,17 @@ def _longer(verdict: Verdict, training: Training) -> list[NextStep]:
         f"It has not begun to overfit, so {epochs} {'epoch' if epochs == 1 else 'epochs'} may teach it more."
     )
     return [NextStep("train_longer", "Train longer", reason, changes)]
+
+
+def _replay(training: Training) -> list[NextStep]:
+    if training.replay is None or training.replay >= MOST_REPLAYED:
+        return []
+    count = min(2 * training.replay or _REPLAYED, MOST_REPLAYED)
+    title = "Replay more" if training.replay else "Train again with replay"
+    reason = (
+        f"Each step mixes in {count} of the base's own answers to general prompts, so that it forgets less."
+    )
+    return [NextStep("replay", title, reason, {"training.replay": count})]
 
 
 def _more_rows(report: TaskReport, target: float) -> NextStep:

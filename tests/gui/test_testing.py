@@ -349,6 +349,7 @@ def test_the_verdict_is_green_only_when_usable_and_leads_on(window, router, clic
     "advice, step, key, value",
     [
         (NextStep("train_longer", "Longer", "Why", {"training.epochs": 8}), "review", "training.epochs", 8),
+        (NextStep("replay", "Replay", "Why", {"training.replay": 2}), "review", "training.replay", 2),
         (NextStep("larger_model", "Larger", "Why"), "model", "model", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         (NextStep("more_rows", "More", "It is weakest on card."), "data", "output_dir", None),
     ],

@@ -62,6 +62,20 @@ def test_a_router_that_does_its_job_is_not_scolded_for_its_losses():
     assert min(figure.change for figure in found.figures()) == 0
 
 
+@pytest.mark.parametrize(
+    ("general_loss", "replay", "offered"),
+    [(2.2, 0, [2]), (2.2, 2, [4]), (2.2, 40, [64]), (2.2, 64, []), (2.2, None, []), (2.09, 0, [])],
+)
+def test_forgetting_brings_an_offer_of_replay(general_loss, replay, offered):
+    found = Verdict(replace(BASE, general_loss=general_loss), (), BASE, "improved")
+    steps = next_steps(found, Training(3, 1e-3, 400, replay=replay), 0.9)
+    assert [step.changes["training.replay"] for step in steps] == offered
+
+
+def test_a_model_whose_answers_are_marked_is_not_offered_replay():
+    assert "replay" not in kinds(verdict(EVEN[:20], EVEN[:20]))
+
+
 def test_an_overfitted_model_that_is_not_usable_is_not_told_to_train_longer():
     found = verdict(EVEN, "a" * 50, outcome="overfitted")
     assert (found.sentences[-1], found.use_step, kinds(found)[0]) == ("It overfitted.", 10, "more_rows")

@@ -41,6 +41,7 @@ def logged(run):
         {"tuning.targets": ["q_proj"]},
         {"objective.teacher_bits": 8},
         {"data.split_seed": 1},
+        {"training.replay": 2},
         {"training.max_steps": 3},
     ],
     ids=str,

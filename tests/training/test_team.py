@@ -36,7 +36,8 @@ def assert_close_runs(found, expected):
 
 
 @pytest.mark.parametrize(
-    ("sharding", "changes"), [(False, {"objective.kind": "dpo"}), (True, {"tuning.kind": "full"})]
+    ("sharding", "changes"),
+    [(False, {"objective.kind": "dpo", "training.replay": 3}), (True, {"tuning.kind": "full"})],
 )
 def test_two_processes_give_the_run_of_one_and_resume_on_one(sharding, changes, run_config, tmp_path):
     changes = SETTINGS | changes | {"training.learning_rate": 3e-4, "training.max_steps": 40}

@@ -114,7 +114,9 @@ def _answers(base: Scores, tuned: Scores) -> list[str]:
 def _forgetting(before: float, after: float) -> list[str]:
     change = f"its loss on general text went from {before:.3f} to {after:.3f}"
     if not after - before <= FORGETTING:
-        return [f"It has forgotten some of what it knew: {change}. Fewer steps or a lower rate would help."]
+        return [
+            f"It has forgotten some of what it knew: {change}. Replay, fewer steps or a lower rate would help."
+        ]
     if after - before > DRIFT:
         return [f"It has drifted a little: {change}."]
     return ["It shows no sign of forgetting general text."]

@@ -13,6 +13,7 @@ from studio.engine.train import objectives
 from studio.engine.train.checkpoints import Checkpoints
 from studio.engine.train.micro_batches import GradientAccumulator
 from studio.engine.train.optimizer import Optimizer
+from studio.engine.train.replay import Replay
 from studio.engine.train.session import Hook, Session
 from studio.errors import Cancelled, Damaged, StudioError
 from studio.events import Evaluation, Monitor, Paused, RunStarted, Step
@@ -44,7 +45,8 @@ class Loop:
         self._objective = objectives.create(session)
         self._optimizer = Optimizer(self._network.model, self._settings, self._processes)
         self._checkpoints = Checkpoints(session, self._optimizer, hooks)
-        self._accumulator = GradientAccumulator(session, self._objective, self._optimizer)
+        self._replay = Replay(session) if self._settings.replay else None
+        self._accumulator = GradientAccumulator(session, self._objective, self._optimizer, self._replay)
         self._saved_step = self._state.step
         self._saved_at = self._clock = time.monotonic()
 
@@ -54,6 +56,8 @@ class Loop:
         self._checkpoints.require_space()
         self._network.model.eval()
         self._objective.prepare(list(self._order.first_epoch()), self._accumulator.precompute)
+        if self._replay:
+            self._replay.prepare()
         if resumed:
             self._checkpoints.load(resumed)
         state.margin = self._margin()

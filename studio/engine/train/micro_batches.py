@@ -17,6 +17,7 @@ from studio.engine.model.layers import blocks
 from studio.engine.text.tokens import EncodedExample
 from studio.engine.train.objectives.base import Objective
 from studio.engine.train.optimizer import Optimizer
+from studio.engine.train.replay import Replay
 from studio.engine.train.router_balance import RouterBalance
 from studio.engine.train.session import Session
 from studio.errors import StudioError
@@ -28,11 +29,15 @@ T = TypeVar("T")
 class GradientAccumulator:
     """An example's key is its place in the training data, or past that, in the validation data."""
 
-    def __init__(self, session: Session, objective: Objective, optimizer: Optimizer) -> None:
+    def __init__(
+        self, session: Session, objective: Objective, optimizer: Optimizer, replay: Replay | None = None
+    ) -> None:
         self._objective = objective
         self._optimizer = optimizer
         self._balance = RouterBalance.of(session)
-        self.step_metrics = (*objective.metrics, "router_loss") if self._balance else objective.metrics
+        self._replay = replay
+        joined = {"replay_loss": replay, "router_loss": self._balance}
+        self.step_metrics = (*objective.metrics, *(name for name, loss in joined.items() if loss))
         self._sharded = session.sharded
         self._can_stream = can_stream(session.config, sharded=session.sharded)
         self._network = session.network
@@ -55,12 +60,15 @@ class GradientAccumulator:
 
             return self._processes.all_reduce(self._fitting(keys, seeded))
 
+        def means(tally: Tensor | None = None) -> Tensor:
+            own = self._means(keys, loss_scale, tally=tally)
+            return torch.cat([own, self._replayed(self._replay, seed, loss_scale)]) if self._replay else own
+
         balance = self._balance
         if not balance:
-            return run(lambda: self._means(keys, loss_scale))
+            return run(means)
         tally = run(lambda: self._tally(balance, keys))
-        means = run(lambda: self._means(keys, loss_scale, tally=tally))
-        return torch.cat([means, balance.value(tally)[None]])
+        return torch.cat([run(lambda: means(tally)), balance.value(tally)[None]])
 
     def try_largest(self, keys: Sequence[int]) -> None:
         """Runs the fullest micro-batch and the longest example, so that a lack of memory shows at once."""
@@ -164,6 +172,20 @@ class GradientAccumulator:
         if label:
             self._monitor.progress(label, len(micro_batches), len(micro_batches), "batches")
         return sums / count
+
+    def _replayed(self, replay: Replay, seed: int, loss_scale: float) -> Tensor:
+        """[1]: this process's part of the mean loss on the step's replayed answers. Its gradients are accumulated."""
+        answers = replay.draw(seed)
+        count = sum(len(answer.ids) for answer in answers)
+        own = answers[self._processes.rank :: self._processes.size]
+        lengths = [len(answer.tokens) for answer in own]
+        total = torch.zeros(1, device=self._network.device)
+        for members in batches.group(lengths, self.max_tokens, padded=not self._network.packed):
+            self._monitor.check()
+            loss = replay.loss([own[place] for place in members]) / count
+            _backward(loss * loss_scale)
+            total += loss.detach()
+        return total
 
     def _fitting(self, keys: Sequence[int], work: Callable[[], T]) -> T:
         """Redoes the work with less memory for as long as memory runs out."""

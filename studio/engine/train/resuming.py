@@ -105,10 +105,10 @@ def _lengthened(state: TrainerState, total_steps: int, config: RunConfig, monito
 
 
 def _unstored_settings(checkpoint: Path) -> dict[str, Any]:
-    """Version 1 had no thinking or optimizer setting. It left [quantization] out of the state, but that is in a sidecar."""
+    """Version 1 had no thinking, optimizer or replay setting. Its [quantization] is in a sidecar, not in the state."""
     quantization = Constraints.read(checkpoint).quantization
     values = dict(quantization) if quantization.kind == "custom" else {"kind": quantization.kind}
-    implied = {"data.thinking": "auto", "training.optimizer": "adamw"}
+    implied = {"data.thinking": "auto", "training.optimizer": "adamw", "training.replay": 0}
     return implied | {f"quantization.{key}": value for key, value in values.items()}
 
 

@@ -28,13 +28,14 @@ METRICS = {
     "reward_accuracy": Metric("Reward accuracy"),
     "soft_loss": Metric("Soft loss (teacher)"),
     "hard_loss": Metric("Hard loss (data)"),
+    "replay_loss": Metric("Replay loss"),
     "router_loss": Metric("Router loss"),
     "learning_rate": Metric("Learning rate", noisy=False),
     "grad_norm": Metric("Gradient norm"),
     "tokens_per_s": Metric("Tokens a second"),
     "memory_bytes": Metric("Memory (GB)", noisy=False, scale=2**-30),
 }
-_OBJECTIVES = ("reward_margin", "reward_accuracy", "soft_loss", "hard_loss", "router_loss")
+_OBJECTIVES = ("reward_margin", "reward_accuracy", "soft_loss", "hard_loss", "replay_loss", "router_loss")
 _BELOW = ("learning_rate", "grad_norm", "tokens_per_s", "memory_bytes")
 _FROM_ZERO = (*_BELOW, "reward_accuracy")
 

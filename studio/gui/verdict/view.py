@@ -30,6 +30,7 @@ _STEP_ICONS = {
     "more_rows": "rows",
     "hold_out_more": "target",
     "lower_rate": "trend-down",
+    "replay": "repeat",
 }
 
 
