@@ -203,6 +203,9 @@ def _let_go(error: BaseException | None) -> None:
     """An exception's frames would keep the model in memory for as long as the caller keeps it."""
     while error:
         traceback.clear_frames(error.__traceback__)
+        # Before Python 3.13, a frame whose locals were ever read keeps a copy of them until they are read again.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            _ = frame.f_locals
         error = error.__context__
 
 

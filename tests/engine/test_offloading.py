@@ -116,6 +116,16 @@ def test_a_network_can_begin_to_stream_at_any_time():
         assert len(blocks_at_hand(network.model)) == DEPTH - count + offloading.BLOCKS_AT_ONCE
 
 
+def test_a_block_that_has_no_room_to_arrive_keeps_none(monkeypatch):
+    storages = [torch.ones(8).untyped_storage() for _ in range(2)]
+    block = Parked(storages, torch.device("cpu"))
+    block.release()
+    monkeypatch.setitem(block.sizes, storages[1], 2**62)
+    with pytest.raises(RuntimeError, match="memory"):
+        block.fetch()
+    assert [storage.nbytes() for storage in storages] == [0, 0]
+
+
 def test_measuring_a_long_example_makes_room_for_it(monkeypatch):
     network = Network(deep().eval().requires_grad_(False), torch.float32)
     examples = [(row,) for row in ROWS]

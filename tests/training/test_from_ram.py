@@ -1,5 +1,7 @@
 """Runs whose blocks and activations stay in RAM, from the plan to the export."""
 
+import weakref
+
 import pytest
 import torch
 from pytest import approx
@@ -152,6 +154,20 @@ def test_running_out_of_memory_ends_in_streaming_with_the_same_result(
         "3 of the model's 4 blocks now stream from RAM",
         "4 of the model's 4 blocks now stream from RAM",
     ]
+
+
+def test_a_model_that_fails_halfway_through_loading_is_freed(run_config, tmp_path, monkeypatch):
+    loaded = []
+
+    def no_room(model, _count):
+        loaded.append(weakref.ref(model))
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(streaming, "stream", no_room)
+    with pytest.raises(StudioError) as kept:
+        train(run_config, tmp_path / "run", IN_RAM)
+    assert "don't fit" in kept.value.cause
+    assert loaded[0]() is None
 
 
 def test_weights_that_are_trained_never_stream(run_config, tmp_path, monkeypatch, streamed):

@@ -50,8 +50,12 @@ class Parked:
         """Begins to fill them. Call `wait` before they are used."""
         if self.is_filled:
             return
-        for storage, size in self.sizes.items():
-            storage.resize_(size)
+        try:
+            for storage, size in self.sizes.items():
+                storage.resize_(size)
+        except RuntimeError:  # Memory ran out, and the next attempt needs what the first storages took.
+            self.release()
+            raise
         self._copy(self._pieces, self._pages, "in")
         self.is_filled = True
 
