@@ -316,7 +316,9 @@ def offers(work: Workload, device: Device, devices: int = 1) -> list[Offer]:
     }
     adapter: dict[str, object] = {"tuning.kind": "lora"} if config.tuning.kind == "full" else {}
     four_bits = adapter | {"tuning.base_bits": 4}
-    can_narrow = config.tuning.kind == "full" and config.training.sharding is not True
+    can_narrow = (
+        config.tuning.kind == "full" and config.training.sharding is not True and device.kind != "mps"
+    )
     singles = [
         Offer("Let Whetstone choose the memory settings", auto),
         Offer("Use the 8-bit optimizer", {"training.optimizer": "adamw_8bit"} if can_narrow else {}),

@@ -4,10 +4,12 @@ import pytest
 
 from studio import jobs
 from studio.config import ResumeConfig, RunConfig
+from studio.engine.forward.network import Network
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models.lookup import resolve
 from studio.planning import choice, fp8
+from tests import tiny
 from tests.training.runs import column, stopping_at, train
 from tests.training.test_planning import card, work
 
@@ -49,6 +51,17 @@ def test_settings_without_fused_layers_are_refused(changes):
     asked = work(FP8 | changes)
     with pytest.raises(StudioError, match="FP8 needs LoRA on fused layers"):
         fp8.require_usable(asked.config, asked.sizes, card(80, (9, 0)))
+
+
+def test_a_teacher_that_takes_the_fused_layers_away_is_refused(emulated, run_config, tmp_path, monkeypatch):
+    teacher = tiny.save(tmp_path / "teacher", "qwen2")
+    monkeypatch.setattr(Network, "_can_pack", lambda network: network.model.config.model_type != "qwen2")
+    with pytest.raises(StudioError, match="needs the fused layers"):
+        train(
+            run_config,
+            tmp_path / "run",
+            FP8 | {"objective.kind": "distill", "objective.teacher": str(teacher)},
+        )
 
 
 def test_the_plan_counts_its_copies_and_its_speed():

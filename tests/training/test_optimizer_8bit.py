@@ -88,3 +88,10 @@ def test_a_run_cannot_change_its_optimizer_even_if_it_is_older_than_the_setting(
     RunConfig.load(run / "run.toml").changed(EIGHT_BITS).save(run / "run.toml")
     with pytest.raises(StudioError, match="optimizer was adamw"):
         jobs.resume(run)
+
+
+def test_a_device_without_its_kernel_is_refused():
+    with pytest.raises(StudioError, match="optimizer to adamw"):
+        Optimizer(
+            torch.nn.Linear(4, 4, device="meta"), TrainingConfig(optimizer="adamw_8bit"), ProcessGroup()
+        )

@@ -170,6 +170,8 @@ def test_the_8_bit_optimizer_is_offered_and_never_taken():
     full = work({"tuning.kind": "full"})
     assert not choice.assess(full, card(100, ram=256)).fits
     assert choice.offers(full, card(100, ram=256))[0].changes == {"training.optimizer": "adamw_8bit"}
+    mac = Device("mps", "GPU", "mps", 100 << 30, 100 << 30)
+    assert "Use the 8-bit optimizer" not in [offer.label for offer in choice.offers(full, mac)]
 
 
 def test_a_model_streams_to_answer_only_if_it_must():

@@ -10,6 +10,8 @@ import torch
 from bitsandbytes import functional
 from torch import Tensor
 
+from studio.errors import StudioError
+
 _BLOCK = 256
 _BETAS = (0.9, 0.999)  # torch's defaults, which the other parameters get
 _EPS = 1e-8
@@ -19,6 +21,9 @@ class Adam8bit:
     def __init__(self, parameters: Sequence[Tensor], weight_decay: float) -> None:
         self._weight_decay = weight_decay
         device = parameters[0].device
+        if device.type not in ("cpu", "cuda"):
+            cause = f"The 8-bit optimizer does not run on {device.type}."
+            raise StudioError(cause, "Set optimizer to adamw.", field="training.optimizer")
         # The first moment has a sign, and the second has none.
         self._levels = [functional.create_dynamic_map(signed=signed).to(device) for signed in (True, False)]
         self.state = {parameter: _zero_state(parameter) for parameter in parameters}

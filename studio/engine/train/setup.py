@@ -140,8 +140,6 @@ def open_session(
     if sharded:
         processes.shard(model, blocks(model), device)
     network = Network(model, dtype, fused=settings.fused and not sharded)
-    if settings.precision == "fp8":
-        network.use_fp8()
     base, start = pins.result()
     provenance = Provenance(
         base=None if config.tuning.kind == "full" else base,
