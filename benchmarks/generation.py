@@ -142,7 +142,7 @@ def chat(args: argparse.Namespace, work: Path) -> None:
         settings = {
             "source": args.source,
             "format": "gguf",
-            "quant": [args.quant],
+            "quants": [args.quant],
             "out": str(work / "export"),
         }
         (model,) = jobs.export(ExportConfig.parse(settings)).models

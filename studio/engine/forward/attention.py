@@ -43,8 +43,8 @@ def _uses_efficient(device: torch.device, head_size: int) -> bool:
 
 def _uses_triton(q: Tensor, k: Tensor, spans: compat.Spans) -> bool:
     """Where it was measured to be faster than torch's flash attention."""
-    is_hopper = hardware.compute_capability(q.device) == _HOPPER and not torch.version.hip
-    if not is_hopper or type(ops_for(q.device)) is Ops:
+    has_triton = type(ops_for(q.device)) is not Ops
+    if not has_triton or torch.version.hip or hardware.compute_capability(q.device) != _HOPPER:
         return False
     from studio.engine.forward.kernels import triton_attention
 
