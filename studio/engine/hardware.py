@@ -186,6 +186,17 @@ def memory_held(device: devices.Device) -> int:
     return torch.cuda.memory_reserved(device.id) if torch.cuda.is_initialized() else 0
 
 
+def place_workspaces(device: torch.device) -> None:
+    """cuBLAS keeps a workspace for this thread and one for the backward pass's, from their first products on.
+
+    Cut from the memory of a model or its activations, each would keep gigabytes of that from being handed back.
+    """
+    if device.type == "cuda":
+        with torch.inference_mode(False), torch.enable_grad():
+            x = torch.ones(2, 2, device=device, requires_grad=True)
+            x.mm(x).sum().backward()
+
+
 def release_memory() -> None:
     """Frees models that nothing uses any more, and hands cached GPU memory back."""
     garbage.collect()

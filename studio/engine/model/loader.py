@@ -293,6 +293,7 @@ def load_base(
     config = load_config(model)
     skeleton = load_skeleton(model.bare())
     with explained(model):
+        hardware.place_workspaces(device)
         base = pretrained.read(
             _as_held(model), config, skeleton, device, dtype, monitor, mapping_on, streamed
         )
