@@ -61,17 +61,26 @@ class Bench:
     def load(self, source: str) -> Any:
         return load(resolve(source, Monitor()), torch.device(self.args.device), torch.float32, Monitor())
 
+    def windows(self) -> torch.Tensor:
+        """[windows, 1, tokens], spread evenly over the held-out text."""
+        text = self.held_text.read_text(encoding="utf-8")
+        ids = torch.tensor(self.tokenizer.encode(text), device=self.args.device)
+        windows = ids[: len(ids) // WINDOW * WINDOW].view(-1, 1, WINDOW)
+        return windows[:: len(windows) // self.args.windows][: self.args.windows]
+
     @torch.no_grad()
     def score(self, source: str) -> Figures:
-        """By transformers' own loss, on windows spread evenly over the held-out text."""
+        """By transformers' own loss."""
         model = self.load(source)
-        ids = torch.tensor(
-            self.tokenizer.encode(self.held_text.read_text(encoding="utf-8")), device=model.device
-        )
-        windows = ids[: len(ids) // WINDOW * WINDOW].view(-1, 1, WINDOW)
-        chosen = windows[:: len(windows) // self.args.windows][: self.args.windows]
-        losses = [model(window, labels=window).loss.item() for window in chosen]
+        losses = [model(window, labels=window).loss.item() for window in self.windows()]
         return {"perplexity": math.exp(sum(losses) / len(losses)), "window_losses": losses}
+
+    @torch.no_grad()
+    def spread(self) -> Figures:
+        """The mean probability that the teacher gives its 100 likeliest tokens together, at each temperature."""
+        logits = self.load(TEACHER)(self.windows()[:2, 0]).logits
+        likeliest = {temperature: (logits / temperature).softmax(-1).topk(100) for temperature in (1, 2, 4)}
+        return {f"t{temperature}": top.values.sum(-1).mean().item() for temperature, top in likeliest.items()}
 
     def prune(self, name: str, **settings: Any) -> Figures:
         config = PruneConfig(
@@ -195,6 +204,15 @@ class Bench:
         found["distill/teacher"] = partial(self.score, TEACHER)
         for temperature in (4, 1):
             add(f"distill/t{temperature}", self.tune, MODEL, distill(TEACHER, temperature))
+        add("distill/tuned", self.tune, TEACHER, {})
+        for temperature in (4, 1):
+            add(
+                f"distill/tuned-t{temperature}",
+                self.tune,
+                MODEL,
+                distill(self.path("distill/tuned"), temperature),
+            )
+        found["distill/spread"] = self.spread
         add("qat/trained", self.tune, MODEL, {"quantization.kind": "Q4_0"})
         add("qat/ordinary-q4", self.quantized, self.path("sft"))
         add("qat/aware-q4", self.quantized, self.path("qat/trained"))

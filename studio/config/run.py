@@ -86,7 +86,8 @@ class RunConfig(Section):
     defaults: Literal["fitted", "fixed"] = setting(
         "fitted",
         "Defaults",
-        "Fitted: auto follows the task, the data and the model. Fixed: 3 epochs in batches of 16 at the standard rate.",
+        "Fitted: auto follows the task, the data and the model. Fixed: 3 epochs in batches of 16 at the standard rate, "
+        "and distillation at temperature 4.",
         advanced=True,
     )
     objective: ObjectiveConfig = ObjectiveConfig()

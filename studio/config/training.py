@@ -68,11 +68,12 @@ class ObjectiveConfig(Section):
     temperature: float = setting(
         4.0,
         "Temperature",
-        "Higher passes on more about the teacher's unlikely tokens.",
+        "Higher passes on more about the teacher's unlikely tokens, which can drown out the likely ones.",
         only=("distill",),
         gt=0,
         le=100,
         binds=True,
+        auto=True,
     )
     alpha: float = setting(
         0.7,

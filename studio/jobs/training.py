@@ -272,6 +272,8 @@ def _eval_fingerprint(session: Session) -> str:
     settings = {
         key: value for key, value in state.settings.items() if key.startswith(("data.", "objective."))
     }
+    if not session.teacher:  # It differs between fitted and fixed defaults, and has no effect.
+        del settings["objective.temperature"]
     parent = session.provenance.parent
     reference = parent.fingerprint if parent and session.config.objective.kind == "dpo" else None
     parts = (

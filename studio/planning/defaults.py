@@ -95,6 +95,7 @@ def _fixed(config: RunConfig) -> Iterator[Choice]:
     yield Choice("training.batch_size", training.batch_size, _FIXED)
     yield Choice("training.learning_rate", config.learning_rate, _FIXED)
     yield Choice("training.keep_best", False)
+    yield Choice("objective.temperature", config.objective.temperature, _FIXED if config.teacher else "")
 
 
 def _fitted(config: RunConfig, data: DataFacts, parameters: int) -> Iterator[Choice]:
@@ -106,6 +107,7 @@ def _fitted(config: RunConfig, data: DataFacts, parameters: int) -> Iterator[Cho
     yield _learning_rate(config, data, parameters)
     has_share = share.value if config.data.is_auto("validation_split") else config.data.validation_split
     yield _keep_best(config, data, validates=bool(has_share or config.data.validation_path))
+    yield _temperature(config)
 
 
 def _share(config: RunConfig, data: DataFacts) -> Choice:
@@ -182,10 +184,15 @@ def _keep_best(config: RunConfig, data: DataFacts, *, validates: bool) -> Choice
     )
 
 
+def _temperature(config: RunConfig) -> Choice:
+    reason = "A higher one would spread the teacher's predictions over the whole vocabulary."
+    return Choice("objective.temperature", 1.0, reason if config.teacher else "")
+
+
 def _is_measured(config: RunConfig, data: DataFacts) -> bool:
     """Whether it is the kind of run that the rule was fitted on: an adapter that imitates answers."""
     adapts = config.tuning.kind != "full" and not config.model.startswith(NEW_MODEL)
-    return adapts and config.objective.kind == "sft" and data.task is not None
+    return adapts and not config.objective.uses_pairs and data.task is not None
 
 
 def _suited(table: dict[int, int], examples: int) -> int:

@@ -32,8 +32,7 @@ class PruneResult:
         data = data or self.data
         if data is None:
             raise StudioError("Recovery needs data to train on.", "Choose a file.", field="data")
-        # A high temperature weighs the unlikely tokens, and recovery is after the likely ones.
-        teacher = {"kind": "distill", "teacher": config.source, "temperature": 1.0}
+        teacher = {"kind": "distill", "teacher": config.source}
         return RunConfig.parse(
             {
                 "model": str(self.path),

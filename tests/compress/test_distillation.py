@@ -21,6 +21,7 @@ from studio.errors import StudioError
 from studio.events import Monitor, Step
 from studio.models.trust import Trust
 from tests import tiny
+from tests.training.runs import column
 
 ONE_STEP = {"data.validation_split": 0, "training.batch_size": 24, "training.max_steps": 1}
 
@@ -59,6 +60,32 @@ def test_the_loss_and_gradient_equal_the_formula_on_whole_logits(
     (step,) = steps(events)
     found = (step.loss, step.extra["soft_loss"], step.extra["hard_loss"], step.grad_norm)
     assert found == pytest.approx([one.item() for one in (loss, soft, hard, norm)], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("first_line", "temperature"),
+    [("format_version = 1", 4), ('defaults = "fixed"', 4), ("format_version = 2", 1), ("", 1)],
+)
+def test_a_file_that_names_no_temperature_trains_at_that_of_its_version(
+    first_line, temperature, train, run_config, tiny_model, tmp_path
+):
+    teacher = tiny.save(tmp_path / "teacher", seed=1)
+    typed = tmp_path / "typed.toml"
+    typed.write_text(f"""{first_line}
+        model = '{tiny_model}'
+        output_dir = "typed"
+        device = "cpu"
+        data = {{ path = '{run_config().data.path}', validation_split = 0 }}
+        objective = {{ kind = "distill", teacher = '{teacher}' }}
+        training = {{ max_steps = 1, batch_size = 24, precision = "fp32" }}
+        evaluation = {{ verdict = false, samples = 0 }}
+    """)
+    assert main(["train", str(typed)]) == 0
+    _, events = train(ONE_STEP | distill(teacher, temperature=temperature, alpha=0.7))
+    assert column(tmp_path / "typed") == pytest.approx([steps(events)[0].loss], rel=1e-5)
+    stored = RunConfig.load(tmp_path / "typed/run.toml").as_given()["objective"]
+    sidecar = json.loads((tmp_path / "typed/final/distillation_metadata.json").read_text())
+    assert [(one["temperature"], one["alpha"]) for one in (stored, sidecar)] == [(temperature, 0.7)] * 2
 
 
 def test_a_model_distilled_from_itself_has_no_soft_loss(train, tiny_model):

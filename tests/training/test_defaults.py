@@ -56,6 +56,11 @@ def test_the_rate_falls_with_the_models_size_to_the_standard_one(task):
     assert rates[0] > rates[-2] == rates[-1] == 2e-4
 
 
+def test_a_student_trains_as_long_and_as_fast_as_sft_would():
+    student = {"objective": {"kind": "distill", "teacher": "t"}}
+    assert numbers(chosen(student)) == numbers(chosen()) != numbers(chosen(student | {"defaults": "fixed"}))
+
+
 def test_a_long_run_and_a_strong_adapter_get_lower_rates():
     assert chosen(data=DataFacts("labels", 100_000, 8)).learning_rate == 2e-4
     assert chosen({"tuning.alpha": 64}).learning_rate == chosen().learning_rate / 2
@@ -67,7 +72,6 @@ def test_a_long_run_and_a_strong_adapter_get_lower_rates():
         ({"tuning.kind": "full"}, "labels", 2e-5),
         ({"objective.kind": "dpo"}, None, 2e-5),
         ({"objective.kind": "orpo"}, None, 5e-5),
-        ({"objective.kind": "distill", "objective.teacher": "t"}, "labels", 2e-4),
         ({"model": "new:tiny"}, "text", 1e-3),
         ({}, None, 2e-4),
     ],
