@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from studio.engine import compat, hardware
+from studio.engine.forward import attention, batches
 from studio.engine.forward.kernels import Ops, banded, ops
 from studio.engine.forward.network import Network
 from tests.engine import plain
@@ -83,3 +84,12 @@ def test_logits_are_taken_a_few_rows_at_a_time(monkeypatch):
     overwritten = logits.detach().clone()
     torch.testing.assert_close(Ops().logprob_(overwritten, targets, 1.0, None), expected)
     torch.testing.assert_close(overwritten, torch.autograd.grad(expected.sum(), logits)[0])
+
+
+@pytest.mark.parametrize(("shared", "in_bands"), [(0, True), (20, True), (200, False)])
+def test_bf16_attends_in_bands_unless_most_keys_are_shared(shared, in_bands, monkeypatch):
+    monkeypatch.setattr(compat, "cpu_has_bf16", lambda: True)
+    monkeypatch.setattr(banded, "attend", lambda q, *_: q)
+    batch = batches.collate([(row,) for row in plain.sequences(shared=shared)], hardware.CPU, packed=True)
+    q, k, v = torch.randn(3, batch.ids.numel(), 2, 8).bfloat16()
+    assert (attention.attend(q, k, v, batch.packing, None) is q) == in_bands

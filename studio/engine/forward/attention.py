@@ -52,8 +52,11 @@ def _uses_triton(q: Tensor, k: Tensor, spans: compat.Spans) -> bool:
     return suits and triton_attention.agrees(q.device, q.dtype, q.shape[1], *k.shape[1:])
 
 
-def _uses_bands(device: torch.device, spans: compat.Spans) -> bool:
-    return hardware.has_onednn_products(device) and spans.most_keys <= banded.MOST_KEYS
+def _uses_bands(q: Tensor, k: Tensor, spans: compat.Spans) -> bool:
+    """Where oneDNN makes the products. Bands have a query for every key, which wastes work on a long shared start."""
+    in_bf16 = q.is_cpu and q.dtype == torch.bfloat16 and compat.cpu_has_bf16()
+    suits = spans.most_keys <= banded.MOST_KEYS and 2 * len(q) >= len(k)
+    return suits and (in_bf16 or hardware.has_onednn_products(q.device))
 
 
 def kernel_name(device: torch.device, dtype: torch.dtype, head_size: int, softcap: float | None) -> str:
@@ -96,7 +99,7 @@ def attend(
             return triton_attention.attend(q, k, v, spans, scale)
         return compat.flash_attention(q, k, v, spans, scale, window)[0]
     explicit = bool(softcap) or sinks is not None
-    if ordinary and not explicit and not window and _uses_bands(q.device, spans):
+    if ordinary and not explicit and not window and _uses_bands(q, k, spans):
         return banded.attend(q, k, v, packing.queries, packing.keys, scale)
     # Off the CPU, the fast kernels want a key head for each query head.
     if explicit or q.device.type != "cpu":
