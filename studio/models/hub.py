@@ -16,6 +16,7 @@ from studio.models.source import ADAPTER_WEIGHTS, has_tokenizer, model_files
 Answer = TypeVar("Answer")
 
 _SMALL = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
+_TRAINING_LOGS = ("_results.json", "trainer_state.json")  # Nothing reads them, and some mirrors lack them.
 
 
 def cache_dir() -> Path:
@@ -119,7 +120,7 @@ def _cached(repo: str, gguf: str | None, revision: str | None, weights: bool) ->
 
 
 def _wanted(repo: str, sizes: dict[str, int], weights: bool) -> list[str]:
-    names = [name for name in sizes if "/" not in name]
+    names = [name for name in sizes if "/" not in name and not name.endswith(_TRAINING_LOGS)]
     large = weight_names(names)
     if not large:
         choices = sorted(name for name in sizes if name.endswith(".gguf"))

@@ -114,6 +114,9 @@ def hub(tiny_model, tmp_path, monkeypatch):
                 siblings = [
                     {"rfilename": file.name, "size": file.stat().st_size} for file in tiny_model.iterdir()
                 ]
+                siblings += [
+                    {"rfilename": name} for name in ("all_results.json", "trainer_state.json")
+                ]  # absent
                 status, headers, body = (
                     200,
                     {},
