@@ -6,8 +6,8 @@
 Each name is an invented document in benchmarks/handbooks/, and several are joined into one PDF. The documents and their
 questions are model-written, and no teacher sees the questions. Only `ferries` was used to choose the defaults.
 
-The arm `tuned` is the run that `synthesize` writes, and gives the base's and retrieval's scores too. Settings of
-[training] or [tuning] make an arm that changes that run. `raw_text` trains on the PDF itself, for 30 epochs at 1e-3.
+The arm `tuned` is the run that `synthesize` writes. Settings of [training] or [tuning] make an arm that changes that run.
+`raw_text` trains on the PDF itself, for 30 epochs at 1e-3. Each is scored beside the base, without and with retrieval.
 Each stage prints a line of JSON. `has_answer` counts the answers that contain the expected words, and `verdict` those that
 Whetstone's own mark passes, which also refuses a wrong number beside the right one, or a whole passage recited.
 """
@@ -103,9 +103,7 @@ def measure(args: argparse.Namespace, folder: Path) -> None:
     for arm in args.arms:
         with stage(f"train {arm}") as figures:
             config = run_of(arm, RunConfig.load(result.run_file), pdf)
-            config = config.changed(
-                {"evaluation.verdict": arm == "tuned", "output_dir": tempfile.mkdtemp(dir=folder)}
-            )
+            config = config.changed({"evaluation.verdict": False, "output_dir": tempfile.mkdtemp(dir=folder)})
             run = jobs.train(config)
             figures |= {"steps": run.step, "run": str(run.run_dir)}
         with stage(f"score {arm}") as figures:
@@ -113,8 +111,8 @@ def measure(args: argparse.Namespace, folder: Path) -> None:
                 "source": str(run.run_dir),
                 "data": {"path": str(questions), "task": "text"},
                 "answers": "all",
+                "documents": [str(pdf)],
             }
-            asked |= {"documents": [str(pdf)], "against": config.model if arm == "tuned" else None}
             report = jobs.evaluate(EvaluateConfig.parse(asked)).report
             assert report
             figures |= scores(report)

@@ -37,6 +37,8 @@ def about_lockers(body):
             f"2. I need {item}: what quantity is left? [{count}]\n"
             f"3. Does Zelda count the {item}? [{count}]\n4. Any idea on numbers for {colour} {item}? [{count}]"
         )
+    if body["seed"]:
+        return f"1. Count the {item} for me? [{count}]\n2. Are there {item} in a {colour} locker? [Yes]"
     return (
         f"1. How many {item} does the {colour} locker hold? [{count}]\n"
         f"2. What is the number of {item} kept in {colour}? [{count}]\n"

@@ -94,7 +94,7 @@ class SynthesizeConfig(Section):
         None, "Model there", "Its name at the address. A local server with one model needs none."
     )
     questions: int = setting(
-        8, "Questions for each fact", "More teach it better, and take longer.", only=_DOCUMENTS, ge=4, le=64
+        12, "Questions for each fact", "More teach it better, and take longer.", only=_DOCUMENTS, ge=4, le=64
     )
     instruction: Instruction = setting(
         "",

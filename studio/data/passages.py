@@ -26,6 +26,7 @@ _KINDS = "Whetstone reads PDF, Word (.docx), HTML, Markdown and text."
 # Documents that are worth a word when a folder holds them, though they cannot be read
 _OTHER_SUFFIXES = (".doc", ".odt", ".rtf", ".pages", ".epub", ".pptx")
 _SENTENCE_END = re.compile(r"""[.!?]["'”’)]*\s+(?=["'“‘(]?[^\Wa-z])|[。！？]""")
+_REFERS_BACK = re.compile(r"(It|Its|They|Their|He|His|She|Her|This|These|That|Those|Otherwise)\b")
 _ABBREVIATION = re.compile(
     r"(\b(Mr|Mrs|Ms|Dr|Prof|St|No|Fig|Art|Sec|vs|approx|ext|e\.g|i\.e|[A-Z])|^\d{1,3})$"
 )
@@ -71,6 +72,11 @@ def sentences(text: str) -> list[str]:
                 start = end.end()
         found.append(line[start:].strip())
     return list(filter(None, found))
+
+
+def refers_back(sentence: str) -> bool:
+    """Whether it cannot be understood without one before it."""
+    return bool(_REFERS_BACK.match(sentence))
 
 
 def _stored(path: Path) -> Iterator[Passage]:

@@ -19,6 +19,7 @@ from studio.config.run import EDITS_SUFFIX
 from studio.config.settings import Settings
 from studio.errors import Damaged, StudioError
 from studio.events import Event
+from studio.results.documents import TEACHER_FILE
 from studio.results.evaluation import VERDICT_FILE
 from studio.results.scores import SCORE_FILE
 from studio.runs import checkpoint, metrics, ownership
@@ -406,6 +407,9 @@ def _timestamp(moment: datetime) -> str:
 
 def default_name(config: RunConfig) -> str:
     data = config.data.paths[0]
+    folder = Path(data).absolute().parent
+    if (folder / TEACHER_FILE).exists():  # A teacher's rows are always called train.jsonl.
+        data = str(folder)
     earlier = RunFolder.around(config.model)
     model = re.sub(r"^\d{4}-\d\d-\d\d-\d{4}-", "", earlier.path.name if earlier else Path(config.model).name)
     return f"{Path(re.sub('[/:]', ' ', title_of(data))).stem} on {model}"

@@ -15,26 +15,25 @@ from studio.results.synthesis import Sample
 from studio.scoring.terms import term_set
 from studio.synthesis import inputs
 from studio.synthesis.facts import Fact, facts_of
+from studio.synthesis.keywords import searches_for
 from studio.synthesis.questions import DIRECT, EVERYDAY, QUESTIONS_A_QUERY, RESTATING, Style, pairs_in
-from studio.synthesis.recipe import DUPLICATE, MOST_EXAM_ROWS, Row, Written, spread, why_empty
+from studio.synthesis.recipe import DUPLICATE, MOST_EXAM_ROWS, Written, spread, why_empty
 from studio.synthesis.session import Session
-from studio.synthesis.support import VAGUE, Support, fault_in_restatement, is_reordered
+from studio.synthesis.support import VAGUE, Support, fault_in_restatement, is_sought
 from studio.synthesis.teacher import Query, Reply
 from studio.synthesis.wording import NEARLY_THE_SAME, similarity, words
 
 MAX_FACTS = 20_000
-EPOCHS = 6
+EPOCHS = 3
 _PREVIEW_FACTS = 3
 _FURTHER_ROUNDS = 3  # of queries about facts that have too few questions
 _SEEDS = 100  # for each that the user can set
-_EXAM_SIMILARITY = (
-    0.7  # An exam question shares less than this of its words with each one that is trained on.
-)
+_FEWEST_SEARCHES = 4  # for a fact. More make up for questions that were dropped.
+_EXAM_SIMILARITY = 0.7  # An exam question shares less of its words than this with any that is trained on.
 _FACT_WORDS = 5
-_TRUSTED = (
-    0.75  # the share of its restatements that a teacher must get past the checks to be let reorder words
-)
+_TRUSTED = 0.75  # the share of a teacher's restatements that must pass the checks for any to be used
 _SAMPLES = 12
+_OWN_ROWS = "Whetstone"  # what wrote them, if the teacher did not
 
 
 @dataclass(frozen=True)
@@ -100,10 +99,9 @@ class DocumentsRecipe:
         self._rows(notes, written, session.teacher.name)
         bare = [one.fact for one in notes if not one.pairs]
         if bare and written.samples:
-            written.train += [_completion(fact) for fact in bare]
             self._monitor.warn(
                 f"No question was kept for {counted(len(bare), 'fact')}, such as {quoted(bare[0].statement, 100)}. "
-                "Each is trained as a sentence to finish."
+                "Each is trained on its keywords alone."
             )
         written.exam += [{"question": question, "answer": answer} for question, answer in self._own_exam]
         return written
@@ -148,7 +146,7 @@ class DocumentsRecipe:
         return faults or [why_empty(reply)]
 
     def _rows(self, notes: Sequence[_Notes], written: Written, teacher: str) -> Written:
-        _distrust_reordering(notes)
+        _distrust_restatements(notes)
         examined = [(one.fact, pair) for one in notes if (pair := _for_exam(one))]
         exam = dict(spread(examined, MOST_EXAM_ROWS))
         for one in notes:
@@ -159,6 +157,9 @@ class DocumentsRecipe:
                     written.exam.append(written_row(pair.question, pair.answer, passage, teacher, fact))
                 else:
                     written.train.append(written_row(pair.question, pair.answer, passage, teacher))
+            count = max(_FEWEST_SEARCHES, self._config.questions - len(one.pairs))
+            for search in searches_for(one.fact, self._support, count):
+                written.train.append(written_row(search, one.fact.statement, passage, _OWN_ROWS))
         written.samples = _samples(notes)
         return written
 
@@ -184,15 +185,12 @@ def _drop_shared(notes: Sequence[_Notes], written: Written) -> None:
             pairs[:] = own
 
 
-def _distrust_reordering(notes: Sequence[_Notes]) -> None:
+def _distrust_restatements(notes: Sequence[_Notes]) -> None:
     """A teacher that often fails the checks also errs where they are blind. The fact then stands in its own words."""
     kept = sum(len(one.restatements) for one in notes)
     if kept < _TRUSTED * (kept + sum(one.unfaithful for one in notes)):
         for one in notes:
-            one.restatements = [
-                replace(pair, answer=one.fact.statement) if is_reordered(one.fact, pair.answer) else pair
-                for pair in one.restatements
-            ]
+            one.restatements = [replace(pair, answer=one.fact.statement) for pair in one.restatements]
 
 
 def _for_exam(notes: _Notes) -> _Pair | None:
@@ -201,13 +199,12 @@ def _for_exam(notes: _Notes) -> _Pair | None:
     The very first is the plainest way to ask, so it is trained on.
     """
     stated = term_set(notes.fact.statement)
-    fresh = [
-        pair
-        for pair in notes.questions[1:]
-        if term_set(pair.question) & stated
-        and _closest(pair.question, [one.question for one in notes.pairs if one is not pair])
-        < _EXAM_SIMILARITY
-    ]
+    fresh = []
+    for pair in notes.questions[1:]:
+        others = [other.question for other in notes.pairs if other is not pair]
+        is_fair = is_sought(pair.question, pair.short_answer) and term_set(pair.question) & stated
+        if is_fair and _closest(pair.question, others) < _EXAM_SIMILARITY:
+            fresh.append(pair)
     return max(fresh, key=lambda pair: similarity(term_set(pair.question), stated), default=None)
 
 
@@ -231,8 +228,3 @@ def _samples(notes: Sequence[_Notes]) -> list[Sample]:
         for pair in one.pairs[turn : turn + 1]
     ]
     return samples[:_SAMPLES]
-
-
-def _completion(fact: Fact) -> Row:
-    start = fact.statement[: len(fact.statement) // 2].rsplit(" ", 1)[0]
-    return written_row(f"{start} …", fact.statement, fact.passage, "Whetstone")

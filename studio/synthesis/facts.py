@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from studio.data.passages import sentences
+from studio.data.passages import refers_back, sentences
 from studio.results.documents import Passage
 from studio.synthesis.wording import words
 
 _FEWEST_WORDS = 2
-_REFERS_BACK = re.compile(r"(It|Its|They|Their|He|His|She|Her|This|These|That|Those|Otherwise)\b")
 _BULLET = re.compile(r"^(?:[-*•]|\d{1,3}[.)])\s+")
 _NEXT_CELL = re.compile(r"; (?=[^;:]{1,60}: )")
 
@@ -53,6 +52,8 @@ def _facts(passage: Passage) -> Iterator[Fact]:
             introduction = parts.pop() if line.endswith(":") and _BULLET.match(following) else ""
         subject = ""
         for sentence in parts:
-            refers_back = subject and _REFERS_BACK.match(sentence)
-            yield Fact(passage, sentence, subject if refers_back else lead)
-            subject = subject if refers_back else sentence
+            if subject and refers_back(sentence):
+                yield Fact(passage, sentence, subject)
+            else:
+                yield Fact(passage, sentence, lead)
+                subject = sentence

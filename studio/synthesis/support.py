@@ -11,7 +11,6 @@ from studio.scoring.terms import is_negated, term_set, terms
 from studio.synthesis.facts import Fact
 
 NOT_SUPPORTED = "not supported by the passage"
-GIVES_ANSWER = "contains its own answer"
 VAGUE = "could be about another fact"
 _ASKING = term_set("long many much often name kind type get need want tell know explain say about")
 _PRONOUN = re.compile(r"\b(it|its|he|his|she|her|they|them|their|this|that)\b", re.IGNORECASE)
@@ -28,15 +27,19 @@ class Support:
     def fault_in_question(self, fact: Fact, question: str, answer: str = "") -> str:
         """`answer` is the teacher's short one. If that is not in the fact, the question asks for something else."""
         asked = term_set(question) - _ASKING
-        if _particulars(question) - term_set(fact.passage.titled):
+        if _particulars(question) - term_set(fact.passage.titled) or _is_invented(fact, answer):
             return NOT_SUPPORTED
-        if answer and (fault := _fault_in_answer(fact, asked, answer)):
-            return fault
-        shared = asked & term_set(fact.titled)
-        if not answer and 2 * len(shared) < len(asked):
+        shared = asked & term_set(fact.statement)
+        if not is_sought(question, answer) and 2 * len(shared) <= len(asked):  # Only its own words can tell.
             return NOT_SUPPORTED
-        is_about_nothing = not asked or (not shared and _PRONOUN.search(question))
-        return VAGUE if is_about_nothing or self._fits_another(fact, asked) else ""
+        # With none of the fact's terms it may be a paraphrase, unless it leans on the heading or on a pronoun.
+        is_loose = not shared and (not asked or asked & term_set(fact.titled) or _PRONOUN.search(question))
+        return VAGUE if is_loose or self._fits_another(fact, asked) else ""
+
+    def picks_out(self, fact: Fact, keywords: str) -> bool:
+        """Whether a search for them would find this fact alone."""
+        asked = term_set(keywords)
+        return bool(asked - term_set(fact.lead)) and not self._fits_another(fact, asked)
 
     def _fits_another(self, fact: Fact, asked: set[str]) -> bool:
         """Whether another fact has all of the question's terms, or all that occur at all and more than this one."""
@@ -63,20 +66,15 @@ def fault_in_restatement(fact: Fact, restatement: str) -> str:
     return "" if is_faithful else NOT_SUPPORTED
 
 
-def is_reordered(fact: Fact, restatement: str) -> bool:
-    """Then its words cannot show that it is true: "A pays B" has those of "B pays A"."""
-    said, stated = ([term.text for term in terms(text)] for text in (restatement, fact.statement))
-    return [*dict.fromkeys(one for one in said if one in stated)] != [
-        *dict.fromkeys(one for one in stated if one in said)
-    ]
+def is_sought(question: str, answer: str) -> bool:
+    """Whether the short answer tells something that the question lacks, beyond yes or no."""
+    return not (_particulars(answer) or term_set(answer)) <= term_set(question)
 
 
-def _fault_in_answer(fact: Fact, asked: set[str], answer: str) -> str:
+def _is_invented(fact: Fact, answer: str) -> bool:
     given = term_set(answer)
     new = given - term_set(fact.text)
-    if not given or new & _particulars(answer) or len(new) > _MOST_CHANGED * len(given):
-        return NOT_SUPPORTED
-    return GIVES_ANSWER if (_particulars(answer) or given) <= asked else ""
+    return bool(new & _particulars(answer)) or len(new) > _MOST_CHANGED * len(given)
 
 
 def _is_other(rival: Fact, fact: Fact) -> bool:

@@ -2,6 +2,7 @@ import threading
 
 import pytest
 
+from studio.runs.folder import default_name
 from tests import teachers
 
 
@@ -39,17 +40,18 @@ def test_next_shows_a_few_then_writes_all_and_opens_the_data(wizard, step, click
     click(wizard.crumbs["data"])
     assert wizard.current == "write" and "not written" in step.banner.text()
     settle()
-    assert step.plan.requests.value.text() == "18" and not server.asked
+    assert step.plan.requests.value.text() == "24" and not server.asked
     assert wizard.next_button.text() == "Write a few"
     click(wizard.next_button)
     settle()
-    assert len(server.asked) == 9 and step.samples.result.samples and not wizard.draft["data.path"]
+    assert len(server.asked) == 12 and step.samples.result.samples and not wizard.draft["data.path"]
     assert wizard.next_button.text() == "Write all"
     click(wizard.next_button)
     settle()
     config = wizard.draft.config()
-    assert (wizard.current, len(server.asked), dialogs.asked) == ("data", 18, [])
+    assert (wizard.current, len(server.asked), dialogs.asked) == ("data", 24, [])
     assert config.data.validation_path.endswith("exam.jsonl") and config.evaluation.documents
+    assert default_name(config).startswith("handbook on ")
     assert "6 for the exam" in wizard.step("data").banner.text()
 
     wizard.draft.set_files([str(dialogs.path)])  # The exam was for the teacher's data alone.
@@ -74,7 +76,7 @@ def test_text_leaves_only_with_consent_and_the_key_stays_with_its_address(
     dialogs.agree = False
     click(wizard.next_button)
     settle()
-    assert server.host in dialogs.asked[0] and "18 requests" in dialogs.texts[0] and not server.asked
+    assert server.host in dialogs.asked[0] and "24 requests" in dialogs.texts[0] and not server.asked
     dialogs.agree = True
     click(wizard.next_button)
     settle()
@@ -97,7 +99,7 @@ def test_cancel_keeps_the_replies(wizard, step, click, settle, server, qtbot):
     click(step.progress.cancel_button)
     released.set()
     settle()
-    assert "kept" in step.banner.text() and step.plan.requests.value.text() == "14"
+    assert "kept" in step.banner.text() and step.plan.requests.value.text() == "20"
 
 
 def test_prompts_are_labelled_and_a_missing_column_is_shown_beside_its_field(

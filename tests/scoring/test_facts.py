@@ -92,6 +92,14 @@ def test_even_a_passage_of_two_sentences_is_no_answer():
     assert not fault_in(DAYS[1], question=DAYS[0], expected=DAYS[1], passage=DAYS[1])
 
 
+def test_a_sentence_may_come_with_the_one_that_it_refers_to():
+    kept = "Parcels are kept for 9 days."
+    asked = {"question": "Who gets old parcels?", "expected": "Marta"}
+    for sequel, is_right in (("They then go to Marta.", True), ("Old parcels go to Marta.", False)):
+        answer = f"{kept} {sequel}"
+        assert (not fault_in(answer, **asked, passage=f"{RULE[1]} {answer} {DAYS[1]}")) == is_right
+
+
 def test_a_given_fact_frees_the_other_words_unless_the_answer_has_lost_it():
     reworded = "Employees put on green ones."
     assert fault(COLOUR, reworded) and not fault(COLOUR, reworded, fact="green")

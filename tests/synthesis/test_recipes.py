@@ -14,6 +14,7 @@ from studio.events import Log, Monitor
 from studio.results.documents import Passage, TeacherRecord
 from studio.synthesis import support
 from studio.synthesis.facts import facts_of
+from studio.synthesis.keywords import searches_for
 from tests import tiny
 from tests.teachers import FACTS, about_lockers, by_colour, rows_of
 
@@ -50,12 +51,15 @@ def test_a_fact_brings_what_it_needs_to_stand_alone():
     [
         (1, "Who signs off on claims?", "Ingrid Falk", ""),
         (1, "Where do claims go?", "Tallybook", support.NOT_SUPPORTED),
-        (1, "What does Ingrid Falk approve?", "Ingrid Falk", support.GIVES_ANSWER),
+        (1, "What does Ingrid Falk approve?", "Ingrid Falk", ""),
+        (1, "Is Ingrid Falk fond of long walks?", "Ingrid Falk", support.NOT_SUPPORTED),
         (4, "How many people fit on the Grey Petrel?", "340 seats", ""),
         (4, "How long is the Grey Petrel?", "110 metres", support.NOT_SUPPORTED),
         (4, "How many seats has the Vista 9?", "340", support.NOT_SUPPORTED),
         (4, "How many seats are on the vessel?", "340", support.VAGUE),
         (2, "Are dogs allowed below deck?", "", ""),
+        (2, "Can I take dogs below deck?", "No", ""),
+        (2, "Do dogs need a ticket or a muzzle?", "No", support.NOT_SUPPORTED),
         (2, "What is the weather like in spring?", "", support.NOT_SUPPORTED),
     ],
 )
@@ -86,15 +90,25 @@ def test_every_fact_is_taught_and_examined_in_other_words(config):
     assert result.dropped == {support.NOT_SUPPORTED: 18, "near-duplicate": 6}
     assert [row["answer"] for row in exam] == FACTS
     assert [row["fact"] for row in exam] == [str(number) for number in range(41, 47)]
-    answers = Counter(row["answer"] for row in train)
-    assert answers == dict.fromkeys(FACTS, 5)  # Half its restatements were false, so none is trusted.
+    assert not any(row["question"].startswith("Are there") for row in exam)  # Yes or no would be a guess.
+    answers = Counter(row["answer"] for row in train if row["written_by"] == "wise")
+    assert answers == dict.fromkeys(FACTS, 7)  # Half its restatements were false, so none is trusted.
     assert not {row["question"] for row in exam} & {row["question"] for row in train}
     assert not any(word in json.dumps(train + exam) for word in ("Zelda", "How old", "holds 7", "Sure"))
-    assert {row["written_by"] for row in train + exam} == {"wise"}
+    assert {row["written_by"] for row in train + exam} == {"wise", "Whetstone"}
     assert all(row["answer"] in row["source_text"] and "handbook.md" in row["source"] for row in exam)
 
 
-def test_a_teacher_that_restates_faithfully_may_reorder_words(config, server):
+def test_searches_use_each_word_of_a_fact_and_fit_no_other():
+    facts = facts_of([Passage(TEXT, "a.md")])
+    dogs, seats = (searches_for(facts[n], support.Support(facts), 100) for n in (2, 4))
+    assert set(" ".join(dogs[:2]).split()) == {"Dogs", "allowed", "below", "deck"}
+    assert len(seats) > 3
+    for words in map(str.split, seats):
+        assert [fact for fact in facts if all(word in fact.statement for word in words)] == [facts[4]]
+
+
+def test_a_teacher_that_restates_faithfully_may_change_the_words(config, server):
     server.answer = lambda body: about_lockers(body).partition("\n2. Describe")[0]
     train, _ = written(jobs.synthesize(config()))
     assert "There are 41 towels in the red locker." in [row["answer"] for row in train]
@@ -122,7 +136,7 @@ def test_the_command_writes_a_run_that_trains_and_is_marked(server, handbook, ti
     assert main([*arguments, "--out", str(out), "--json"]) == 0
     printed = capsys.readouterr()
     assert (
-        json.loads(printed.out)["exam"] == 6 and server.host in printed.err and "18 requests" in printed.err
+        json.loads(printed.out)["exam"] == 6 and server.host in printed.err and "24 requests" in printed.err
     )
     moved = out.rename(tmp_path / "moved")
     config = RunConfig.load(moved / "run.toml")
@@ -137,7 +151,7 @@ def test_the_command_writes_a_run_that_trains_and_is_marked(server, handbook, ti
 
 @pytest.mark.parametrize(
     ("typed", "flags", "status", "requests"),
-    [(None, [], 2, 0), (None, ["--yes"], 0, 18), ("n", [], 130, 0), ("yn", [], 130, 9), ("yy", [], 0, 18)],
+    [(None, [], 2, 0), (None, ["--yes"], 0, 24), ("n", [], 130, 0), ("yn", [], 130, 12), ("yy", [], 0, 24)],
 )
 def test_the_command_asks_before_sending_and_after_a_few(
     server, handbook, tmp_path, monkeypatch, capsys, typed, flags, status, requests

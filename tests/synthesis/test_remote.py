@@ -17,7 +17,7 @@ from studio.synthesis import folder, keys, remote
 from tests.teachers import about_lockers, rows_of, stand_in
 
 KEY = "sk-made-up-0123456789"
-REQUESTS = 18  # three for each of six facts
+REQUESTS = 24  # four for each of six facts
 
 
 def failure(config):

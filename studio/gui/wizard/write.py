@@ -263,4 +263,4 @@ def _folder_for(values: dict[str, Any]) -> str:
     """The same files and teacher lead to the same folder, so that writing goes on after a restart."""
     chosen = [values.get(name) for name in ("paths", "kind", "teacher", "teacher_model")]
     digest = hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:8]
-    return str(paths.data_dir() / "written" / f"{paths.clipped(Path(values['paths'][0]).stem)}-{digest}")
+    return str(paths.data_dir() / "written" / digest / paths.clipped(Path(values["paths"][0]).stem))
