@@ -21,7 +21,8 @@ def shortfalls(report: TaskReport, target: float) -> list[str]:
     assert scores.accuracy
     found = []
     if scores.accuracy.value < target:
-        found.append(f"That is under the target of {percent(target)}.")
+        is_near = str(scores.accuracy) == percent(target)  # Rounded, it would seem to meet it.
+        found.append(f"That is {'just ' * is_near}under the target of {percent(target)}.")
     elif scores.balanced_accuracy is not None and scores.balanced_accuracy < target - BALANCE:
         found.append(
             f"It misses its rarer labels: the average label is {percent(scores.balanced_accuracy)} right."

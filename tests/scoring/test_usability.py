@@ -89,6 +89,7 @@ def test_an_overfitted_model_that_is_not_usable_is_not_told_to_train_longer():
         (verdict(EVEN, "babab" + EVEN[5:]), True, "45 of 50"),
         (verdict(EVEN, "bababa" + EVEN[6:]), False, "under the target of 90%"),
         (verdict(EVEN, "bababa" + EVEN[6:], target=0.85), True, "meets the target of 85%"),
+        (verdict(EVEN[:39], "baba" + EVEN[4:39]), False, "just under the target of 90%"),
         (verdict("a" * 47 + "bbb", "a" * 50), False, "the average label is 50% right"),
         (verdict(EVEN, EVEN, unheld="xy"), True, "it gets 96% and gives 2 answers outside"),
         (verdict(EVEN, EVEN, unheld="xyz"), False, "Too many of its own answers are outside the labels"),
