@@ -74,9 +74,14 @@ def sentences(text: str) -> list[str]:
     return list(filter(None, found))
 
 
-def refers_back(sentence: str) -> bool:
-    """Whether it cannot be understood without one before it."""
-    return bool(_REFERS_BACK.match(sentence))
+def chains(found: Iterable[str]) -> list[list[str]]:
+    """Each of these sentences with those after it that refer back to it, as one that starts with "It" does."""
+    groups: list[list[str]] = []
+    for sentence in found:
+        if not (groups and _REFERS_BACK.match(sentence)):
+            groups.append([])
+        groups[-1].append(sentence)
+    return groups
 
 
 def _stored(path: Path) -> Iterator[Passage]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from studio.data.passages import refers_back, sentences
+from studio.data.passages import chains, sentences
 from studio.data.rows import listed, quoted
 from studio.scoring.terms import Term, is_negated, term_set, terms
 
@@ -76,12 +76,10 @@ def fault_in(answer: str, *, question: str, expected: str, fact: str = "", passa
 
 
 def _divided(passage: str, about: set[str]) -> tuple[str, list[str]]:
-    """The passage's sentence that the question is about, after any that it refers to, and its others."""
-    every = sentences(passage)
-    own = max(every, key=lambda sentence: len(term_set(sentence) & about), default="")
-    earlier = every[: every.index(own)] if refers_back(own) else []
-    subject = [sentence for sentence in earlier if not refers_back(sentence)][-1:]
-    return " ".join([*subject, own]), [sentence for sentence in every if sentence not in (*subject, own)]
+    """The passage's chain of sentences that the question is about, and its others."""
+    every = [" ".join(chain) for chain in chains(sentences(passage))]
+    own = max(every, key=lambda chain: len(term_set(chain) & about), default="")
+    return own, [chain for chain in every if chain != own]
 
 
 def _recites(said: Sequence[Term], others: Sequence[str], known: set[str]) -> bool:

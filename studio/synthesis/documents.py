@@ -138,7 +138,7 @@ class DocumentsRecipe:
                 kept, pair = notes.restatements, _Pair(question, answer)
             else:
                 fault = self._support.fault_in_question(fact, question, answer)
-                kept, pair = notes.questions, _Pair(question, fact.statement, answer)
+                kept, pair = notes.questions, _Pair(question, fact.answer, answer)
             is_known = _closest(question, [one.question for one in notes.pairs]) >= NEARLY_THE_SAME
             faults.append(fault or DUPLICATE * (is_known or words(question) in self._own_questions))
             if not faults[-1]:
@@ -154,12 +154,14 @@ class DocumentsRecipe:
             for pair in one.pairs:
                 if pair is exam.get(one.fact):
                     fact = _key_words(one, pair)
-                    written.exam.append(written_row(pair.question, pair.answer, passage, teacher, fact))
+                    written.exam.append(
+                        written_row(pair.question, one.fact.statement, passage, teacher, fact)
+                    )
                 else:
                     written.train.append(written_row(pair.question, pair.answer, passage, teacher))
             count = max(_FEWEST_SEARCHES, self._config.questions - len(one.pairs))
             for search in searches_for(one.fact, self._support, count):
-                written.train.append(written_row(search, one.fact.statement, passage, _OWN_ROWS))
+                written.train.append(written_row(search, one.fact.answer, passage, _OWN_ROWS))
         written.samples = _samples(notes)
         return written
 
@@ -177,7 +179,7 @@ def _drop_shared(notes: Sequence[_Notes], written: Written) -> None:
     answers = defaultdict(set)
     for one in notes:
         for pair in one.pairs:
-            answers[words(pair.question)].add(one.fact.statement)
+            answers[words(pair.question)].add(one.fact.answer)
     for one in notes:
         for pairs in (one.questions, one.restatements):
             own = [pair for pair in pairs if len(answers[words(pair.question)]) == 1]
@@ -190,7 +192,7 @@ def _distrust_restatements(notes: Sequence[_Notes]) -> None:
     kept = sum(len(one.restatements) for one in notes)
     if kept < _TRUSTED * (kept + sum(one.unfaithful for one in notes)):
         for one in notes:
-            one.restatements = [replace(pair, answer=one.fact.statement) for pair in one.restatements]
+            one.restatements = [replace(pair, answer=one.fact.answer) for pair in one.restatements]
 
 
 def _for_exam(notes: _Notes) -> _Pair | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from studio.data.passages import refers_back, sentences
+from studio.data.passages import chains, sentences
 from studio.results.documents import Passage
 from studio.synthesis.wording import words
 
@@ -18,6 +18,12 @@ class Fact:
     passage: Passage
     text: str  # a sentence, an item of a list or a cell of a table
     lead: str = ""  # what it needs before it: the sentence that it refers to, or its row's first cell
+    chain: str = ""  # all the sentences that refer to one subject
+
+    @property
+    def answer(self) -> str:
+        """If one answer were the start of another, a small model would often stop there."""
+        return self.chain or self.statement
 
     @property
     def statement(self) -> str:
@@ -50,10 +56,7 @@ def _facts(passage: Passage) -> Iterator[Fact]:
         parts = sentences(_BULLET.sub("", line))
         if not _BULLET.match(line):
             introduction = parts.pop() if line.endswith(":") and _BULLET.match(following) else ""
-        subject = ""
-        for sentence in parts:
-            if subject and refers_back(sentence):
-                yield Fact(passage, sentence, subject)
-            else:
-                yield Fact(passage, sentence, lead)
-                subject = sentence
+        for subject, *sequels in chains(parts):
+            whole = " ".join([lead, subject, *sequels]).strip()
+            yield Fact(passage, subject, lead, whole)
+            yield from (Fact(passage, sequel, subject, whole) for sequel in sequels)

@@ -46,6 +46,12 @@ def test_a_fact_brings_what_it_needs_to_stand_alone():
     ]
 
 
+def test_no_answer_is_the_start_of_another():
+    answers = [fact.answer for fact in facts_of([Passage(TEXT, "a.md")])]
+    assert answers[:2] == ["Claims go through Tallybook. They must be approved by Ingrid Falk."] * 2
+    assert not any(one != other and other.startswith(one) for one in answers for other in answers)
+
+
 @pytest.mark.parametrize(
     ("fact", "question", "answer", "fault"),
     [
