@@ -110,6 +110,7 @@ _FIGURES = (
 )  # fmt: skip
 NOTABLE = 0.02  # A change below 2%, or below 2 points of a share, is not called better or worse.
 FORGETTING = 0.1  # the rise of the loss on general text, in nats a token, that is worth a warning
+DRIFT = 0.03  # the rise that is worth a mention, and an offer of replay
 
 
 @dataclass(frozen=True)
@@ -135,11 +136,11 @@ class Verdict:
         return self.scores.loss is not None and not math.isfinite(self.scores.loss)
 
     @property
-    def has_forgotten(self) -> bool:
+    def has_drifted(self) -> bool:
         """A model whose answers are marked is judged by those alone."""
         if not self.base or (self.report and self.report.scores.accuracy):
             return False
-        return self.scores.general_loss - self.base.general_loss > FORGETTING
+        return self.scores.general_loss - self.base.general_loss > DRIFT
 
     @property
     def tone(self) -> Tone:

@@ -45,7 +45,7 @@ def next_steps(verdict: Verdict, training: Training, target: float) -> tuple[Nex
                 _larger(),
             ]
         return (*steps, NextStep("see_rows", "See the mistakes", "Some may be mistakes in the data."))
-    steps = _replay(training) if verdict.has_forgotten else []
+    steps = _replay(training) if verdict.has_drifted else []
     is_marked = bool(report and report.scores.accuracy)
     is_open = verdict.base is not None and verdict.outcome in ("unknown", "unchanged")
     rows = (

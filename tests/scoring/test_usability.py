@@ -64,7 +64,15 @@ def test_a_router_that_does_its_job_is_not_scolded_for_its_losses():
 
 @pytest.mark.parametrize(
     ("general_loss", "replay", "offered"),
-    [(2.2, 0, [2]), (2.2, 2, [4]), (2.2, 40, [64]), (2.2, 64, []), (2.2, None, []), (2.09, 0, [])],
+    [
+        (2.2, 0, [2]),
+        (2.2, 2, [4]),
+        (2.2, 40, [64]),
+        (2.2, 64, []),
+        (2.2, None, []),
+        (2.04, 0, [2]),
+        (2.02, 0, []),
+    ],
 )
 def test_forgetting_brings_an_offer_of_replay(general_loss, replay, offered):
     found = Verdict(replace(BASE, general_loss=general_loss), (), BASE, "improved")

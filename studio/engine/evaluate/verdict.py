@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from studio.events import Evaluation
-from studio.results.evaluation import FORGETTING, NOTABLE, Outcome, Scores, Verdict
+from studio.results.evaluation import DRIFT, FORGETTING, NOTABLE, Outcome, Scores, Verdict
 
 ENOUGH_EXAMPLES = 8
 OVERFIT = 0.03  # the rise from the lowest validation loss that counts
-DRIFT = 0.03  # the rise of the loss on general text that is worth a mention
 
 
 def margin_of_error(gains: np.ndarray) -> float:

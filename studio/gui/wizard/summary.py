@@ -95,8 +95,9 @@ def _schedule(training: TrainingConfig) -> str:
         parts.append(f"batches of {training.batch_size}")
     if not training.is_auto("learning_rate"):
         parts.append(f"learning rate {training.learning_rate:g}")
-    if not parts:
-        return "To be chosen for the data and the model"
+    parts = parts or ["to be chosen for the data and the model"]
+    if training.replay:
+        parts.append(f"with replay of {counted(training.replay, 'answer')} a step")
     text = ", ".join(parts)
     return text[0].upper() + text[1:]
 
