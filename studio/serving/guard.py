@@ -30,7 +30,8 @@ class Guard:
 
     def _refusal(self, method: str, headers: Headers) -> ApiError | None:
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
-            return ApiError("Requests from web pages are refused.", status=403, code="origin_refused")
+            message = "Requests from web pages are refused. Call from the page's back end, without `Origin`."
+            return ApiError(message, status=403, code="origin_refused")
         if self._digest:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             if not hmac.compare_digest(_digest(key.strip()), self._digest) or scheme.lower() != "bearer":

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -311,7 +312,9 @@ class ChatRequest(_Object):
             raise ApiError("Two tools have the same name.", "tools")
         for name in self.tool_choice.names or ():
             if name not in names:
-                raise ApiError(f"`tool_choice` names {name:.128}, which is not among `tools`.", "tool_choice")
+                raise ApiError(
+                    f"`tool_choice` names `{name:.128}`, which is not among `tools`.", "tool_choice"
+                )
         if self.tool_choice.requires_call and not self.allowed_functions:
             raise ApiError("`tool_choice` requires a call, and there are no `tools`.", "tool_choice")
         called: set[str] = set()
@@ -339,5 +342,6 @@ def _invalid(error: ValidationError) -> ApiError:
     if first["type"] == "extra_forbidden":
         return ApiError(f"The parameter `{param}` is not supported.", param, code="unsupported_parameter")
     reason = "it should be an object" if first["type"] == "model_type" else first["msg"]
-    reason = reason.removeprefix("Value error, ").replace("Input should", "it should")
+    reason = reason.removeprefix("Value error, ").replace(" after validation", "")
+    reason = re.sub(r"^\w+ should", "it should", reason)
     return ApiError(f"`{param}` is not valid: {reason}.", param, code="invalid_value")

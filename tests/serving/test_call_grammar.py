@@ -129,7 +129,7 @@ def test_what_cannot_be_held_is_refused_only_for_a_strict_tool(name, described):
     encoder = encoder_of(name)
     function = {"name": "f", "parameters": {"properties": {"x": described}}}
     assert not CallGrammar(encoder, [function], several=False).start("").failure
-    with pytest.raises(StudioError, match=r"uniqueItems|pattern"):
+    with pytest.raises(StudioError, match=r'this schema: Unimplemented keys: \["uniqueItems|pattern'):
         CallGrammar(encoder, [function | {"strict": True}], several=False).start("")
 
 

@@ -120,4 +120,6 @@ def vocabulary(encoder: Encoder) -> llguidance.LLTokenizer:
 
 
 def _reason(matcher: llguidance.LLMatcher) -> str:
-    return matcher.get_error().partition("\n")[0][:200]
+    """Without its place in the Lark grammar, which the user never sees."""
+    line = matcher.get_error().partition("\n")[0]
+    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:200]
