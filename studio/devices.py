@@ -1,6 +1,7 @@
 """The CPU, the GPUs and Apple's MPS, found without importing torch."""
 
 import importlib.util
+import math
 import os
 import platform
 import re
@@ -37,6 +38,13 @@ def spare_ram() -> int:
     memory = psutil.virtual_memory()
     pinnable = memory.total // 2 if sys.platform == "win32" else memory.total
     return max(0, min(memory.available - _RAM_RESERVE, pinnable))
+
+
+def ram_limit() -> float:
+    """Past this, Linux kills a process without a word. Windows and macOS grow their swap instead."""
+    if sys.platform != "linux":
+        return math.inf
+    return psutil.virtual_memory().total + psutil.swap_memory().total
 
 
 def number_gpus_as_listed() -> None:

@@ -258,13 +258,13 @@ class TrainingConfig(Section):
     offload_activations: Auto | bool = setting(
         "auto",
         "Activations in RAM",
-        "Keeps what gradient checkpointing stores in RAM instead of on the GPU. It changes memory, not the result.",
+        "Moves what gradient checkpointing stores from the GPU to RAM. The result is the same. Of no use on a CPU or a Mac.",
         advanced=True,
     )
     streamed_blocks: Auto | Annotated[int, Field(ge=0)] = setting(
         "auto",
         "Blocks in RAM",
-        "So many frozen blocks stay in RAM, and stream to the GPU as they are needed. It changes memory, not the result.",
+        "How many frozen blocks stream from RAM to the GPU. The result is the same. Of no use on a CPU or a Mac.",
         advanced=True,
     )
     fused: bool = setting(

@@ -66,6 +66,10 @@ class DevicePlan:
     free_ram_bytes: int = 0
 
     @property
+    def has_own_memory(self) -> bool:
+        return self.device.startswith("cuda")
+
+    @property
     def offloading(self) -> str:
         """A sentence on what stays in RAM, if anything does."""
         parts = (
@@ -74,6 +78,8 @@ class DevicePlan:
         parts += ["the activations"] if self.offload_activations else []
         if not parts:
             return ""
+        if not self.has_own_memory:
+            return f"This device works in RAM already, so moving {' and '.join(parts)} there saves no memory."
         return (
             f"RAM holds {' and '.join(parts)}: {format_bytes(self.ram_bytes)} of the "
             f"{format_bytes(self.free_ram_bytes)} that is spare. The result is the same."

@@ -8,6 +8,7 @@ from studio import jobs, paths
 from studio.config import RunConfig
 from studio.config.base import setting_names
 from studio.devices import Device
+from studio.gui.widgets import Button
 from studio.gui.wizard import device, method
 from studio.runs.compare import flatten
 from tests import tiny
@@ -185,6 +186,21 @@ def test_the_wizard_says_what_stays_in_ram(wizard, click, settle, run_config, mo
     click(wizard.crumbs["review"])
     settle()
     assert "RAM holds 2 of the model's 2 blocks" in wizard.step("review").device.text()
+
+
+def test_a_setting_that_the_plan_refuses_is_shown_and_nothing_starts(wizard, click, settle, run_config):
+    started = []
+    wizard.start_requested.connect(started.append)
+    wizard.load(run_config({"training.precision": "fp8"}))
+    settle()
+    [show] = [one for one in wizard.review.forecast.banner.findChildren(Button) if one.isVisible()]
+    click(show)
+    precision = wizard.step("method").forms["training"].rows["precision"]
+    assert precision.isVisible()
+    click(wizard.crumbs["review"])
+    settle()
+    click(wizard.next_button)
+    assert not started and precision.isVisible() and "FP8 needs" in precision.error.text()
 
 
 def test_a_samples_settings_do_not_follow_the_users_own_data(wizard):

@@ -8,10 +8,13 @@ import pytest
 import torch
 
 from benchmarks.shapes import SHAPES
+from studio import jobs
 from studio.cli.main import main
 from studio.config import RunConfig
 from studio.devices import Device
 from studio.engine.model import sizing
+from studio.errors import StudioError
+from studio.events import Log, Monitor
 from studio.planning import choice, memory, offloading
 from tests import today
 from tests.hub import LLAMA_8B
@@ -145,6 +148,27 @@ def test_as_few_blocks_stream_as_fit_and_micro_batches_stay_large(shape, gib):
     assert not qlora.fits(replace(chosen, streamed_blocks=plan.streamed_blocks - 1), card(gib, ram=32))
     assert not choice.assess(qlora, card(gib, ram=1)).fits
     assert choice.assess(qlora, card(80, ram=32)).offloading == ""
+
+
+def test_a_cpu_is_told_that_moving_to_ram_saves_nothing():
+    moved = work({"training.streamed_blocks": 4, "training.offload_activations": True})
+    cpu = Device("cpu", "CPU", "cpu", 64 << 30, 64 << 30)
+    assert "saves no memory" in choice.assess(moved, cpu).offloading
+    assert "RAM holds" in choice.assess(moved, card(24, ram=32)).offloading
+
+
+def test_a_run_that_the_system_would_kill_is_refused_and_one_that_may_swap_trains(run_config, monkeypatch):
+    config = run_config({"training.max_steps": 1, "evaluation.samples": 0})
+    parts = jobs.plan(config).chosen.memory
+    certain = parts["Weights"] + parts["Gradients and optimizer"]
+    monkeypatch.setattr("studio.engine.hardware.memory_available", lambda _: certain)
+    monkeypatch.setattr("studio.devices.ram_limit", lambda: certain // 4)
+    with pytest.raises(StudioError, match=r"of RAM and swap.*smaller model"):
+        jobs.train(config)
+    monkeypatch.setattr("studio.devices.ram_limit", lambda: certain)
+    events = []
+    jobs.train(config, Monitor(events.append))
+    assert any(isinstance(event, Log) and "If memory runs out" in event.text for event in events)
 
 
 def test_a_long_example_sends_its_activations_to_ram():

@@ -45,8 +45,9 @@ def run(args: Namespace, monitor: Monitor) -> None:
         print(f"            {part:26}{format_bytes(size):>10}")
     if chosen.offloading:
         print(f"Offload   {chosen.offloading}")
-    for part, size in chosen.ram.items():
-        print(f"            {part:26}{format_bytes(size):>10}")
+    if chosen.has_own_memory:
+        for part, size in chosen.ram.items():
+            print(f"            {part:26}{format_bytes(size):>10}")
     print(f"Time      roughly {format_duration(chosen.seconds)}")
     print(
         f"Disk      up to {format_bytes(plan.disk_bytes)} of weights and optimizer state, and {format_bytes(plan.download_bytes)} to download"

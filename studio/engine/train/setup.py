@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from studio import checksums, files
+from studio import checksums, devices, files
 from studio.config import RunConfig
 from studio.config.data import TaskKind, Thinking
 from studio.config.run import NEW_MODEL
@@ -39,7 +39,7 @@ from studio.models.trust import Trust
 from studio.planning import choice, defaults, fp8
 from studio.planning.schedule import Order
 from studio.planning.sizes import ModelSizes
-from studio.results.plan import Choice
+from studio.results.plan import Choice, DevicePlan, Offer
 from studio.results.task import Task
 from studio.runs.checkpoint import TrainerState
 from studio.runs.folder import RunFolder
@@ -371,10 +371,7 @@ def _resolve_autos(
     if settings.streamed_blocks not in ("auto", 0) and not memory.streamed_blocks:
         monitor.warn("No blocks stream: that takes a frozen base, on a device with memory of its own.")
     if not plan.fits:
-        ways = [offer.label for offer in choice.offers(work, room, processes.size)] + [
-            "Choose a smaller model"
-        ]
-        monitor.warn(f"{plan.shortfall} If memory runs out: {'. Or: '.join(ways)}.")
+        _warn_or_refuse(plan, choice.offers(work, room, processes.size), monitor)
     every = settings.eval_every
     if every == "auto":
         validated = int(data.validation.lengths.sum()) if data.validation else 0
@@ -392,3 +389,16 @@ def _resolve_autos(
             "training.eval_every": every,
         }
     )
+
+
+def _warn_or_refuse(plan: DevicePlan, offers: list[Offer], monitor: Monitor) -> None:
+    """An estimate may be too high, so only the parts that are counted exactly can refuse a run."""
+    ways = ". Or: ".join([*(offer.label for offer in offers), "Choose a smaller model"])
+    certain = plan.memory["Weights"] + plan.memory["Gradients and optimizer"]
+    if plan.device == "cpu" and certain > devices.ram_limit():
+        raise StudioError(
+            f"The run needs about {files.format_bytes(plan.memory_bytes)}, and this computer has "
+            f"{files.format_bytes(int(devices.ram_limit()))} of RAM and swap.",
+            f"{ways}.",
+        )
+    monitor.warn(f"{plan.shortfall} If memory runs out: {ways}.")

@@ -40,7 +40,7 @@ class DeviceCard(Choice):
             text += f", and would take about {format_duration(plan.seconds)}." if plan.fits else "."
             if plan.fits and plan.offloading:
                 text += f" {plan.offloading}"
-            fits = "Fits with RAM" if plan.offloading else "Fits"
+            fits = "Fits with RAM" if plan.offloading and plan.has_own_memory else "Fits"
             self.badge.set(*((fits, "success") if plan.fits else ("Too large", "error")))
         else:
             self.badge.set("" if device.usable else "Cannot be used", "error")
@@ -56,6 +56,7 @@ class DeviceStep(WizardStep):
         self.forecast = Forecast(draft, worker)
         self.forecast.planned.connect(self._mark)
         self.forecast.offer_taken.connect(self.forecast.refresh)
+        self.forecast.setting_requested.connect(self.setting_requested)
         column(self.banner, scrolling(column(self._grid, self.note, self.forecast, None)), on=self)
 
     def enter(self) -> None:

@@ -37,11 +37,13 @@ class Forecast(QWidget):
     ended = Signal()  # with a plan, or with the reason why there is none
     cancelled = Signal()
     offer_taken = Signal()
+    setting_requested = Signal(str)  # a key of the run file
 
     def __init__(self, draft: Draft, worker: Worker) -> None:
         super().__init__()
         self._draft = draft
         self.plan: Plan | None = None
+        self.refusal: StudioError | None = None  # of a setting, which the run would refuse too
         # Of a large download that the user has yet to agree to. None while the Hub has not given the size.
         self.pending_bytes: int | None = 0
         self.progress = ProgressPanel(worker)
@@ -109,7 +111,14 @@ class Forecast(QWidget):
         self.ended.emit()
 
     def _failed(self, error: StudioError) -> None:
-        self.banner.show_message(f"There is no estimate. {error}", "warning", [("Try again", self.refresh)])
+        if error.field and error.field.startswith("training."):
+            self.refusal = error
+            show = partial(self.setting_requested.emit, error.field)
+            self.banner.show_message(str(error), "error", [("Show the setting", show)])
+        else:
+            self.banner.show_message(
+                f"There is no estimate. {error}", "warning", [("Try again", self.refresh)]
+            )
         self.ended.emit()
 
     def _cancelled(self) -> None:
@@ -118,6 +127,7 @@ class Forecast(QWidget):
 
     def _show(self, plan: Plan | None) -> None:
         self.plan = plan
+        self.refusal = None
         self.pending_bytes = 0
         self.banner.clear()
         for button in self.offers:

@@ -55,6 +55,7 @@ class ReviewStep(WizardStep):
         self.forecast.ended.connect(self._go_on)
         self.forecast.cancelled.connect(self._stop_waiting)
         self.forecast.offer_taken.connect(self.enter)
+        self.forecast.setting_requested.connect(self.setting_requested)
         self.needs = {name: Stat(name) for name in ("Time, about", "Memory", "Disk, at most", "Download")}
         stats = row(*((stat, 1) for stat in self.needs.values()))
         right = column(

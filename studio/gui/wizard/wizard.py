@@ -246,6 +246,9 @@ class Wizard(Page):
             self.review.once_estimated(partial(self._submit, queue=queue), note)
 
     def _submit(self, *, queue: bool) -> None:
+        if refusal := self.review.forecast.refusal:
+            self.show_error(refusal)
+            return
         sweep = self.review.sweep.values()
         if sweep is None or not self._accepts_fit():
             return
@@ -263,7 +266,10 @@ class Wizard(Page):
         plan = self.review.forecast.plan
         if not plan or plan.chosen.fits:
             return True
-        text = f"{shortfall(plan)} It will probably stop in its first seconds."
+        outcome = "It will probably stop in its first seconds."
+        if not plan.chosen.has_own_memory:
+            outcome = "The computer may slow to a crawl, or the system may close Whetstone."
+        text = f"{shortfall(plan)} {outcome}"
         return ask(self, "It is not expected to fit", text, "Go on anyway")
 
     def _open(self) -> None:
