@@ -41,7 +41,7 @@ class Places:
                     await self._free.acquire()
                     taken += 1
         except TimeoutError:
-            raise _overloaded(f"no place came free in {self._wait_seconds:g} seconds") from None
+            raise _overloaded(f"no place came free in {self._wait_seconds:g} s") from None
         finally:
             for _ in range(taken if taken < wanted else 0):
                 self.free()

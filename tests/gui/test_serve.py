@@ -81,3 +81,12 @@ def test_other_computers_get_a_hidden_key_and_a_failure_is_shown(window, qtbot, 
     failures.append(StudioError("Port 8000 is in use.", field="port"))
     settle()
     assert window.notices.banner.text() == tool.form.rows["port"].error.text() == "Port 8000 is in use."
+
+
+def test_any_model_can_be_removed_but_the_last(window, click):
+    window.serve("owner/first")
+    sources = window.screens.tools.serve.sources
+    sources.set_value(["owner/first", "owner/second"])
+    click(sources.remove_buttons[sources.pickers[0]])
+    assert sources.value() == ["owner/second"]
+    assert not sources.remove_buttons[sources.pickers[0]].isVisible()

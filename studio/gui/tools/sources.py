@@ -15,6 +15,7 @@ class Sources(QWidget):
         super().__init__()
         self._fewest = fewest
         self.pickers: list[SourcePicker] = []
+        self.remove_buttons: dict[SourcePicker, Button] = {}
         self._lines = column(gap=6)
         self.add_button = Button("Add a model", self.add, role="quiet", icon="plus")
         column(self._lines, row(self.add_button, None), gap=4, on=self)
@@ -33,16 +34,21 @@ class Sources(QWidget):
         picker = SourcePicker()
         line = QWidget()
         picker.changed.connect(self.changed)
-        layout = row((picker, 1), gap=4, on=line)
-        if len(self.pickers) >= self._fewest:
-            layout.addWidget(
-                Button("", lambda: self._remove(picker, line), role="quiet", icon="x", tip="Remove")
-            )
+        remove = Button("", lambda: self._remove(picker, line), role="quiet", icon="x", tip="Remove")
+        row((picker, 1), remove, gap=4, on=line)
         self.pickers.append(picker)
+        self.remove_buttons[picker] = remove
         self._lines.addWidget(line)
+        self._offer_removal()
 
     def _remove(self, picker: SourcePicker, line: QWidget) -> None:
         self.pickers.remove(picker)
+        del self.remove_buttons[picker]
         line.hide()
         line.deleteLater()
+        self._offer_removal()
         self.changed.emit()
+
+    def _offer_removal(self) -> None:
+        for button in self.remove_buttons.values():
+            button.setVisible(len(self.pickers) > self._fewest)
