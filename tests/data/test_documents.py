@@ -1,6 +1,7 @@
 """handbook.md, as other programs saved it (see documents/make.py), and what people leave in their files."""
 
 import io
+import random
 import re
 import zipfile
 import zlib
@@ -103,6 +104,11 @@ def test_a_run_of_version_1_keeps_the_markup_and_the_files_that_it_had(tmp_path)
             "<main><p>Mine.</p><ul><li><a href=a>Next</a><li><a href=b>Back</a></ul></main><p>Other.</p>",
             ["Mine."],
         ),
+        (
+            "<h1>Ferries</h1><p>They sail every day of the year, from both of the quays.</p>"
+            "<section id=navigation><h2>Navigation</h2><p>Keep left.</p></section><div id=footer>Us</div>",
+            ["They sail every day of the year, from both of the quays.", "Keep left."],
+        ),
         ("<div class=sidebar>A page that is all in such a box.</div>", ["A page that is all in such a box."]),
         ("<table><tr><td><h1>Title</h1>Text.</td><td>Side.</td></tr></table>", ["Text.", "Side."]),
         ("<table><tr><td>Founded<td>1974<tr><td>Chair<td>Ida</table>", ["Founded: 1974", "Chair: Ida"]),
@@ -118,6 +124,28 @@ def test_a_run_of_version_1_keeps_the_markup_and_the_files_that_it_had(tmp_path)
 )
 def test_a_web_page_gives_what_its_reader_sees(write, markup, lines):
     assert lines_of(write(markup, "a.html")) == lines
+
+
+SECTIONS = "\n\n# Holiday\nBook it.\n\n# Sickness\nCall in."
+
+
+@pytest.mark.parametrize(
+    ("markdown", "lines"),
+    [
+        ("The fee is ~~10~~ 12.", ["The fee is 12."]),
+        ("Mail <name>, as a List<Text>.<br>In <b>bold</b>.", ["Mail <name>, as a List<Text>.", "In bold."]),
+        ("Run new <template> first.\n\nThen rest.", ["Run new <template> first.", "Then rest."]),
+        (
+            "|Leave|Days|\n|-|-|\n|Holiday|25|\n|Sickness|30|" + SECTIONS,
+            ["Leave: Holiday; Days: 25", "Leave: Sickness; Days: 30", "Book it.", "Call in."],
+        ),
+        ("Holiday 25" + SECTIONS, ["Holiday 25", "Book it.", "Call in."]),
+        ("# Contents\nHoliday 2\n\nSickness 3" + SECTIONS, ["Book it.", "Call in."]),
+        ("|Section|Page|\n|-|-|\n|Holiday|2|\n|Sickness|3|" + SECTIONS, ["Book it.", "Call in."]),
+    ],
+)
+def test_markdown_gives_what_its_writer_meant(write, markdown, lines):
+    assert lines_of(write(markdown, "a.md")) == lines
 
 
 def test_plain_text_is_unwrapped_under_its_headings(write):
@@ -136,17 +164,52 @@ def test_passages_are_cut_between_sentences_and_lose_nothing(write, tmp_path):
     assert passages_of(tmp_path / "passages.jsonl") == found
 
 
-def pdf(contents, count=1):
+def pdf(*pages, count=None):
+    kids = b" ".join(b"%d 0 R" % (4 + 2 * n) for n in range(len(pages)))
     objects = [
         b"<</Type/Catalog/Pages 2 0 R>>",
-        b"<</Type/Pages/Count %d/Kids[3 0 R]>>" % count,
-        b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 400 400]/Contents 4 0 R/Resources<</Font<</F 5 0 R>>>>>>",
-        b"<</Filter/FlateDecode/Length %d>>stream\n%s\nendstream"
-        % (len(packed := zlib.compress(contents)), packed),
+        b"<</Type/Pages/Count %d/Kids[%s]/MediaBox[0 0 400 400]/Resources<</Font<</F 3 0 R>>>>>>"
+        % (count or len(pages), kids),
         b"<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>",
     ]
+    for packed in map(zlib.compress, pages):
+        objects.append(b"<</Type/Page/Parent 2 0 R/Contents %d 0 R>>" % (len(objects) + 2))
+        objects.append(b"<</Filter/FlateDecode/Length %d>>stream\n%s\nendstream" % (len(packed), packed))
     body = b"".join(b"%d 0 obj\n%s\nendobj\n" % (n, one) for n, one in enumerate(objects, 1))
     return b"%PDF-1.4\n" + body + b"trailer\n<</Root 1 0 R>>\n%%EOF"
+
+
+def page_of(rows):
+    """Rows of cells, from the top down, over the whole page."""
+    cells = (
+        f"BT /F 10 Tf {40 + 120 * across} {360 - 320 * down // (len(rows) - 1)} Td ({cell}) Tj ET "
+        for down, row in enumerate(rows)
+        for across, cell in enumerate(row)
+    )
+    return "".join(cells).encode()
+
+
+def test_a_long_table_loses_no_row_whose_numbers_run_with_the_pages(write):
+    draws = random.Random(0)
+    rows = [(f"Part {n}", draws.randrange(1, 13), draws.randrange(1, 13)) for n in range(200)]
+    pages = [page_of(rows[start : start + 20]) for start in range(0, 200, 20)]
+    assert lines_of(write(pdf(*pages), "a.pdf")) == ["{}; {}; {}".format(*row) for row in rows]
+
+
+def test_a_line_that_starts_two_distant_pages_is_no_running_head(write):
+    pages = [[[f"Rule {page}{letter} holds."] for letter in "abcdefgh"] for page in "ABCDEF"]
+    pages[0][0] = pages[5][0] = ["Wear goggles."]
+    headed = [page_of([["Rules", f"Page {n}"], *rows]) for n, rows in enumerate(pages, 7)]
+    assert lines_of(write(pdf(*headed), "a.pdf")) == [line for rows in pages for (line,) in rows]
+
+
+def test_a_page_that_is_set_sideways_is_not_dropped_in_silence(write):
+    sideways = b"BT /F 12 Tf 0 1 -1 0 200 50 Tm (The fee is 500.) Tj ET"
+    events = []
+    passages_of(write(pdf(page_of([["One."], ["Two."]]), sideways), "a.pdf"), events=events)
+    assert ["sideways: page 2" in event.text for event in events if isinstance(event, Log)] == [True]
+    with pytest.raises(StudioError, match="sideways"):
+        passages_of(write(pdf(sideways), "b.pdf"))
 
 
 def test_a_watermark_is_dropped_and_a_footnote_mark_joins_no_number(write):

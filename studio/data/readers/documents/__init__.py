@@ -19,7 +19,7 @@ from studio.errors import Cancelled, StudioError
 from studio.events import Monitor
 
 Format = Literal["pdf", "word", "html", "markdown", "text"]
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _STORED = "document.json"
 _ZIP = b"PK\x03\x04"
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"

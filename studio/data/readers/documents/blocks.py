@@ -20,6 +20,7 @@ SENTENCE_END = re.compile(r"""[.!?:;。！？：]["'”’)\]⁰¹²³⁴-⁹]*$
 SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 HEADING_CHARS = 120
 _PAGE_REFERENCE = re.compile(r"[\s.·…_]{1,400}\d{1,4}$")
+_PAGE_COLUMN = re.compile(r"page|\d$|^$", re.IGNORECASE)  # The first entry may pass for a header.
 _LEADER = re.compile(r"(\. ?){4} ?\d{1,4}$")
 _SECTION_NUMBER = re.compile(r"^[\d.\s]+")
 
@@ -66,11 +67,18 @@ def without_contents(blocks: Sequence[Block]) -> list[Block]:
         reference = _PAGE_REFERENCE.search(text[-400:])
         return bool(reference) and _title(text.removesuffix(reference[0] if reference else "")) in headings
 
-    def is_contents(block: Block) -> bool:
+    def entries_in(block: Block) -> int:
+        # "Holiday | 25" under "Days" is a fact, though Holiday is a heading too.
+        if block.kind == "heading" or (block.header and not _PAGE_COLUMN.search(block.header[-1])):
+            return 0
         lines = [" ".join(row).strip() for row in block.rows] if block.kind == "table" else [block.text]
-        return block.kind != "heading" and 2 * sum(map(is_entry, lines)) > len(lines)
+        count = sum(map(is_entry, lines))
+        return count if 2 * count > len(lines) else 0
 
-    marks = list(map(is_contents, blocks))
+    entries = list(map(entries_in, blocks))
+    if sum(entries) < 2:
+        return list(blocks)
+    marks = list(map(bool, entries))
     # Beside such entries, dots that lead to a number make one too. Elsewhere they may lead to a price.
     pages = {block.page for block, is_marked in zip(blocks, marks, strict=True) if is_marked and block.page}
     for number, block in enumerate(blocks):

@@ -19,7 +19,8 @@ _CONTAINERS = {
     *("table", "caption", "tr", "td", "th", "pre", *_HEADINGS),
 }
 _UNSEEN = (
-    "//head | //script | //style | //template | //noscript | //svg | //iframe | //select | //textarea | //del"
+    "//head | //script | //style | //template | //noscript | //svg | //iframe | //select | //textarea"
+    " | //del | //s | //strike"
     " | //*[@hidden] | //*[contains(translate(@style, ' ', ''), 'display:none')]"
     " | //sup[.//a[starts-with(@href, '#')]]"  # the mark of a footnote
     " | //a[starts-with(@href, '#')][. = '¶' or . = '↑' or . = '#' or . = '↩' or . = '↩︎']"
@@ -65,7 +66,8 @@ def _drop(elements: list[HtmlElement]) -> None:
 
 def _is_furniture(element: HtmlElement, most_chars: float) -> bool:
     """By its name, or because it is nothing but links. What holds most of the page is the page."""
-    if any(map(_FURNITURE_NAME.fullmatch, [*element.classes, element.get("id", "")])):
+    is_titled = element.tag == "section" or element.tag in _HEADINGS  # Its id is made from its title.
+    if any(map(_FURNITURE_NAME.fullmatch, [*element.classes, "" if is_titled else element.get("id", "")])):
         return len(element.text_content()) < most_chars
     if element.tag not in ("ul", "ol", "div", "p") or len(links := element.findall(".//a[@href]")) < 2:
         return False

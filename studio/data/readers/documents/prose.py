@@ -1,8 +1,10 @@
 """Markdown and plain text to blocks."""
 
+import html
 import re
 from collections.abc import Iterator
 
+from lxml.html.defs import empty_tags
 from markdown_it import MarkdownIt
 
 from studio.data.readers.documents import blocks
@@ -10,6 +12,7 @@ from studio.data.readers.documents.blocks import BULLET, MAX_NESTING, NUMBERING,
 from studio.data.readers.documents.markup import read_markup
 
 _FRONT_MATTER = re.compile(r"---\n\w+:.{0,4000}?\n---\n", re.DOTALL)
+_TAG = re.compile(r"<([a-z][\w-]*)>", re.IGNORECASE)
 _UNDERLINE = re.compile(r"([=\-~*_])\1{2,}")
 _HASHES = re.compile(r"(#{1,6}) +(.+)")
 _ITEM = re.compile(rf"({BULLET.pattern}|{NUMBERING.pattern}) ")
@@ -20,7 +23,13 @@ def read_markdown(text: str, name: str) -> list[Block]:
     # It drops what is nested past its own limit, so ours has to come first.
     parser = MarkdownIt("commonmark", {"maxNesting": MAX_NESTING + 1}).enable(["table", "strikethrough"])
     front = _FRONT_MATTER.match(text)
-    return read_markup(parser.render(text[front.end() if front else 0 :]), name)
+    return read_markup(_with_placeholders(parser.render(text[front.end() if front else 0 :])), name)
+
+
+def _with_placeholders(markup: str) -> str:
+    """A tag that nothing closes is text, as in "Mail <name>"."""
+    markup_tags = {*empty_tags, "p", "li", "tr", "td", "th", *re.findall(r"</([\w-]+)", markup.lower())}
+    return _TAG.sub(lambda tag: tag[0] if tag[1].lower() in markup_tags else html.escape(tag[0]), markup)
 
 
 def read_plain(text: str) -> list[Block]:

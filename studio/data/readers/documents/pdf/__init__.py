@@ -27,9 +27,12 @@ logging.getLogger("pdfminer").setLevel(logging.ERROR)  # It remarks on every odd
 
 
 def read_pdf(content: bytes, name: str, monitor: Monitor) -> tuple[list[Block], list[str]]:
-    """The blocks, and a warning if some pages are scans."""
+    """The blocks, and warnings of the pages that are not read."""
     pages = _pages(content, name, monitor)
     scans = [str(page.number) for page in pages if _is_scan(page)]
+    sideways = [str(page.number) for page in pages if page.is_sideways]
+    if len(sideways) == len(pages):
+        raise StudioError(f"The text of {name} is set sideways.", "Turn its pages upright, and save a copy.")
     if not any(page.lines and not _is_scan(page) for page in pages):
         raise StudioError(f"{name} is scanned: its pages are pictures, with no text to read.", _OCR)
     words = [word.text for page in pages for line in page.lines for word in line.words]
@@ -37,8 +40,11 @@ def read_pdf(content: bytes, name: str, monitor: Monitor) -> tuple[list[Block], 
         raise StudioError(
             f"The text of {name} cannot be read: its fonts do not say which letters they draw.", _OCR
         )
-    warning = f"Not read, being scanned or only pictures: page{'s' * (len(scans) > 1)} {listed(scans, 8)}."
-    return blocks_of(pages), [warning] if scans else []
+    return blocks_of(pages), [
+        f"Not read, being {why}: page{'s' * (len(numbers) > 1)} {listed(numbers, 8)}."
+        for why, numbers in (("scanned or only pictures", scans), ("set sideways", sideways))
+        if numbers
+    ]
 
 
 def _is_scan(page: Page) -> bool:

@@ -24,24 +24,36 @@ class _Row:
     def text(self) -> str:
         return " ".join(line.text for line in self.lines)
 
-    def keys(self) -> Iterator[tuple[object, ...]]:
-        """Rows that share one are the same furniture. Beside a page number, a chapter's name may change."""
-        yield (self.text,)
-        for line in self.lines:
-            for number in _NUMBER.finditer(line.text):
-                yield line.text[: number.start()], int(number[0]) - self.page, line.text[number.end() :]
+    def wordings(self) -> list[object]:
+        """Its text, as it is and with each number as if that were the page's."""
+        return [self.text, *_numberings(self.text, self.page)]
+
+    def numberings(self) -> list[object]:
+        """The same for each of its parts, since a chapter's name may change beside the page's number."""
+        return [key for line in self.lines for key in _numberings(line.text, self.page)]
+
+
+def _numberings(text: str, page: int) -> Iterator[tuple[str, int, str]]:
+    for number in _NUMBER.finditer(text):
+        yield text[: number.start()], int(number[0]) - page, text[number.end() :]
 
 
 def without_furniture(pages: Sequence[Page], body_size: float) -> list[Page]:
     edges = [edge for page in pages for edge in _edges(page)]
-    alike: dict[tuple[object, ...], list[_Row]] = defaultdict(list)
+    alike: dict[object, list[_Row]] = defaultdict(list)
     for row in (row for edge in edges for row in edge):
-        for key in row.keys():  # noqa: SIM118
+        for key in {*row.wordings(), *row.numberings()}:
             alike[key].append(row)
 
+    def pages_with(key: object, row: _Row) -> set[int]:
+        return {other.page for other in alike[key] if abs(other.distance - row.distance) <= _SAME_PLACE}
+
     def is_repeated(row: _Row) -> bool:
-        others = (other for key in row.keys() for other in alike[key] if other.page != row.page)  # noqa: SIM118
-        return any(abs(other.distance - row.distance) <= _SAME_PLACE for other in others)
+        """Distant pages may start alike by chance, and so may a table's figure rise by one from page to page."""
+        near = {row.page + step for step in (-2, -1, 1, 2)}  # Left and right pages may differ.
+        return any(near & pages_with(key, row) for key in row.wordings()) or any(
+            len(pages_with(key, row)) > max(2, len(pages) / 2) for key in row.numberings()
+        )
 
     furniture: set[Line] = set()
     for edge in edges:

@@ -90,6 +90,7 @@ class Page:
     lines: list[Line]
     grids: list[list[Box]]  # the cells of each ruled table
     has_pictures: bool
+    is_sideways: bool  # Most of its letters are not level, and so are left out.
 
 
 def read_page(page: PlumbedPage) -> Page:
@@ -101,7 +102,13 @@ def read_page(page: PlumbedPage) -> Page:
     ruled = page.filter(_is_rule)
     tables = ruled.find_tables() if lines and len(ruled.edges) <= _MOST_RULES else []
     grids = [[Box(*cell) for cell in table.cells] for table in tables]
-    return Page(page.page_number, page.height, lines, grids, bool(page.images))
+    is_sideways = 2 * sum(map(_is_level, page.chars)) < len(page.chars)
+    return Page(page.page_number, page.height, lines, grids, bool(page.images), is_sideways)
+
+
+def _is_level(char: dict[str, Any]) -> bool:
+    """Slanted text is a watermark or a stamp."""
+    return abs(char["matrix"][1]) < 0.1 * char["matrix"][0]
 
 
 def _is_dot(curve: dict[str, Any]) -> bool:
@@ -117,8 +124,8 @@ def _is_rule(thing: dict[str, Any]) -> bool:
 
 
 def _words(page: PlumbedPage) -> Iterator[Word]:
-    # Slanted text is a watermark or a stamp. Some programs make bold by printing a letter twice.
-    level = (char for char in page.chars if abs(char["matrix"][1]) < 0.1 * char["matrix"][0])
+    # Some programs make bold by printing a letter twice.
+    level = filter(_is_level, page.chars)
     chars = {(char["text"], round(char["x0"]), round(char["top"])): char for char in level}
     found = extract_words(
         list(chars.values()),
