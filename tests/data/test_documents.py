@@ -83,6 +83,14 @@ def test_learning_from_text_reads_a_folder_of_documents(tmp_path, capsys):
     assert "Members only" not in text
 
 
+def test_a_document_beside_its_saved_text_is_read_once(write, tmp_path):
+    write("What the scan says.", "docs/rules.txt")
+    write((SAVED / "scanned.pdf").read_bytes(), "docs/rules.pdf")
+    write("<p>Another.</p>", "docs/other.html")
+    dataset = Dataset.open(DataConfig(path=str(tmp_path / "docs")), Monitor())
+    assert sorted(path.name for path in dataset.paths) == ["other.html", "rules.txt"]
+
+
 def test_a_run_of_version_1_keeps_the_markup_and_the_files_that_it_had(tmp_path):
     (tmp_path / "a.txt").write_text("Plain.")
     (tmp_path / "b.pdf").write_bytes((SAVED / "latex.pdf").read_bytes())

@@ -86,7 +86,12 @@ def data_files(names: list[str], *, one_format: bool) -> list[str]:
     ]
     if one_format and suffixes:
         suffixes = [max(suffixes, key=counts.__getitem__)]
-    return [name for name in names if suffix_of(name) in suffixes]
+    chosen = [name for name in names if suffix_of(name) in suffixes]
+    # Beside report.txt, report.pdf is what it was saved from.
+    saved = {name.rpartition(".")[0] for name in chosen if suffix_of(name) in PROSE_SUFFIXES}
+    return [
+        name for name in chosen if suffix_of(name) in PROSE_SUFFIXES or name.rpartition(".")[0] not in saved
+    ]
 
 
 def infer_splits(names: list[str], *, keep_unnamed: bool) -> Splits:
