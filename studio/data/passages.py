@@ -25,11 +25,12 @@ MAX_PASSAGES = 100_000
 _KINDS = "Whetstone reads PDF, Word (.docx), HTML, Markdown and text."
 # Documents that are worth a word when a folder holds them, though they cannot be read
 _OTHER_SUFFIXES = (".doc", ".odt", ".rtf", ".pages", ".epub", ".pptx")
-_SENTENCE_END = re.compile(r"""[.!?]["'”’)]*\s+(?=["'“‘(]?[^\Wa-z])|[。！？]""")
+_SENTENCE_END = re.compile(r"""[.!?]["'”’)]*\s+(?=["'“‘(]?(\w))|[。！？]""")
 _REFERS_BACK = re.compile(r"(It|Its|They|Their|He|His|She|Her|This|These|That|Those|Otherwise)\b")
 _ABBREVIATION = re.compile(
-    r"(\b(Mr|Mrs|Ms|Dr|Prof|St|No|Fig|Art|Sec|vs|approx|ext|e\.g|i\.e|[A-Z])|^\d{1,3})$"
+    r"(\b(Mr|Mrs|Ms|Dr|Prof|St|No|Fig|Art|Sec|vs|approx|ext|incl|excl|cf|e\.g|i\.e|z|[A-Z])|^\d{1,3})$"
 )
+_SHORT_WORD = re.compile(r"\b[^\W\d]{1,4}$")  # Before a number it is cut short, as in "Jan. 15" or "max. 3".
 
 
 def read_passages(names: Sequence[str], monitor: Monitor, *, size: int = PASSAGE_CHARS) -> list[Passage]:
@@ -67,7 +68,10 @@ def sentences(text: str) -> list[str]:
     for line in text.splitlines():
         start = 0
         for end in _SENTENCE_END.finditer(line):
-            if not _ABBREVIATION.search(line[max(start, end.start() - 8) : end.start()]):
+            before = line[max(start, end.start() - 8) : end.start()]
+            after = end[1] or ""
+            goes_on = after.islower() or (after.isdigit() and _SHORT_WORD.search(before))
+            if not (goes_on or _ABBREVIATION.search(before)):
                 found.append(line[start : end.end()].strip())
                 start = end.end()
         found.append(line[start:].strip())

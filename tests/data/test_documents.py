@@ -172,6 +172,17 @@ def test_passages_are_cut_between_sentences_and_lose_nothing(write, tmp_path):
     assert passages_of(tmp_path / "passages.jsonl") == found
 
 
+@pytest.mark.parametrize(
+    "sentence", ["Pay by Jan. 15.", "Stay max. 3 days.", "It is £5 incl. VAT.", "Он пришёл, т. е. вчера."]
+)
+def test_an_abbreviation_ends_no_sentence(sentence):
+    assert sentences(f"{sentence} Then go onwards. 20 follow.") == [
+        sentence,
+        "Then go onwards.",
+        "20 follow.",
+    ]
+
+
 def pdf(*pages, count=None):
     kids = b" ".join(b"%d 0 R" % (4 + 2 * n) for n in range(len(pages)))
     objects = [
