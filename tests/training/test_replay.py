@@ -95,3 +95,15 @@ def test_the_prompts_differ_from_each_other_and_from_the_text_that_measures_forg
     general = paths.resource("samples", "general.txt").read_text(encoding="utf-8")
     assert len(prompts) == MOST_REPLAYED
     assert not [prompt for prompt in prompts if prompt in general]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("bloom", {}), ("gemma2", {"tuning.base_bits": 4, "training.gradient_checkpointing": True})],
+)
+def test_the_loss_is_zero_until_the_model_moves(family, changes, run_config, tmp_path):
+    """On padded rows, and with capped logits on a 4-bit base: writing and training must compute the same."""
+    model = tiny.save(tmp_path / family, family=family)
+    run = train(run_config, tmp_path / "run", changes | {"model": str(model), "training.replay": 2})
+    first, *_, last = column(run, "replay_loss")
+    assert abs(first) < 1e-5 < last
