@@ -22,8 +22,9 @@ _YES_OR_NO = re.compile(r"\W*(yes|no)\s*([,.!;:]|$)", re.IGNORECASE)
 _CLAUSE_END = re.compile(
     r";|, (?=(?:and|but|which|who|whose|provided|while)\b)| and (?=[a-z]+ [a-z]+ [^;,]*\d)"
 )
-_UNITS = term_set(
-    "second minute hour day night week month quarter year am pm percent hundred thousand million billion "
+_SCALES = term_set("hundred thousand million billion")
+_UNITS = _SCALES | term_set(
+    "second minute hour day night week month quarter year am pm percent "
     "cent pence pound euro dollar metre meter km mile gram kg tonne litre liter"
 )
 _MONTHS = term_set("January February March April May June July August September October November December")
@@ -32,6 +33,8 @@ _VAGUE_NUMBERS = ("one", "first", "second")  # as in "one of them"
 
 def fault_in(answer: str, *, question: str, expected: str, fact: str = "", passage: str = "") -> str:
     """Why the answer is wrong, or nothing. `fact` is the part of `expected` that is asked for, if that is known."""
+    if _plain(answer) == _plain(question) != _plain(expected):
+        return "It repeats the question."
     said = terms(answer)
     asked = term_set(question)
     own, others = _divided(passage, term_set(expected) | asked)
@@ -107,7 +110,8 @@ def _key(question: str, new: Sequence[Term], *, is_fact: bool) -> list[Term]:
     if names and _ASKS_NAME.search(question):
         return names
     if numbers and _ASKS_NUMBER.search(question):
-        return numbers + [name for name in names if name.text in _MONTHS]
+        scales = [term for term in new if term.text in _SCALES]
+        return numbers + scales + [name for name in names if name.text in _MONTHS]
     return list(new) if is_fact else []
 
 

@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 
 import snowballstemmer
 
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han: each character is a word.
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han: each character is a word.
 _TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
 _TOKEN = re.compile(
-    rf"\d+(?:[.,:]\d+)*(?:st\b|nd\b|rd\b|th\b)?|%|[ap]\.m\.|[{_UNSPACED}]"
+    rf"(?:(?<![^\s(])-)?\d+(?:[.,:]\d+)*(?:st\b|nd\b|rd\b|th\b)?|%|[ap]\.m\.|[{UNSPACED}]"
     rf"|(?:{'|'.join(_TENS)})[- ](?:one|two|three|four|five|six|seven|eight|nine)\b"
-    rf"|[^\W\d_{_UNSPACED}]+(?:'[a-z]+)?",
+    rf"|[^\W\d_{UNSPACED}]+(?:'[a-z]+)?",
     re.IGNORECASE,
 )
 _CARDINALS = (
@@ -57,7 +57,7 @@ class Term(NamedTuple):
 
 def terms(text: str) -> list[Term]:
     """In order. Stems, fillers and numbers in words are English; other languages are compared as they are written."""
-    text = unicodedata.normalize("NFKC", re.sub("[⁰¹²³⁴-⁹]", "", text)).replace("’", "'")
+    text = unicodedata.normalize("NFKC", re.sub("[⁰¹²³⁴-⁹]", "", text)).replace("’", "'").replace("−", "-")
     found = []
     for match in _TOKEN.finditer(text):
         written = match[0]
@@ -82,7 +82,7 @@ def is_negated(text: str) -> bool:
 
 def _number(word: str) -> str:
     """1,200.50 is 1200.5, 09:00 is 9, and twenty-one is 21. Empty for what is no number."""
-    if not word[0].isdecimal():
+    if not word.removeprefix("-")[0].isdecimal():
         parts = re.split("[- ]", word)
         return str(sum(map(_NUMBERS.__getitem__, parts))) if _NUMBERS.keys() >= set(parts) else ""
     digits = re.sub(r",(?=\d{3}\b)", "", word.rstrip("stndrh"))

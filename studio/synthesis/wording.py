@@ -1,13 +1,16 @@
 """How alike two texts are in their wording. Small words count, unlike in `scoring.terms`."""
 
+import functools
 import re
 from collections.abc import Set
 
+from studio.scoring.terms import UNSPACED
+
 NEARLY_THE_SAME = 0.8
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han: each character is a word.
-_WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
+_WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 
 
+@functools.lru_cache(2**12)
 def words(text: str) -> frozenset[str]:
     return frozenset(_WORD.findall(text.casefold()))
 

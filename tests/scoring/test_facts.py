@@ -21,6 +21,9 @@ OVERTIME = "Is overtime paid?", "No, overtime is never paid."
 RULE = "What is the rule on overtime?", "Overtime is never paid."
 ROW = "What is the deposit for a winch?", "Tool: Winch; Keeper: Noor Pellam; Deposit: £13"
 DATE = "When is the audit?", "The audit is on 3 March."
+COLD = "How cold is the freezer?", "The freezer is kept at -18 degrees, on days 1-5."
+SEATS = "How many seats are there?", "There are two hundred seats."
+DOGS = "Are dogs allowed?", "Dogs are allowed."
 FUND = "How much is in the fund?", "£1,200.50"
 
 
@@ -31,7 +34,8 @@ def fault(asked, answer, **known):
 @pytest.mark.parametrize(
     ("asked", "answer"),
     [
-        *((one, one[1]) for one in (DAYS, WHO, CLOSES, COLOUR, OVERTIME, RULE, FUND)),
+        *((one, one[1]) for one in (DAYS, WHO, CLOSES, COLOUR, OVERTIME, RULE, FUND, COLD, SEATS, DOGS)),
+        (COLD, "−18 degrees on days 1 to 5."),
         (DAYS, "27"),
         (DAYS, "You are entitled to twenty-seven days."),
         (WHO, "Send them to marta quill."),
@@ -55,6 +59,9 @@ def test_an_answer_that_states_the_fact_is_right(asked, answer):
     ("asked", "answer", "why"),
     [
         (DAYS, "Every member has 28 days of paid holiday a year.", "lacks '27'"),
+        (COLD, "The freezer is kept at 18 degrees, on days 1-5.", "lacks '-18'"),
+        (SEATS, "Two.", "lacks 'hundred'"),
+        (DOGS, DOGS[0], "repeats the question"),
         (DAYS, "127 days", "lacks '27'"),
         (DAYS, "27.5 days", "lacks '27'"),
         (DAYS, "25, 26 or 27 days.", "not in the source"),
