@@ -70,7 +70,9 @@ class DocumentsRecipe:
                 field="paths",
             )
         self._own_exam = inputs.read_answered(config.exam, "exam", monitor)
-        self._own_questions = {words(question) for question, _ in self._own_exam}
+        self._own_questions: dict[frozenset[str], list[str]] = {}  # by their terms
+        for question, _ in self._own_exam:
+            self._own_questions.setdefault(frozenset(term_set(question)), []).append(question)
         self._support = Support(self._facts)
         self._rounds = -(-config.questions // QUESTIONS_A_QUERY)
         self.items = len(self._facts)
@@ -140,16 +142,27 @@ class DocumentsRecipe:
                 fault = self._support.fault_in_question(fact, question, answer)
                 kept, pair = notes.questions, _Pair(question, fact.answer, answer)
             is_known = _closest(question, [one.question for one in notes.pairs]) >= NEARLY_THE_SAME
-            faults.append(fault or DUPLICATE * (is_known or words(question) in self._own_questions))
+            faults.append(fault or DUPLICATE * (is_known or self._is_users(question)))
             if not faults[-1]:
                 kept.append(pair)
         return faults or [why_empty(reply)]
 
+    def _is_users(self, question: str) -> bool:
+        """Whether it is a question of the user's exam, but for a small word."""
+        alike = self._own_questions.get(frozenset(term_set(question)), [])
+        return _closest(question, alike) >= _EXAM_SIMILARITY
+
     def _rows(self, notes: Sequence[_Notes], written: Written, teacher: str) -> Written:
         _distrust_restatements(notes)
-        examined = [(one.fact, pair) for one in notes if (pair := _for_exam(one))]
+        leading_to = defaultdict(list)  # The sentences of a chain share their answer.
+        for one in notes:
+            leading_to[one.fact.answer] += one.pairs
+        examined = [
+            (one.fact, pair) for one in notes if (pair := _for_exam(one, leading_to[one.fact.answer]))
+        ]
         exam = dict(spread(examined, MOST_EXAM_ROWS))
         for one in notes:
+            self._monitor.check()
             passage = one.fact.passage
             for pair in one.pairs:
                 if pair is exam.get(one.fact):
@@ -195,15 +208,15 @@ def _distrust_restatements(notes: Sequence[_Notes]) -> None:
             one.restatements = [replace(pair, answer=one.fact.answer) for pair in one.restatements]
 
 
-def _for_exam(notes: _Notes) -> _Pair | None:
-    """Of the questions in wording of their own, the one that is most surely about the fact.
+def _for_exam(notes: _Notes, alike: Sequence[_Pair]) -> _Pair | None:
+    """Of the questions whose wording none of `alike` has, the one that is most surely about the fact.
 
     The very first is the plainest way to ask, so it is trained on.
     """
     stated = term_set(notes.fact.statement)
     fresh = []
     for pair in notes.questions[1:]:
-        others = [other.question for other in notes.pairs if other is not pair]
+        others = [other.question for other in alike if other is not pair]
         is_fair = is_sought(pair.question, pair.short_answer) and term_set(pair.question) & stated
         if is_fair and _closest(pair.question, others) < _EXAM_SIMILARITY:
             fresh.append(pair)

@@ -105,6 +105,19 @@ def test_every_fact_is_taught_and_examined_in_other_words(config):
     assert all(row["answer"] in row["source_text"] and "handbook.md" in row["source"] for row in exam)
 
 
+def test_no_exam_question_is_trained_on_for_another_fact_with_the_same_answer(config, server, handbook):
+    handbook.write_text(
+        "# Lockers\n\nThe red locker holds 41 towels. They are washed on Mondays, all 41 towels."
+    )
+    server.answer = lambda body: (
+        "1. How many towels does the red locker hold? [41]\n2. What is the number of towels kept in red? [41]"
+        if "washed" not in body["messages"][-1]["content"]
+        else "1. What is the number of towels kept in red? [41]\n2. When are the towels washed? [Mondays]"
+    )
+    train, exam = written(jobs.synthesize(config()))
+    assert exam and not {row["question"] for row in exam} & {row["question"] for row in train}
+
+
 def test_searches_use_each_word_of_a_fact_and_fit_no_other():
     facts = facts_of([Passage(TEXT, "a.md")])
     dogs, seats = (searches_for(facts[n], support.Support(facts), 100) for n in (2, 4))
@@ -130,10 +143,13 @@ def test_a_fact_without_questions_is_asked_about_again_and_never_left_out(config
     assert any(isinstance(event, Log) and "pink" in event.text for event in events)
 
 
-def test_the_users_questions_join_the_exam_and_are_not_trained_on(config, tmp_path):
-    own = {"question": "How many towels does the red locker hold?", "answer": "41"}
+@pytest.mark.parametrize("article", ["the", "a"])
+def test_the_users_questions_join_the_exam_and_are_not_trained_on(config, tmp_path, article):
+    own = {"question": f"How many towels does {article} red locker hold?", "answer": "41"}
     train, exam = written(jobs.synthesize(config(exam=str(tiny.write_jsonl(tmp_path / "own.jsonl", [own])))))
-    assert exam[-1] == own and own["question"] not in [row["question"] for row in train]
+    assert exam[-1] == own and "How many towels does the red locker hold?" not in [
+        row["question"] for row in train
+    ]
 
 
 def test_the_command_writes_a_run_that_trains_and_is_marked(server, handbook, tiny_model, tmp_path, capsys):
