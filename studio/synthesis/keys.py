@@ -48,7 +48,7 @@ def save_key(endpoint: Endpoint, key: str | None) -> None:
     try:
         if key:
             keyring.set_password(SERVICE, endpoint.origin, _checked(key))
-        else:
+        elif keyring.get_password(SERVICE, endpoint.origin):
             keyring.delete_password(SERVICE, endpoint.origin)
     except keyring.errors.KeyringError:
         raise StudioError(

@@ -148,9 +148,13 @@ class RemoteTeacher:
         return names[0]
 
     def _reply(self, query: Query) -> Reply:
-        """Servers differ in the parameters that they take, and name those that they refuse."""
+        """Servers differ in the parameters that they take, and name those that they refuse.
+
+        Only a reply shows that those were at fault: a prompt that is too long is blamed on `max_tokens` too.
+        """
+        refused = set(self._refused)
         while True:
-            options = self._options(query)
+            options = _options(query, refused)
             try:
                 body = {"model": self.name, "messages": query.messages, **options}
                 response = self._client.post("/chat/completions", body=body, cast_to=httpx2.Response)
@@ -160,20 +164,10 @@ class RemoteTeacher:
                 named = {name for name in _OPTIONAL if name in options and name in error.message}
                 if not named:
                     return Reply(refusal=self._said(error))
-                self._refused |= named
+                refused |= named
             else:
+                self._refused |= refused
                 return self._read(response.text, query)
-
-    def _options(self, query: Query) -> dict[str, Any]:
-        limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
-        options: dict[str, Any] = {limit: query.most_tokens_received}
-        options |= {"temperature": query.temperature, "seed": query.seed}
-        if not query.thought_tokens:  # as Ollama and OpenAI spell it, and as llama.cpp and vLLM do
-            options |= {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": False}}
-        if schema := _label_schema(query) or query.task.schema:
-            form = {"name": "answer", "schema": schema, "strict": bool(query.task.labels)}
-            options["response_format"] = {"type": "json_schema", "json_schema": form}
-        return {name: value for name, value in options.items() if name not in self._refused}
 
     def _read(self, body: str, query: Query) -> Reply:
         try:
@@ -216,6 +210,18 @@ class RemoteTeacher:
     def _redacted(self, text: str) -> str:
         text = text.encode(errors="replace").decode()  # JSON can spell half a character.
         return text.replace(self._key, "[key]") if self._key and len(self._key) >= _SHORTEST_SECRET else text
+
+
+def _options(query: Query, refused: set[str]) -> dict[str, Any]:
+    limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
+    options: dict[str, Any] = {limit: query.most_tokens_received}
+    options |= {"temperature": query.temperature, "seed": query.seed}
+    if not query.thought_tokens:  # as Ollama and OpenAI spell it, and as llama.cpp and vLLM do
+        options |= {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": False}}
+    if schema := _label_schema(query) or query.task.schema:
+        form = {"name": "answer", "schema": schema, "strict": bool(query.task.labels)}
+        options["response_format"] = {"type": "json_schema", "json_schema": form}
+    return {name: value for name, value in options.items() if name not in refused}
 
 
 def _label_schema(query: Query) -> dict[str, Any] | None:

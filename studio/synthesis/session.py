@@ -23,10 +23,13 @@ class Session:
         self._monitor = monitor
         self._reserved = 0  # tokens that the queries under way may yet take
         self._refusals = 0
+        self._longest = 0  # tokens of a query that has been answered
 
     def ask(self, queries: Sequence[Query], label: str) -> list[Reply]:
         """The replies, in order. However it ends, those that have come are in the journal."""
         waiting = deque(self._journal.lacking(queries))
+        answered = (query for query in queries if (reply := self._journal.get(query)) and not reply.refusal)
+        self._longest = max([self._longest, *(query.tokens_sent for query in answered)])
         total = len(queries)
         done = total - len(waiting)
         while waiting:
@@ -63,7 +66,11 @@ class Session:
         self._reserved -= _most_tokens(query)
         self.requests += 1
         self.tokens += reply.tokens
-        self._refusals = self._refusals + 1 if reply.refusal else 0
+        if not reply.refusal:
+            self._refusals = 0
+            self._longest = max(self._longest, query.tokens_sent)
+        elif not 0 < self._longest < query.tokens_sent:  # Otherwise its length may be the cause.
+            self._refusals += 1
         if self._refusals == _MOST_REFUSALS:
             raise StudioError(f"The teacher refuses every request: {reply.refusal}", field="teacher")
 

@@ -146,6 +146,33 @@ def test_parameters_that_a_server_refuses_are_left_out(config, server):
     assert server.asked[-1]["max_completion_tokens"] > 0
 
 
+def test_a_request_that_is_too_long_does_not_lift_the_limit_of_the_others(config, server):
+    refusal = 400, {"error": {"message": "The prompt and max_tokens exceed the context."}}
+    server.answer = lambda body: refusal if "red" in body["messages"][-1]["content"] else about_lockers(body)
+    assert jobs.synthesize(config(parallel=1)).exam == 5
+    assert all("max_tokens" in body for body in server.asked if "red" not in body["messages"][-1]["content"])
+
+
+@pytest.mark.parametrize("refused", ["a prompt that is long", "short"])
+def test_refusals_in_a_row_end_the_job_unless_their_length_explains_them(config, server, tmp_path, refused):
+    sheet = tmp_path / "a.csv"
+    sheet.write_text(
+        "prompt\n" + "".join(f"{refused if 15 <= n < 35 else 'brief'} {n}\n" for n in range(10, 50))
+    )
+    refusal = 400, {"error": {"message": "No."}}
+    server.answer = lambda body: refusal if refused in body["messages"][-1]["content"] else "Fine."
+    settings = config(paths=[str(sheet)], parallel=1)
+    if refused == "short":
+        assert "refuses every request" in str(failure(settings))
+    else:
+        assert [jobs.synthesize(settings).train for _ in range(2)] == [16, 16]
+
+
+def test_forgetting_a_key_that_was_never_saved_is_no_error(config, keyring):
+    keys.save_key(config().endpoint, None)
+    assert not keyring.saved
+
+
 def test_one_refused_request_does_not_end_the_job(config, server):
     refusal = 400, {"error": {"message": "Too long."}}
     server.answer = lambda body: refusal if "pink" in body["messages"][-1]["content"] else about_lockers(body)
