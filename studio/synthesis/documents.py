@@ -154,7 +154,7 @@ class DocumentsRecipe:
 
     def _rows(self, notes: Sequence[_Notes], written: Written, teacher: str) -> Written:
         _distrust_restatements(notes)
-        leading_to = defaultdict(list)  # The sentences of a chain share their answer.
+        leading_to: dict[str, list[_Pair]] = defaultdict(list)  # The sentences of a chain share their answer.
         for one in notes:
             leading_to[one.fact.answer] += one.pairs
         examined = [
