@@ -216,6 +216,7 @@ def test_the_trial_of_a_deep_model_tells_rounding_from_a_fault(dtype, bits, tmp_
         {"objective.kind": "dpo"},
         {"objective.kind": "orpo", "tuning.kind": "full"},
         {"tuning.kind": "dora", "tuning.base_bits": 4},
+        {"training.replay": 2},
     ],
     ids=str,
 )
@@ -281,3 +282,13 @@ def test_running_out_of_memory_gives_the_same_run_and_memory_returns(run_config,
     assert any(isinstance(event, Log) and "Memory ran out" in event.text for event in events)
     assert column(run) == pytest.approx(column(roomy), rel=1e-3)
     assert torch.cuda.memory_allocated() == baseline
+
+
+def test_a_streamed_run_in_fp8_equals_a_resident_one(run_config, tmp_path):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("This card has no FP8.")
+    changes = ON_GPU | {"training.precision": "fp8", "tuning.base_bits": 4, "evaluation.samples": 1}
+    resident = train(run_config, tmp_path / "resident", changes)
+    from_ram = {"training.streamed_blocks": 2, "training.offload_activations": True}
+    streamed = train(run_config, tmp_path / "streamed", changes | from_ram)
+    assert column(streamed) == pytest.approx(column(resident), rel=1e-3)
