@@ -39,6 +39,7 @@ _CHOSEN_FOR_A_DEVICE = (
     "training.offload_activations",
     "training.streamed_blocks",
 )
+_LESS_MEMORY = "Use 4 bits for the base model or a smaller model, or close other programs."
 
 
 def train(config: RunConfig, monitor: Monitor | None = None) -> RunResult:
@@ -158,7 +159,8 @@ def _run(
                 step = checkpoint.state.step if checkpoint else 0
                 record = held.enter_context(recording(folder, step, tensorboard=config.training.tensorboard))
                 monitor = _leaders_monitor(record, processes, control)
-            result = _train(config, folder, trust, checkpoint, processes, monitor, control)
+            with hardware.needing_memory("train", _LESS_MEMORY):
+                result = _train(config, folder, trust, checkpoint, processes, monitor, control)
     except BaseException as error:
         _let_go(error)
         raise

@@ -84,17 +84,22 @@ def greedy(model):
 
 @torch.no_grad()
 def nearly_greedy(run, slack=0.1):
-    """In fp32 on the CPU, the answers whose every logit is within `slack` of the top. 16 bits can turn such a tie."""
+    """In fp32 on the CPU, the answers whose every logit is within `slack` of the top. 16 bits can turn such a tie.
+
+    They can turn a router's too, which moves the logits further. So the embeddings also vary by as much as bf16 rounds.
+    """
     trained = lookup.resolve(str(run), Monitor())
     model = loader.load(trained, hardware.CPU, torch.float32, Monitor())
     encoder = loader.load_encoder(trained, 512)
     prompt = encoder.prompt_ids(_QUESTION)
+    torch.manual_seed(0)
+    model.get_input_embeddings().register_forward_hook(lambda _, __, x: x * (1 + torch.randn_like(x) / 128))
 
     def answers(ids):
         if len(ids) == _ANSWER_TOKENS or set(ids) & set(encoder.stop_ids):
             return {encoder.tokenizer.decode(ids, skip_special_tokens=True)}
-        logits = model(input_ids=torch.tensor([prompt + ids]), use_cache=False).logits[0, -1]
-        near = (logits >= logits.max() - slack).nonzero()[:, 0].tolist()
+        logits = model(input_ids=torch.tensor([prompt + ids] * 16), use_cache=False).logits[:, -1]
+        near = (logits >= logits.amax(1, keepdim=True) - slack).any(0).nonzero()[:, 0].tolist()
         return set().union(*(answers([*ids, token]) for token in near))
 
     return answers([])

@@ -170,6 +170,15 @@ def test_a_model_that_fails_halfway_through_loading_is_freed(run_config, tmp_pat
     assert loaded[0]() is None
 
 
+def test_a_lack_of_memory_before_the_first_step_has_a_remedy(run_config, tmp_path, monkeypatch):
+    def no_room(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("studio.engine.forward.trial.Trial._own", no_room)
+    with pytest.raises(StudioError, match="not enough memory to train"):
+        train(run_config, tmp_path / "run")
+
+
 def test_weights_that_are_trained_never_stream(run_config, tmp_path, monkeypatch, streamed):
     short_of_memory(monkeypatch, lambda _: False)
     events = []
@@ -220,7 +229,7 @@ def test_on_a_gpu_a_model_larger_than_the_cap_streams_by_itself(run_config, tmp_
     model = tiny.save(tmp_path / "large", dtype="bfloat16", initializer_range=0.02, **sizes)  # 1.2 GiB
     changes = ON_GPU | {"model": str(model)}
     expected = train(run_config, tmp_path / "roomy", changes)
-    baseline = torch.cuda.memory_allocated()
+    baseline = torch.cuda.memory_reserved()  # Earlier tests leave blocks that belong to other streams.
     try:
         torch.cuda.set_per_process_memory_fraction((baseline + 2**30) / torch.cuda.mem_get_info()[1])
         run = train(run_config, tmp_path / "capped", changes)
