@@ -227,7 +227,8 @@ def test_on_a_gpu_a_model_larger_than_the_cap_streams_by_itself(run_config, tmp_
         "num_attention_heads": 8,
     }
     model = tiny.save(tmp_path / "large", dtype="bfloat16", initializer_range=0.02, **sizes)  # 1.2 GiB
-    changes = ON_GPU | {"model": str(model)}
+    # At the usual rate this model diverges, which amplifies rounding.
+    changes = ON_GPU | {"model": str(model), "training.learning_rate": 1e-4}
     expected = train(run_config, tmp_path / "roomy", changes)
     baseline = torch.cuda.memory_reserved()  # Earlier tests leave blocks that belong to other streams.
     try:
