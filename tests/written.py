@@ -34,10 +34,11 @@ def about_boxes(folder):
 def taught(folder, own_rows=0):
     """The teacher calls every box red or blue by turns. On the user's own rows, it has every other one wrong."""
     rows = [
-        {"prompt": f"box {n}", "response": ("red", "blue")[n % 2], "written_by": "large"} for n in range(72)
+        {"prompt": f"box {n}", "response": ("red", "blue")[n % 2], "written_by_model": "large"}
+        for n in range(72)
     ]
     own = [
-        {"prompt": f"crate {n}", "response": "red", "teacher_answer": ("red", "blue")[n % 2]}
+        {"prompt": f"crate {n}", "response": "red", "teacher_model_answer": ("red", "blue")[n % 2]}
         for n in range(own_rows)
     ]
     tiny.write_jsonl(folder / "train.jsonl", rows[:40])

@@ -49,7 +49,7 @@ def print_verdict(verdict: Verdict, target: float | None = None) -> None:
 
 def _print_mistake(report: TaskReport, place: int) -> None:
     row = report.rows[place]
-    if report.teacher and row.written_by:
+    if report.teacher and row.written_by_model:
         print_answers(row.prompt, [("Student", row.answer), ("Teacher", row.expected)])
         return
     answers: list[tuple[str, str | None]] = [("Wrong", row.answer), ("Expected", row.expected)]

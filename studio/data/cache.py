@@ -16,7 +16,7 @@ from studio import __version__, checksums, files, paths
 from studio.errors import StudioError
 from studio.events import Monitor
 
-FORMAT_VERSION = 15
+FORMAT_VERSION = 16
 MAX_BYTES = 20 * 2**30
 _IN_USE_S = 24 * 3600
 

@@ -14,9 +14,9 @@ class Provenance:
 
     source: str = ""  # the file, the page and the headings
     source_text: str = ""  # the passage
-    written_by: str = ""  # the model that wrote the answer
+    written_by_model: str = ""  # the model that wrote the answer
     fact: str = ""  # the words that any right answer has
-    teacher_answer: str = ""  # what the teacher said, where the answer is the user's own
+    teacher_model_answer: str = ""  # what the teacher said, where the answer is the user's own
 
     @staticmethod
     def of(cells: Mapping[str, Any]) -> "Provenance":
@@ -26,16 +26,16 @@ class Provenance:
 
 def provenance_columns(names: Collection[str]) -> list[str]:
     """Alone, `source` and `source_text` are a translation's as often."""
-    if "written_by" not in names and "teacher_answer" not in names:
+    if "written_by_model" not in names and "teacher_model_answer" not in names:
         return []
     return [field.name for field in fields(Provenance) if field.name in names]
 
 
 def written_row(
-    question: str, answer: str, passage: Passage, written_by: str, fact: str = ""
+    question: str, answer: str, passage: Passage, written_by_model: str, fact: str = ""
 ) -> dict[str, str]:
     row = {"question": question, "answer": answer, "source": passage.source, "source_text": passage.text}
-    return row | {"written_by": written_by} | ({"fact": fact} if fact else {})
+    return row | {"written_by_model": written_by_model} | ({"fact": fact} if fact else {})
 
 
 def teacher_of(run: RunFolder) -> TeacherRecord | None:

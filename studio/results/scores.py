@@ -68,7 +68,7 @@ class MarkedRow:
     note: str = ""  # what is wrong with it, in a few words
     source: str = ""  # the place in the documents that it is about
     passage: str = ""  # the text there
-    written_by: str = ""  # the model that wrote the expected answer
+    written_by_model: str = ""  # the model that wrote the expected answer
 
 
 @dataclass(frozen=True)
@@ -233,9 +233,14 @@ class TaskReport:
         return self.score.metric == "agreement"
 
     @property
+    def is_all_written(self) -> bool:
+        """Whether a model wrote every expected answer."""
+        return all(row.written_by_model for row in self.rows)
+
+    @property
     def own_rows(self) -> Share:
         """Those that are right, of the rows whose expected answer no model wrote."""
-        marks = [row.right for row in self.rows if not row.written_by and row.right is not None]
+        marks = [row.right for row in self.rows if not row.written_by_model and row.right is not None]
         return Share(sum(marks), len(marks))
 
     @property

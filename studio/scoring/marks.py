@@ -66,7 +66,7 @@ class Marker:
             confidence=confidence,
             source=case.provenance.source,
             passage=case.provenance.source_text,
-            written_by=case.provenance.written_by,
+            written_by_model=case.provenance.written_by_model,
             **vars(mark),
         )
         if self.task.kind == "text":

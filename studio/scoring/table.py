@@ -65,7 +65,7 @@ def _records(
             del record["valid"]
         record["wrong_fields"] = ", ".join(name for name, is_right in row.fields.items() if not is_right)
         record["corrected_to"] = corrections.get(row.key, Correction()).answer
-        if row.passage and not row.written_by:  # A written row has it in a column of its own.
+        if row.passage and not row.written_by_model:  # A written row has it in a column of its own.
             record["passage"] = row.passage
         record["key"] = row.key  # which names the row to `whetstone edits`
         for baseline in report.baselines:

@@ -53,7 +53,7 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
     accuracy = report.scores.accuracy
     if not accuracy:
         overlap = percent(report.score.value)
-        whose = "the teacher's" if all(row.written_by for row in report.rows) else "the expected ones"
+        whose = "the teacher's" if report.is_all_written else "the expected ones"
         fact = f"On {counted(report.score.rows, f'{held}row')}, its answers overlap {whose} by {overlap}."
         limit = "Whether its answers are good enough shows only in reading them, or to a judge model."
         headline = verdict.headline or f"{overlap} overlap with the expected answers"

@@ -43,7 +43,7 @@ class _Answered:
     turns: list[Message]
     answer: str
     teacher: str = ""  # its name, unless the answer is the user's own
-    teacher_answer: str = ""  # beside the user's own
+    teacher_model_answer: str = ""  # beside the user's own
 
     @property
     def prompt(self) -> str:
@@ -51,7 +51,7 @@ class _Answered:
 
     def row(self, *, as_chat: bool) -> Row:
         chat = {"messages": [*self.turns, {"role": "assistant", "content": self.answer}]}
-        marks = {"written_by": self.teacher, "teacher_answer": self.teacher_answer}
+        marks = {"written_by_model": self.teacher, "teacher_model_answer": self.teacher_model_answer}
         example = chat if as_chat else {"prompt": self.prompt, "response": self.answer}
         return example | {name: value for name, value in marks.items() if value}
 
@@ -99,7 +99,9 @@ class PromptsRecipe:
         if not answered:
             return written
         own_exam = [
-            _Answered(one.turns, one.answer, teacher_answer=self._read(reply)[0] or reply.text or "(nothing)")
+            _Answered(
+                one.turns, one.answer, teacher_model_answer=self._read(reply)[0] or reply.text or "(nothing)"
+            )
             for one, reply in zip(self._own_exam, replies[len(self._prompts) :], strict=True)
         ]
         train, exam = (answered, own_exam) if own_exam else self._split(answered)

@@ -103,7 +103,7 @@ def test_questions_of_ones_own_are_examined_beside_their_passages(
     run = jobs.train(config.changed({"evaluation.verdict": True})).run_dir
     verdict = Verdict.load(run)
     own = verdict.report.rows[0]
-    assert (own.prompt, own.written_by, own.passage[:14]) == ("And box 5?", "", "Box 5 is white")
+    assert (own.prompt, own.written_by_model, own.passage[:14]) == ("And box 5?", "", "Box 5 is white")
     assert len(verdict.report.baseline("retrieval").answers) == BOXES + 1
     assert "Of your own, it gets 0 of 1" in " ".join(verdict.sentences)
 
@@ -124,7 +124,7 @@ def test_provenance_is_no_part_of_an_example_and_no_finding(data):
     # The control: without the mark, the same columns are the user's own.
     rows = [json.loads(line) for line in (data / "train.jsonl").read_text().splitlines()]
     tiny.write_jsonl(
-        data / "train.jsonl", [{k: v for k, v in row.items() if k != "written_by"} for row in rows]
+        data / "train.jsonl", [{k: v for k, v in row.items() if k != "written_by_model"} for row in rows]
     )
     assert "needed_columns" in [finding.code for finding in jobs.inspect_data(config).findings]
 
@@ -151,6 +151,26 @@ def test_the_exam_takes_only_new_questions_and_keeps_its_other_lines(run_config,
     exam.write_text("question,answer\nA?,B\n")
     with pytest.raises(StudioError, match="not JSON Lines"):
         add_question(config, "C?", "D", Monitor())
+
+
+def test_a_persons_name_or_a_school_teachers_answer_does_not_make_rows_a_models(run_config, data, capsys):
+    rows = [
+        {"question": f"box {n}", "teacher_answer": ("red", "blue")[n % 2], "written_by": "A"}
+        for n in range(8)
+    ]
+    path = tiny.write_jsonl(data / "class.jsonl", rows)
+    found = as_json(
+        capsys,
+        "eval",
+        run_config().model,
+        "--data",
+        path,
+        "--map",
+        "response=teacher_answer",
+        "--map",
+        "prompt=question",
+    )
+    assert found["accuracy"] is not None and not found.get("agreement") and not found.get("teacher")
 
 
 @pytest.mark.parametrize("own_rows", [0, 10])

@@ -97,11 +97,11 @@ def test_every_fact_is_taught_and_examined_in_other_words(config):
     assert [row["answer"] for row in exam] == FACTS
     assert [row["fact"] for row in exam] == [str(number) for number in range(41, 47)]
     assert not any(row["question"].startswith("Are there") for row in exam)  # Yes or no would be a guess.
-    answers = Counter(row["answer"] for row in train if row["written_by"] == "wise")
+    answers = Counter(row["answer"] for row in train if row["written_by_model"] == "wise")
     assert answers == dict.fromkeys(FACTS, 7)  # Half its restatements were false, so none is trusted.
     assert not {row["question"] for row in exam} & {row["question"] for row in train}
     assert not any(word in json.dumps(train + exam) for word in ("Zelda", "How old", "holds 7", "Sure"))
-    assert {row["written_by"] for row in train + exam} == {"wise", "Whetstone"}
+    assert {row["written_by_model"] for row in train + exam} == {"wise", "Whetstone"}
     assert all(row["answer"] in row["source_text"] and "handbook.md" in row["source"] for row in exam)
 
 
@@ -201,7 +201,7 @@ def test_prompts_get_labels_and_rare_labels_get_prompts(config, server, boxes, t
     taught, examined = (Counter(row["response"] for row in rows) for rows in (train, exam))
     assert taught == {"red": 30 - examined["red"], "green": 12, "blue": 12}
     assert len(exam) == 8 and set(examined) == {"red", "green"}
-    assert all(row["response"] in row["prompt"] for row in train + exam if "written_by" in row)
+    assert all(row["response"] in row["prompt"] for row in train + exam if "written_by_model" in row)
     assert all(row["prompt"].startswith("box") for row in exam)  # none that the teacher made up
     assert {"prompt": "a lime", "response": "green"} in train
     assert result.dropped["none of the labels"] == result.dropped["near-duplicate"] == 1
@@ -221,7 +221,7 @@ def test_the_teacher_sits_the_users_exam(config, server, boxes, tmp_path):
     server.answer = by_colour
     own = tiny.write_jsonl(tmp_path / "own.jsonl", [{"prompt": "box 1 is red", "answer": "green"}])
     train, exam = written(jobs.synthesize(config(paths=[str(boxes)], labels=["red", "green"], exam=str(own))))
-    assert exam == [{"prompt": "box 1 is red", "response": "green", "teacher_answer": "red"}]
+    assert exam == [{"prompt": "box 1 is red", "response": "green", "teacher_model_answer": "red"}]
     assert "box 1 is red" not in [row["prompt"] for row in train]
 
 

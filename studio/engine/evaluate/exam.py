@@ -89,7 +89,7 @@ class Exam:
     @property
     def metric(self) -> Metric:
         """What a share of right answers is. With documents the answers are theirs, and the teacher only asked."""
-        is_taught = any(case.provenance.written_by for case in self.cases)
+        is_taught = any(case.provenance.written_by_model for case in self.cases)
         return "agreement" if is_taught and not self.marker.by_facts else "accuracy"
 
     def told(self, instruction: str) -> "Exam":
@@ -168,7 +168,7 @@ def _sourced(found: Iterator[Question], background: Background) -> Iterator[Ques
 
     def rank(question: Question) -> tuple[bool, bool]:
         known = background.rows.get(question.case.key) if question.case else None
-        return (bool(known.written_by), not known.teacher_answer) if known else (False, True)
+        return (bool(known.written_by_model), not known.teacher_model_answer) if known else (False, True)
 
     ranked = sorted(found, key=rank) if background.rows else found
     return (replace(one, case=one.case and background.sourced(one.case)) for one in ranked)

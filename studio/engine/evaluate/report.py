@@ -121,7 +121,7 @@ def _report(
     judge = trial.name if trial and trial.is_passed else None
     model = entrants.model
     seen = seen_by(str(model.folder), model.trust, evaluator.monitor)
-    writer = next((row.written_by for row in own_rows if row.written_by), "")
+    writer = next((row.written_by_model for row in own_rows if row.written_by_model), "")
     teacher = entrants.background.teacher or (TeacherRecord(name=writer) if writer else None)
     if exam.marker.by_facts:  # The answers are the documents', and the teacher only asked.
         teacher = None
@@ -142,8 +142,10 @@ def _report(
 
 
 def _teachers_rows(exam: Exam) -> list[MarkedRow]:
-    answered = takewhile(lambda case: case.provenance.teacher_answer, exam.cases)
-    return [exam.marker.row(case, Answer(case.provenance.teacher_answer, 0, "stop")) for case in answered]
+    answered = takewhile(lambda case: case.provenance.teacher_model_answer, exam.cases)
+    return [
+        exam.marker.row(case, Answer(case.provenance.teacher_model_answer, 0, "stop")) for case in answered
+    ]
 
 
 def _footprint(teacher: TeacherRecord) -> Footprint:
@@ -166,7 +168,7 @@ def _how_retrieved(exam: Exam, retrieval: Retrieval) -> str:
     hits = [
         any(passage.text == known.source_text for passage in found)
         for known, found in pairs
-        if known.written_by
+        if known.written_by_model
     ]
     how = f"It reads the {RETRIEVED} passages that BM25 ranks first for each question."
     return f"{how} The question's own is among them for {Share(sum(hits), len(hits))}." if any(hits) else how

@@ -28,7 +28,7 @@ _COLUMNS: tuple[Column["ExamRow"], ...] = (
     Column("Line", 56, lambda one: str(one.line), attrgetter("line")),
     Column("Question", 0, lambda one: one_line(one.question)),
     Column("Answer", 0, lambda one: one_line(one.answer)),
-    Column("By", 70, lambda one: "Model" if one.provenance.written_by else "You"),
+    Column("By", 70, lambda one: "Model" if one.provenance.written_by_model else "You"),
 )
 
 

@@ -25,7 +25,7 @@ _CALLS = (
 def _remarks(report: TaskReport, place: int) -> list[str]:
     one = report.rows[place]
     is_wrong_label = report.task.kind == "labels" and not one.right
-    whose = "Teacher" if one.written_by else "Expected"
+    whose = "Teacher" if one.written_by_model else "Expected"
     remarks = [f"{whose}: {one_line(one.expected)}" if is_wrong_label else "", fault_of(one)]
     if one.unheld is not None:
         remarks.append(f"Answering freely: {one_line(one.unheld)}")

@@ -122,7 +122,7 @@ class ScoreBars(QWidget):
     def show_report(self, report: TaskReport) -> None:
         self.lines = lines_of(report)
         self._instruction = instruction_of(report)
-        is_teachers = report.teacher and all(row.written_by for row in report.rows)
+        is_teachers = report.teacher and report.is_all_written
         whose = "the teacher" if is_teachers else "the expected answers"
         metric = report.score.metric
         self.title.setText("Right answers" if metric == "accuracy" else f"{metric.capitalize()} with {whose}")

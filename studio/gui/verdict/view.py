@@ -38,9 +38,7 @@ def _cards(verdict: Verdict) -> list[AnswersCard]:
     report = verdict.report
     if report and report.marks_facts:
         return [exam_card(report, place) for place in range(min(len(report.rows), _QUESTIONS))]
-    expected = (
-        "Teacher" if report and report.teacher and all(row.written_by for row in report.rows) else "Expected"
-    )
+    expected = "Teacher" if report and report.teacher and report.is_all_written else "Expected"
     cards = []
     for sample in verdict.samples:
         base = [] if sample.base_answer is None else [("Base", sample.base_answer)]
