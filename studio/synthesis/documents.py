@@ -24,7 +24,7 @@ from studio.synthesis.teacher import Query, Reply
 from studio.synthesis.wording import NEARLY_THE_SAME, similarity, words
 
 MAX_FACTS = 20_000
-EPOCHS = 3
+EPOCHS = 5
 _PREVIEW_FACTS = 3
 _FURTHER_ROUNDS = 3  # of queries about facts that have too few questions
 _SEEDS = 100  # for each that the user can set
