@@ -97,6 +97,9 @@ def led_by_task(verdict: Verdict, target: float) -> Verdict:
         sentences.insert(1, "Nothing says which rows this model was trained on, so they may be among them.")
     finding = lessons.retrieval_finding(report) or finding
     verdict = replace(verdict, usable=usable, headline=f"{accuracy} right: {finding}")
+    # It recites the document's sentence, so its loss on "November" rises as it learns to get that right.
+    if report.marks_facts and accuracy.count and verdict.outcome in ("overfitted", "worse"):
+        verdict = replace(verdict, outcome="unknown", use_step=None)
     # A model that grows surer pays more for each mistake, so its loss can rise while it makes fewer.
     if verdict.outcome == "overfitted" and not usable:
         sentences.append(verdict.sentences[0])

@@ -84,6 +84,17 @@ def test_a_model_whose_answers_are_marked_is_not_offered_replay():
     assert "replay" not in kinds(verdict(EVEN[:20], EVEN[:20]))
 
 
+@pytest.mark.parametrize("outcome", ["overfitted", "worse"])
+def test_the_loss_on_an_exam_about_documents_picks_no_checkpoint_and_no_rate(outcome):
+    found = verdict(EVEN, "a" * 50, outcome=outcome, marks_facts=True)
+    assert (found.use_step, found.tone) == (None, "warning") and "It overfitted." not in found.sentences
+    assert kinds(found)[:2] == ["more_rows", "train_longer"]
+
+
+def test_a_model_that_got_worse_and_knows_no_fact_is_offered_a_lower_rate():
+    assert kinds(verdict(EVEN, "ba" * 25, outcome="worse", marks_facts=True)) == ["lower_rate"]
+
+
 def test_an_overfitted_model_that_is_not_usable_is_not_told_to_train_longer():
     found = verdict(EVEN, "a" * 50, outcome="overfitted")
     assert (found.sentences[-1], found.use_step, kinds(found)[0]) == ("It overfitted.", 10, "more_rows")
