@@ -267,7 +267,14 @@ class NextStep:
     """Something to try, for a button. `changes` turn the run's settings into those of the next run."""
 
     kind: Literal[
-        "train_longer", "larger_model", "more_rows", "hold_out_more", "lower_rate", "replay", "see_rows"
+        "train_longer",
+        "larger_model",
+        "more_rows",
+        "more_held_out",
+        "hold_out_more",
+        "lower_rate",
+        "replay",
+        "see_rows",
     ]
     title: str
     reason: str

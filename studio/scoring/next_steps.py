@@ -99,9 +99,11 @@ def _larger() -> NextStep:
 
 
 def _more_to_judge(training: Training) -> NextStep:
-    # With some to spare, since a split rounds, and keeps rows with one prompt together.
-    share = math.ceil(110 * ENOUGH_ROWS / training.examples) / 100 if training.examples else 1
     reason = f"It takes at least {ENOUGH_ROWS} held-out rows to tell."
+    if not training.examples:  # No row that is added to the training data would be held out.
+        return NextStep("more_held_out", "Add rows to test it on", reason)
+    # With some to spare, since a split rounds, and keeps rows with one prompt together.
+    share = math.ceil(110 * ENOUGH_ROWS / training.examples) / 100
     if share > LARGEST_SHARE:
         return NextStep("more_rows", "Add more rows", reason)
     return NextStep("hold_out_more", "Hold out more rows", reason, {"data.validation_split": share})

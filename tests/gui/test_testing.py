@@ -352,6 +352,7 @@ def test_the_verdict_is_green_only_when_usable_and_leads_on(window, router, clic
         (NextStep("replay", "Replay", "Why", {"training.replay": 2}), "review", "training.replay", 2),
         (NextStep("larger_model", "Larger", "Why"), "model", "model", "HuggingFaceTB/SmolLM2-135M-Instruct"),
         (NextStep("more_rows", "More", "It is weakest on card."), "data", "output_dir", None),
+        (NextStep("more_held_out", "More", "Why"), "data", "output_dir", None),
     ],
 )
 def test_each_next_step_prepares_its_run(window, router, click, settle, advice, step, key, value):

@@ -144,6 +144,10 @@ def test_too_few_rows_are_mended_from_the_data_if_it_has_enough():
     assert kinds(verdict(EVEN[:8], EVEN[:8], examples=40))[0] == "more_rows"
 
 
+def test_a_small_validation_file_is_not_mended_with_training_rows():
+    assert kinds(verdict(EVEN[:8], EVEN[:8], examples=None)) == ["more_held_out", "see_rows"]
+
+
 def test_the_verdict_never_offers_to_hold_out_more_than_review_says_can_be_spared():
     config = RunConfig.parse({"model": "any", "data": {"path": "rows.csv"}})
     for examples in range(40, 400, 5):

@@ -13,6 +13,7 @@ from studio.results.scores import NextStep
 CLEARLY_LARGER = 1.5  # times the weights
 _CORRECTED = "This is the run's data with your edits, which are marked. Your own file is unchanged."
 _ADD_ROWS = "Add rows to your file, which is then read again, or here with the + button."
+_WITHOUT_TRAINING = "Or give Test a file of them, which needs no new run."
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,9 @@ def by_advice(path: Path, advice: NextStep, monitor: Monitor) -> NextRun:
     config = _settings(path)
     if advice.kind == "more_rows":
         return NextRun(config, "data", f"{advice.reason} {_ADD_ROWS}")
+    if advice.kind == "more_held_out":
+        where = "with Exam" if config.evaluation.documents else "to your validation file"
+        return NextRun(config, "data", f"{advice.reason} Add them {where}. {_WITHOUT_TRAINING}")
     if advice.kind == "larger_model":
         model = _larger(path, config.model, monitor)
         note = (

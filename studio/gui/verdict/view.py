@@ -28,6 +28,7 @@ _STEP_ICONS = {
     "train_longer": "clock-clockwise",
     "larger_model": "arrows-out",
     "more_rows": "rows",
+    "more_held_out": "target",
     "hold_out_more": "target",
     "lower_rate": "trend-down",
     "replay": "repeat",
