@@ -94,7 +94,12 @@ class SynthesizeConfig(Section):
         None, "Model there", "Its name at the address. A local server with one model needs none."
     )
     questions: int = setting(
-        12, "Questions for each fact", "More teach it better, and take longer.", only=_DOCUMENTS, ge=4, le=64
+        12,
+        "Questions for each fact",
+        "More questions teach it better, and take longer.",
+        only=_DOCUMENTS,
+        ge=4,
+        le=64,
     )
     instruction: Instruction = setting(
         "",
@@ -114,7 +119,7 @@ class SynthesizeConfig(Section):
     exam: str | None = setting(
         None,
         "Your own exam",
-        "A file of questions with their right answers, to join the exam.",
+        "A file of questions with their right answers, for the exam.",
         advanced=True,
     )
     columns: dict[str, str] = setting(

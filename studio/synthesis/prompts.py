@@ -204,7 +204,8 @@ class PromptsRecipe:
                     train.append(one)
         if lacking := self._lacking(train):
             names = listed(map(quoted, lacking), 8)
-            self._monitor.warn(f"There are still fewer than {self._config.per_label:,} rows of {names}.")
+            shortfall = f"There are still fewer than {self._config.per_label:,} rows of {names} to train on."
+            self._monitor.warn(f"{shortfall} Add prompts or examples of your own.")
 
     def _lacking(self, train: list[_Answered]) -> Counter[str]:
         wanted = Counter(dict.fromkeys(self._task.labels, self._config.per_label))

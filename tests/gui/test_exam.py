@@ -45,6 +45,7 @@ def test_a_pair_is_beside_its_passage_and_the_exam_takes_a_question(
         settle()
         assert ("is trained on" in exam.banner.text()) == (question == "Box 1?")
     assert exam.table.chosen()[0].question == "<b>Mine</b>?" and not exam.question.text()
+    assert {"<b>Mine</b>?", "green"} <= labels(exam)  # whole, which the table's columns are too narrow for
     exam.table.selectRow(1)
     click(exam.remove_button)
     settle()

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _SIZE = (980, 600)
 _SOURCE_WIDTH = 290
+_SHOWN_CHARS = 1000
 _ABOUT = (
     "These are never trained on. The tuned model answers them, and questions in your own words test it best."
 )
@@ -51,7 +52,10 @@ class ExamDialog(QDialog):
         self.table.setTextElideMode(Qt.TextElideMode.ElideRight)
         self.table.verticalHeader().setDefaultSectionSize(30)
         self.source = SourceView()
-        self._beside = scrolling(column(self.source, None))
+        self.whole_question = Label(role="strong", wrap=True)
+        self.whole_answer = Label(wrap=True)
+        whole = column(self.whole_question, self.whole_answer, gap=2)
+        self._beside = scrolling(column(whole, self.source, None))
         self._beside.setFixedWidth(_SOURCE_WIDTH)
         self.question = QLineEdit(placeholderText="A question of your own")
         self.answer = QLineEdit(placeholderText="Its answer, in a few words")
@@ -112,7 +116,7 @@ class ExamDialog(QDialog):
         def done(rows: list["ExamRow"]) -> None:
             self.title.setText(f"The exam: {counted(len(rows), 'question')}")
             self.table.set_rows(rows)
-            self._beside.setVisible(any(one.provenance.source_text for one in rows))
+            self._beside.setVisible(bool(rows))
             if clears:
                 self.question.clear()
                 self.answer.clear()
@@ -136,4 +140,6 @@ class ExamDialog(QDialog):
         )
         self.remove_button.setEnabled(is_idle and bool(chosen))
         for one in chosen:
+            self.whole_question.setText(one.question[:_SHOWN_CHARS])
+            self.whole_answer.setText(one.answer[:_SHOWN_CHARS])
             self.source.show_passage(one.provenance.source, one.provenance.source_text, one.answer)

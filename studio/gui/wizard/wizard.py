@@ -39,7 +39,7 @@ STEPS = {
     ),
     "review": ("Review and start", "Nothing is trained until you press Start."),
 }
-_WRITTEN = ("Review the data", "Correct or delete what is wrong.")
+_WRITTEN = ("Review the data", "Edit or leave out what is wrong.")
 _STEP_OF_FIELD = {
     "teacher": "write",
     "data.path": "data",
