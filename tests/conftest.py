@@ -22,8 +22,9 @@ def home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def plain_cpu(monkeypatch):
-    """Keeps "auto" from meaning bf16 on the many CPUs with AVX-512. `fast_at_bf16` is for testing that."""
+    """Keeps "auto" from meaning bf16 on CPUs with AVX-512 or AMX. `fast_at_bf16` is for testing that."""
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr("torch.cpu._is_amx_tile_supported", lambda: False)
 
 
 @pytest.fixture(scope="session")

@@ -80,9 +80,7 @@ def test_perplexities_are_those_of_the_files_on_held_out_answers(method, data, t
             ids = torch.tensor(tokens.ids.tolist())[None]
             labels = ids.masked_fill(~torch.tensor(tokens.trained), -100)
             total += model(ids, labels=labels).loss.item() * tokens.trained.sum()
-        assert reported == pytest.approx(
-            math.exp(total / result.held_out_tokens), rel=2e-2 if torch.cpu._is_amx_tile_supported() else 1e-4
-        )
+        assert reported == pytest.approx(math.exp(total / result.held_out_tokens), rel=1e-4)
     assert {tensor.dtype for tensor in load_file(result.path / "model.safetensors").values()} == {
         torch.bfloat16
     }

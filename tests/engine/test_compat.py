@@ -97,7 +97,8 @@ def test_importing_compat_loads_no_optional_library():
 # torch
 
 
-def test_cpu_has_amx():
+def test_cpu_has_amx(monkeypatch):
+    monkeypatch.undo()  # Other tests hide AMX.
     found = compat.cpu_has_amx()
     assert isinstance(found, bool)
     assert isinstance(torch.cpu._init_amx(), bool)  # Without AMX, the call above does not get this far.

@@ -234,7 +234,7 @@ def test_overload_waits_and_then_gets_429_and_stopping_tells_each_client(tiny_mo
     with serving(tiny_model, parallel=2, wait_seconds=0.5) as server:
         stream = server.ask(stream=True, **LONG)
         start = time.monotonic()
-        with pytest.raises(openai.RateLimitError, match=r"0\.5 seconds") as refusal:
+        with pytest.raises(openai.RateLimitError, match=r"0\.5 s\b") as refusal:
             server.ask(n=2)
         assert time.monotonic() - start >= 0.5 and refusal.value.response.headers["Retry-After"]
         whole = server.send(LONG)  # The refused request gave back the one place that it had got.

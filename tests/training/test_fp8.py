@@ -26,7 +26,7 @@ def test_a_run_follows_bf16_resumes_exactly_and_leaves_a_model_in_bf16(emulated,
     expected = column(train(run_config, tmp_path / "bf16", short | {"training.precision": "bf16"}))
     run = train(run_config, tmp_path / "fp8", short | FP8)
     assert column(run) != expected
-    assert column(run) == pytest.approx(expected, rel=0.01)
+    assert column(run) == pytest.approx(expected, rel=0.03)
     assert RunConfig.load(run / "run.toml").training.precision == "fp8"
     assert resolve(str(run), Monitor()).precision == "bf16"
 

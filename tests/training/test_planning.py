@@ -66,7 +66,7 @@ PEAKS = [
 def test_activations_are_the_peak_of_a_real_pass(family, changes, shared):
     model = today.model(family, **WIDER.get(family, {"hidden_size": 128, "intermediate_size": 384}))
     # Without flash attention, sinks need every score. Their gradients are planned for the worst row: one example.
-    lengths = (322,) if family == "gpt-oss" else (161 - shared,) * 2
+    lengths = (480,) if family == "gpt-oss" else (161 - shared,) * 2
     planned, measured = peaks.planned_and_measured(
         model, changes, lengths, dtype=torch.bfloat16, shared=shared
     )
