@@ -8,7 +8,7 @@ from studio.planning.sizes import ModelSizes
 
 FIRST_WITH_FP8 = (8, 9)  # Ada's compute capability
 _NARROWEST_THAT_GAINS = 2560
-_TIME_SAVED = 0.3  # measured with Llama 8B's shape on an H100
+_TIME_SAVED = 0.3  # measured with Llama 8B's shape on an H200
 
 
 def has_fp8(device: Device) -> bool:

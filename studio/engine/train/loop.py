@@ -43,9 +43,8 @@ class Loop:
         self._network = session.network
         self._order = Order(len(session.data.train), self._settings)
         self._objective = objectives.create(session)
-        if (
-            self._settings.precision == "fp8"
-        ):  # Not sooner: a hook or a teacher can take the fused layers away.
+        # Not sooner: a hook or a teacher can take the fused layers away.
+        if self._settings.precision == "fp8":
             self._network.use_fp8()
         self._optimizer = Optimizer(self._network.model, self._settings, self._processes)
         self._checkpoints = Checkpoints(session, self._optimizer, hooks)
