@@ -10,6 +10,7 @@ BrandingText "Whetstone ${VERSION}"
 !include FileFunc.nsh
 !include LogicLib.nsh
 !include MUI2.nsh
+!include WordFunc.nsh
 
 !define APPS_KEY "Software\Microsoft\Windows\CurrentVersion\Uninstall\Whetstone"
 !define KEPT "$INSTDIR\releases\${RELEASE}"
@@ -63,6 +64,20 @@ FunctionEnd
 Section
 SectionEnd
 
+Function un.LeavePath
+  ReadRegStr $0 HKCU "Environment" "Path"
+  StrLen $1 $0
+  ; NSIS cuts a string at 1023 characters, so a longer PATH must not be written back.
+  ${If} $1 < 1020
+    ${WordReplace} ";$0;" ";$INSTDIR\bin;" ";" "+" $1
+    ${If} $1 != ";$0;"
+      StrCpy $1 $1 -1 1
+      WriteRegExpandStr HKCU "Environment" "Path" $1
+      SendMessage ${HWND_BROADCAST} ${WM_SETTINGCHANGE} 0 "STR:Environment" /TIMEOUT=2000
+    ${EndIf}
+  ${EndIf}
+FunctionEnd
+
 ; Set-up asks and shows the progress here too. This removes what a running Python cannot.
 Function un.onInit
   SetOutPath "$PROFILE"
@@ -86,6 +101,8 @@ Function un.onInit
     Delete "$INSTDIR\whetstone.cmd"
     Delete "$INSTDIR\bin\whetstone.cmd"
     RMDir "$INSTDIR\bin"
+    Delete "$INSTDIR\setup.log" ; Release 1 kept it here.
+    Call un.LeavePath
     ReadRegStr $0 HKCU "${APPS_KEY}" "InstallLocation"
     ${If} $0 == $INSTDIR ; The entries of another installation stay.
       Delete "$SMPROGRAMS\Whetstone.lnk"

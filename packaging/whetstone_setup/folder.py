@@ -24,6 +24,7 @@ from whetstone_setup.environment import Plan, Recipe, check, pinned, python_in
 from whetstone_setup.process import Report, SetupError, format_bytes, run
 from whetstone_setup.release import WHEELS, Release
 
+FORMAT_VERSION = 2
 MENU = "Menu and PATH"
 LOCK = ".whetstone"  # Also marks the folder as ours.
 _REPORTS = 20  # while files are removed
@@ -46,7 +47,7 @@ class Installed:
     chosen: bool  # The user overrode the detected build, so an upgrade keeps it.
     torch: str
     menu: bool
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
 
 
 def _recipe(release: Release, cache: Path) -> Recipe:
@@ -74,7 +75,7 @@ class Folder:
     def installed(self) -> Installed | None:
         try:
             stored = json.loads(self._record.read_text())
-            if stored["format_version"] > 1:
+            if stored["format_version"] > FORMAT_VERSION:
                 raise SetupError(
                     f"{self.path} holds a newer Whetstone. Use its installer, or another folder."
                 )

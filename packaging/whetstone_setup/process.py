@@ -3,18 +3,24 @@
 import logging
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from typing import TypeVar
 
+T = TypeVar("T")
+R = TypeVar("R")
 # A line of text, and the share of the work that is done if that is known.
 Report = Callable[[str, float | None], None]
 
 log = logging.getLogger("whetstone_setup")
 NO_CONSOLE = getattr(subprocess, "CREATE_NO_WINDOW", 0)
 _running: set[subprocess.Popen[str]] = set()
+_stopped = threading.Event()
 
 
 class SetupError(Exception):
@@ -78,7 +84,28 @@ def run(
     return process.returncode == 0, "".join(lines).strip()
 
 
+def in_parallel(function: Callable[[T], R], items: Iterable[T], at_once: int) -> list[R]:
+    """An executor's threads would keep a stopped set-up open until each of their requests had timed out."""
+    turns = threading.Semaphore(at_once)
+    futures: dict[Future[R], T] = {Future(): item for item in items}
+
+    def work(future: Future[R]) -> None:
+        with turns:
+            try:
+                future.set_result(function(futures[future]))
+            except Exception as error:
+                future.set_exception(error)
+
+    for future in futures:
+        threading.Thread(target=work, args=(future,), daemon=True).start()
+    while wait(futures, timeout=0.1).not_done:
+        if _stopped.is_set():
+            raise SetupError("Stopped.")
+    return [future.result() for future in futures]
+
+
 def stop_all() -> None:
+    _stopped.set()
     for process in list(_running):
         process.terminate()
 

@@ -60,8 +60,8 @@ class Session:
         if not build and before and before.chosen and not release.offline:
             build = before.build
         build = detected.build if build in (None, "auto") else build
-        # On a Mac, and from the Start menu, release 1 recorded "no menu" without being asked to.
-        declined = before and not before.menu and sys.platform == "linux"
+        # On a Mac, and from the Start menu, format 1 recorded "no menu" without being asked to.
+        declined = before and not before.menu and (before.format_version > 1 or sys.platform == "linux")
         return cls(release, folder, detected, str(build), menu and not declined)
 
     @property

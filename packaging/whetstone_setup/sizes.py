@@ -7,10 +7,11 @@ import urllib.parse
 import urllib.request
 import zipfile
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from whetstone_setup.process import in_parallel
 
 Wheels = Mapping[str, Mapping[str, Any]]  # Each package's wheel, as a pylock.toml describes it.
 _BLOCK = 4096
@@ -93,5 +94,4 @@ def measure(wheels: Wheels, environ: Mapping[str, str]) -> dict[str, Size]:
         path = wheel.get("path") or urllib.request.url2pathname(urllib.parse.urlsplit(url).path)
         return Size(None, _unpacked(Path(path)))
 
-    with ThreadPoolExecutor(16) as pool:
-        return dict(zip(wheels, pool.map(size, wheels.values()), strict=True))
+    return dict(zip(wheels, in_parallel(size, wheels.values(), 16), strict=True))

@@ -19,7 +19,7 @@ _SET_VALUE, _COMMIT = 6, 7
 _SAVE = 6
 _IN_PROCESS = 1
 _VT_LPWSTR = 31
-_CSIDL_PROGRAMS = 2
+_CSIDL_PROGRAMS, _CSIDL_DESKTOPDIRECTORY = 2, 16
 _HWND_BROADCAST, _WM_SETTINGCHANGE, _SMTO_ABORTIFHUNG = 0xFFFF, 0x1A, 2
 _MB_ICONERROR = 0x10
 
@@ -71,10 +71,18 @@ def write_shortcut(path: Path, program: Path, arguments: str, icon: Path, app_id
         _windll.ole32.CoUninitialize()
 
 
-def start_menu() -> Path:
+def _known_folder(csidl: int) -> Path:
     path = ctypes.create_unicode_buffer(260)
-    _oledll.shell32.SHGetFolderPathW(None, _CSIDL_PROGRAMS, None, 0, path)
+    _oledll.shell32.SHGetFolderPathW(None, csidl, None, 0, path)
     return Path(path.value)
+
+
+def start_menu() -> Path:
+    return _known_folder(_CSIDL_PROGRAMS)
+
+
+def desktop() -> Path:
+    return _known_folder(_CSIDL_DESKTOPDIRECTORY)
 
 
 def announce_environment() -> None:

@@ -17,18 +17,19 @@ APP_ID = "Whetstone.Studio"
 SETUP_ID = "Whetstone.Setup"
 UNINSTALLER = "Uninstall.exe"
 _APPS_KEY = r"Software\Microsoft\Windows\CurrentVersion\Uninstall\Whetstone"
-_SHORTCUTS = {"Whetstone.lnk": (APP_ID, ["--launch"]), "Whetstone Setup.lnk": (SETUP_ID, [])}
+_SYSTEM_KEY = r"SYSTEM\CurrentControlSet\Control\Session Manager\Environment"
+_SHORTCUTS = {"Whetstone.lnk": True, "Whetstone Setup.lnk": False}  # Whether each launches the app.
 
 
 def _registry() -> Any:
     return importlib.import_module("winreg")
 
 
-def _read(key_name: str, name: str) -> tuple[str, int]:
-    """A value of this user's, and its type."""
+def _read(key_name: str, name: str, root: str = "HKEY_CURRENT_USER") -> tuple[str, int]:
+    """A value, and its type."""
     winreg = _registry()
     try:
-        with winreg.OpenKey(winreg.HKEY_CURRENT_USER, key_name) as key:
+        with winreg.OpenKey(getattr(winreg, root), key_name) as key:
             return winreg.QueryValueEx(key, name)
     except FileNotFoundError:
         return "", winreg.REG_EXPAND_SZ
@@ -51,6 +52,16 @@ def _set_on_path(folder: Path, *, wanted: bool) -> None:
     if (after := ";".join([str(folder), *others] if wanted else others)) != before:
         _write("Environment", "Path", after, kind)
         win32.announce_environment()
+
+
+def _require_first_on_path() -> None:
+    """The system's PATH comes before the user's."""
+    for entry in filter(None, _read(_SYSTEM_KEY, "Path", "HKEY_LOCAL_MACHINE")[0].split(";")):
+        for suffix in (".exe", ".bat", ".cmd"):
+            if os.path.lexists(found := Path(ntpath.expandvars(entry), f"whetstone{suffix}")):
+                raise FileExistsError(
+                    f"{found} comes first on the PATH, so a terminal runs that until it is removed"
+                )
 
 
 def _pinned() -> Path:
@@ -79,15 +90,38 @@ def listed_folder() -> str:
     return _read(_APPS_KEY, "InstallLocation")[0]
 
 
-def add_to_menu(folder: Path, release: Release) -> None:
+def _write_shortcut(path: Path, folder: Path, release: Release, *, launches: bool) -> None:
     program = release.python.with_name("pythonw.exe")  # It has no console window.
     start = ["-E", "-s", str(release.path / "start.py"), "--dir", str(folder)]
-    for name, (app_id, more) in _SHORTCUTS.items():
-        # A pinned shortcut is a copy, which would go on naming the release that an upgrade removes.
-        for path in (win32.start_menu() / name, *_pinned().glob(name)):
-            arguments = subprocess.list2cmdline([*start, *more])
-            win32.write_shortcut(path, program, arguments, release.path / "icon.ico", app_id)
+    arguments = subprocess.list2cmdline([*start, "--launch"] if launches else start)
+    win32.write_shortcut(
+        path, program, arguments, release.path / "icon.ico", APP_ID if launches else SETUP_ID
+    )
+
+
+def _mentions(shortcut: Path, text: str) -> bool:
+    """A shortcut holds its arguments as UTF-16."""
+    return text.encode("utf-16-le").lower() in shortcut.read_bytes().lower()
+
+
+def _renew_copies(folder: Path, release: Release) -> None:
+    """A copied or pinned shortcut would go on naming the release that an upgrade removes."""
+    for path in (
+        *win32.start_menu().rglob("*.lnk"),
+        *win32.desktop().glob("*.lnk"),
+        *_pinned().glob("*.lnk"),
+    ):
+        with suppress(OSError):
+            if _mentions(path, str(folder / "releases")) and _mentions(path, "start.py"):
+                _write_shortcut(path, folder, release, launches=_mentions(path, " --launch"))
+
+
+def add_to_menu(folder: Path, release: Release) -> None:
+    for name, launches in _SHORTCUTS.items():
+        _write_shortcut(win32.start_menu() / name, folder, release, launches=launches)
     _set_on_path(folder / "bin", wanted=True)
+    _renew_copies(folder, release)
+    _require_first_on_path()
 
 
 def remove(folder: Path) -> None:

@@ -11,7 +11,8 @@ THEIR_PATH = r"%USERPROFILE%\tools;C:\Program Files\Git\cmd;"
 class Registry(dict):
     """winreg, for one user."""
 
-    HKEY_CURRENT_USER, REG_SZ, REG_EXPAND_SZ, REG_DWORD = None, 1, 2, 4
+    HKEY_CURRENT_USER = HKEY_LOCAL_MACHINE = None
+    REG_SZ, REG_EXPAND_SZ, REG_DWORD = 1, 2, 4
 
     def OpenKey(self, _, name):
         return contextlib.nullcontext(self.get(name, {}))
@@ -36,8 +37,11 @@ def stand_in_for_windows(patch, menu):
     menu.mkdir(exist_ok=True)
     patch(windows, "_registry", lambda: found.registry)
     patch(win32, "start_menu", lambda: menu)
+    patch(win32, "desktop", lambda: menu.with_name("desktop"))
     patch(win32, "announce_environment", lambda: found.told.append(True))
     patch(
-        win32, "write_shortcut", lambda path, *fields: path.write_text("\n".join(map(str, fields)), "utf-8")
+        win32,
+        "write_shortcut",
+        lambda path, *fields: path.write_text("\n".join(map(str, fields)), "utf-16-le"),
     )
     return found

@@ -169,7 +169,7 @@ def test_a_rename_outlasts_a_virus_scanner(make_release, app, monkeypatch):
 
 @not_on_windows
 @pytest.mark.parametrize(
-    "shell", ["bash -i", "bash -l", "zsh -i", "fish", "sh -l"], ids=lambda text: text.replace(" ", "")
+    "shell", ["bash -i", "bash -l", "zsh -i", "fish", "tcsh", "sh -l"], ids=lambda text: text.replace(" ", "")
 )
 def test_a_new_terminal_has_the_command_until_it_is_uninstalled(make_release, app, user, monkeypatch, shell):
     name, *options = shell.split()
@@ -191,7 +191,8 @@ def test_a_new_terminal_has_the_command_until_it_is_uninstalled(make_release, ap
     assert set_up(release, "--uninstall") == 0
     assert (user / ".bashrc").is_symlink()
     assert (user / ".bashrc").read_bytes() == mine
-    assert not [*user.glob(".profile"), *user.glob(".config/fish/conf.d/*"), *user.glob(".local/bin/*")]
+    assert not [*user.glob(".*cshrc"), *user.glob(".profile")]
+    assert not [*user.glob(".config/fish/conf.d/*"), *user.glob(".local/bin/*")]
 
 
 @not_on_windows
@@ -205,7 +206,8 @@ def test_a_start_up_file_that_cannot_be_written_costs_only_the_path(make_release
 
 @not_on_windows
 @pytest.mark.parametrize("mine", [b"", b"export MINE=1\r\n"])
-def test_start_up_files_are_left_as_they_were(user, app, mine):
+def test_start_up_files_are_left_as_they_were(user, app, monkeypatch, mine):
+    monkeypatch.setenv("PATH", str(user))  # The checkout's own has a whetstone.
     (profile := user / ".bash_profile").write_bytes(mine)  # Even an empty one keeps bash from .profile.
     os.link(profile, other_name := user / "dotfile")
     shells.add(app / "whetstone")
@@ -223,6 +225,31 @@ def test_another_whetstone_command_stays_and_is_named(make_release, app, user, c
     assert theirs.read_text(encoding="utf-8") == "mine"
     assert str(theirs) in said
     assert "new terminal" not in said
+
+
+@not_on_windows
+@pytest.mark.parametrize(
+    ("shell", "path", "said"),
+    [
+        ("bash", [], "works in a new terminal"),
+        ("bash", [".local/bin", "pip"], "works in a new terminal"),
+        ("bash", ["pip", ".local/bin"], "pip/whetstone comes first on the PATH"),
+        ("bash", ["pip"], "pip/whetstone comes first on the PATH"),
+        ("nu", [], ".local/bin to your shell's PATH"),
+        ("nu", [".local/bin"], "works in a new terminal"),
+    ],
+)
+def test_the_command_is_promised_only_if_a_terminal_will_find_it(
+    make_release, app, user, monkeypatch, capsys, shell, path, said
+):
+    launchers.write(user / "pip/whetstone", "", 0o755)
+    release = make_release("1.0")
+    monkeypatch.setenv("SHELL", f"/bin/{shell}")
+    monkeypatch.setenv("PATH", ":".join(str(user / name) for name in (*path, "empty")))
+    assert set_up(release, "--dir", app) == 0
+    printed = capsys.readouterr().err
+    assert said in printed
+    assert ("new terminal" in printed) == ("new terminal" in said)
 
 
 def test_set_up_goes_on_after_a_kill(make_release, app):

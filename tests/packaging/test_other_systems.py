@@ -1,5 +1,6 @@
 """Windows' and macOS's parts of set-up, with stand-ins for the system's own calls."""
 
+import json
 import re
 import runpy
 import shutil
@@ -9,8 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from whetstone_setup import main, windows
-from whetstone_setup.folder import Folder, Installed
+from whetstone_setup import launchers, main, windows
+from whetstone_setup.folder import Folder
 from whetstone_setup.release import Release
 from whetstone_setup.session import Session
 
@@ -46,32 +47,62 @@ def test_the_command_is_that_of_the_installation_in_the_menu(system, user):
         assert system.registry["Environment"]["Path"][0].split(";")[0] == str(user / name / "bin")
 
 
-@pytest.mark.parametrize(("platform", "menu"), [("linux", False), ("win32", True), ("darwin", True)])
-def test_an_upgrade_keeps_no_menu_only_where_it_was_asked_for(
-    make_release, user, monkeypatch, platform, menu
-):
-    recorded = Installed("1.0", "1.0", "a", "cpu", chosen=False, torch="", menu=False)
-    monkeypatch.setattr(Folder, "installed", lambda _: recorded)
+def test_a_command_on_the_systems_path_is_named(system, user):
+    system.registry[windows._SYSTEM_KEY] = {"Path": (r"C:\Windows;%USERPROFILE%/Scripts;", 2)}
+    launchers.write(user / "Scripts/whetstone.txt", "")
+    windows.add_to_menu(user, release := release_in(user, "1.0"))
+    launchers.write(user / "Scripts/whetstone.exe", "")
+    with pytest.raises(OSError, match=r"Scripts.whetstone\.exe comes first"):
+        windows.add_to_menu(user, release)
+
+
+@pytest.mark.parametrize("platform", ["linux", "win32", "darwin"])
+def test_an_upgrade_keeps_no_menu_only_where_it_was_asked_for(make_release, user, monkeypatch, platform):
+    release, record = make_release("1.0"), user / "app/installed.json"
+    assert main.main(release, ["--unattended", "--no-menu", "--dir", str(record.parent)]) == 0
     monkeypatch.setattr("whetstone_setup.session.sys", SimpleNamespace(platform=platform))
-    assert Session.begin(make_release("2.0"), Folder(user), None, menu=True).menu == menu
+    assert not Session.begin(release, Folder(record.parent), None, menu=True).menu
+
+    launchers.write(record, json.dumps(json.loads(record.read_bytes()) | {"format_version": 1}))
+    assert Session.begin(release, Folder(record.parent), None, menu=True).menu == (platform != "linux")
 
 
-def test_the_window_and_its_shortcuts_have_one_id_and_a_pin_outlives_an_upgrade(system, user, monkeypatch):
+def test_copied_shortcuts_outlive_an_upgrade(system, user):
+    def copy(name, *targets):
+        for target in targets:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(system.menu / name, target)
+        return targets
+
+    other, folder, desktop = user / "app 2", user / "app", system.menu.with_name("desktop")
+    windows.add_to_menu(other, release_in(other, "1.0"))
+    theirs = [*copy("Whetstone.lnk", desktop / "Whetstone.lnk"), desktop / "Notices.lnk"]
+    theirs[1].write_text(str(folder / "releases/1.0/NOTICES.txt"), "utf-16-le")
+    before = [path.read_bytes() for path in theirs]
+    windows.add_to_menu(folder, release_in(folder, "1.0"))
+    places = (desktop, windows._pinned(), system.menu / "Tools")
+    names = ("Whetstone.lnk", "Whetstone Setup.lnk")
+    copies = {name: copy(name, *(place / f"My {name}" for place in places)) for name in names}
+
+    windows.add_to_menu(folder, release_in(folder, "2.0"))
+    for name, paths in copies.items():
+        assert {path.read_bytes() for path in paths} == {(system.menu / name).read_bytes()}
+    assert [path.read_bytes() for path in theirs] == before
+
+
+def test_the_window_and_its_shortcut_have_one_id(system, user, monkeypatch):
     from studio.gui import app
 
-    windows._pinned().mkdir(parents=True)
-    (pin := windows._pinned() / "Whetstone.lnk").touch()
     windows.add_to_menu(user, release_in(user, "2.0"))
     ids = []
     shell = SimpleNamespace(shell32=SimpleNamespace(SetCurrentProcessExplicitAppUserModelID=ids.append))
     monkeypatch.setattr(app, "ctypes", SimpleNamespace(windll=shell))
     monkeypatch.setattr(app, "sys", SimpleNamespace(platform="win32"))
     app.name_process()
-    for shortcut in (system.menu / "Whetstone.lnk", pin):
-        program, arguments, _, app_id = shortcut.read_text("utf-8").splitlines()
-        assert [app_id] == ids
-        assert "2.0" in program
-        assert arguments.endswith("--launch")
+    program, arguments, _, app_id = (system.menu / "Whetstone.lnk").read_text("utf-16-le").splitlines()
+    assert [app_id] == ids
+    assert "2.0" in program
+    assert arguments.endswith("--launch")
 
 
 def test_a_failed_set_up_on_windows_is_listed_under_apps(system, make_release, user, monkeypatch):
@@ -84,6 +115,15 @@ def test_a_failed_set_up_on_windows_is_listed_under_apps(system, make_release, u
     Folder(folder).uninstall(lambda *_: None)
     assert windows._APPS_KEY not in system.registry
     assert not folder.exists()
+
+
+def test_the_uninstaller_names_all_that_it_must_remove_without_python(make_release, user, monkeypatch):
+    monkeypatch.setattr("whetstone_setup.launchers.sys", SimpleNamespace(platform="win32"))
+    assert main.main(make_release("1.0"), ["--unattended", "--dir", str(user / "app")]) == 0
+    made = {path.name for path in (user / "app").iterdir()} | {"setup.log"}  # The last by release 1.
+    script = (PACKAGING / "windows.nsi").read_text("utf-8")
+    assert made <= set(re.findall(r'(?:Delete|RMDir|RMDir /r) "\$INSTDIR\\(.+?)"', script))
+    assert re.search(r';\$INSTDIR\\bin;.*WriteRegExpandStr HKCU "Environment" "Path"', script, re.DOTALL)
 
 
 def test_the_windows_installer_asks_nothing_of_its_own():

@@ -16,7 +16,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from whetstone_setup import checkout, indexes, libraries, sizes
+from whetstone_setup import checkout, indexes, libraries, process, sizes
 from whetstone_setup.environment import Plan, Torch
 from whetstone_setup.folder import Folder, make_plan
 from whetstone_setup.process import SetupError
@@ -124,6 +124,23 @@ def test_the_disk_figure_is_what_the_wheel_unpacks_to_without_fetching_it(
     assert found["remote"].disk == found["local"].disk
     assert found["remote"].disk == pytest.approx(512 * sum(map(int, blocks.split())), rel=0.02)
     assert server.sent < len(server.wheel) / 8
+
+
+def test_stopping_waits_for_no_server(user, monkeypatch):
+    class Silent(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            process.stop_all()
+            over.wait()
+
+    monkeypatch.setattr(process, "_stopped", threading.Event())
+    over, before = threading.Event(), set(threading.enumerate())
+    with serving(Silent) as server:
+        try:
+            with pytest.raises(SetupError, match="Stopped"):
+                sizes.measure({"a": {"url": f"http://127.0.0.1:{server.server_port}/a.whl"}}, {})
+            assert all(thread.daemon for thread in set(threading.enumerate()) - before)  # Nor does the exit.
+        finally:
+            over.set()
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
