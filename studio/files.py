@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +18,8 @@ from studio.errors import Damaged, StudioError
 
 T = TypeVar("T")
 type_adapter: Any = functools.cache(TypeAdapter)
+ARRIVING = ".arriving.json"  # In a folder that is being filled file by file: the size that each is to have.
+_ARRIVING_VERSION = 1
 
 
 @contextmanager
@@ -104,14 +106,36 @@ def _join(staged: Path, path: Path) -> None:
                 "Choose another folder.",
                 field="out",
             )
+    sizes = {
+        file.relative_to(staged).as_posix(): file.stat().st_size
+        for file in staged.rglob("*")
+        if file.is_file()
+    }
     with ExitStack() as undo:
         if not path.is_dir():
             path.mkdir()
             undo.callback(_undo, disk.delete_empty, path)
+        undo.callback(_undo, disk.delete, path / ARRIVING)
+        write_json(path / ARRIVING, {"format_version": _ARRIVING_VERSION, "sizes": sizes})
         for entry in entries:
             undo.callback(_undo, disk.delete, path / entry.name)
             _move(entry, path / entry.name)
         undo.pop_all()
+    with suppress(OSError):  # A list that all the files match does no harm.
+        disk.delete(path / ARRIVING)
+
+
+def arriving(folder: Path) -> dict[str, int]:
+    """The size of each file that an unfinished `new_folder` was to put there, by its path in the folder."""
+    if not (folder / ARRIVING).is_file():
+        return {}
+    return read_json(folder / ARRIVING, _ARRIVING_VERSION).get("sizes", {})
+
+
+def require_whole(folder: Path) -> None:
+    for name, size in arriving(folder).items():
+        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+            raise Damaged(folder, "The job that wrote it did not finish. Run that again.")
 
 
 def _undo(delete: Callable[[Path], None], path: Path) -> None:

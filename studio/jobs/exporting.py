@@ -175,11 +175,12 @@ def _replaceable(out: Path, model: TrainedModel, overwrite: bool) -> list[Path]:
     entries = out.iterdir() if out.is_dir() else ()
     present = {entry.name for entry in entries if not staging.is_staged(entry)} - {".DS_Store"}
     own = files.read_json(out / METADATA, FORMAT_VERSION).get("files", []) if METADATA in present else []
-    foreign = sorted(present.difference(own))
+    unfinished = [files.ARRIVING, *(Path(name).parts[0] for name in files.arriving(out))]
+    foreign = sorted(present.difference(own, unfinished))
     if foreign:
         cause = f"{out} holds {foreign[0]}, which no export put there."
         raise StudioError(cause, "Choose a new or empty folder.", field="out")
     if present and not overwrite:
         remedy = "Choose another folder, or replace it with --overwrite."
         raise StudioError(f"{out} already holds an export.", remedy, field="overwrite")
-    return [out / name for name in sorted(present, key=lambda name: name == METADATA)]
+    return [out / name for name in sorted(present, key=lambda name: name in (METADATA, files.ARRIVING))]

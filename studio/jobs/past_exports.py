@@ -81,6 +81,7 @@ def _sources() -> dict[str, str]:
 
 
 def _read(folder: Path) -> PastExport:
+    files.require_whole(folder)
     metadata = files.read_json(folder / METADATA, FORMAT_VERSION)
     stored = [model | {"path": folder / model["path"]} for model in metadata["models"]]
     models = TypeAdapter(tuple[Exported, ...]).validate_python(stored)

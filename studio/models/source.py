@@ -66,6 +66,7 @@ class Source:
     @classmethod
     def at(cls, path: Path, *, weights: bool = True) -> "Source":
         """The model in a folder or a file. With `weights` false, they may still be missing."""
+        files.require_whole(path.parent if path.is_file() else path)
         if path.is_dir() and not (path / "config.json").is_file():
             found = list(path.glob("*.gguf"))
             path = found[0] if len(found) == 1 else path
@@ -108,6 +109,7 @@ class Adapter:
 
     @classmethod
     def at(cls, folder: Path) -> "Adapter | None":
+        files.require_whole(folder)
         if not (folder / ADAPTER_CONFIG).is_file():
             return None
         config = files.read_json(folder / ADAPTER_CONFIG)

@@ -20,8 +20,10 @@ from studio.data.writers import write_rows
 from studio.engine.train.micro_batches import GradientAccumulator
 from studio.engine.train.objectives.sft import Sft
 from studio.engine.train.optimizer import Optimizer
-from studio.errors import StudioError, explain
+from studio.errors import Damaged, StudioError, explain
 from studio.events import Evaluation, Monitor, RunStarted, Step
+from studio.jobs import past_exports
+from studio.models.source import Adapter, Source
 from studio.runs.folder import RunFolder
 from studio.runs.metrics import Recorder
 from tests import windows
@@ -210,6 +212,44 @@ def test_half_a_folder_is_taken_back(tmp_path, held, monkeypatch):
         files.write_text(staged / "b", "b")
         held.enter_context((staged / "b").open("rb"))
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("last", "bytes_copied"), [("config.json", 0), ("tokenizer_config.json", 9)])
+def test_an_export_that_is_killed_as_it_arrives_is_damaged(
+    tiny_model, tmp_path, monkeypatch, last, bytes_copied
+):
+    def move(source, target):
+        if source.name == last:
+            if bytes_copied:
+                target.write_bytes(source.read_bytes()[:bytes_copied])
+            raise KeyboardInterrupt
+        source.rename(target)
+
+    out = tmp_path / "out"
+    config = ExportConfig.parse(
+        {
+            "source": str(tiny_model),
+            "format": "safetensors",
+            "out": str(out),
+            "check": False,
+            "overwrite": True,
+        }
+    )
+    jobs.export(config)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(files, "_renamed", lambda *_: False)
+        patch.setattr(files, "_move", move)
+        patch.setattr(files, "_undo", lambda *_: None)  # A kill leaves no time for it.
+        jobs.export(config)
+    assert not past_exports.exports_of(str(tiny_model))
+    for kind in (Source, Adapter):
+        with pytest.raises(Damaged):
+            kind.at(out)
+
+    monkeypatch.setattr(files, "_renamed", lambda *_: False)
+    jobs.export(config)
+    assert [past.result.folder for past in past_exports.exports_of(str(tiny_model))] == [out]
+    assert not list(out.glob(".*"))
 
 
 def test_a_damaged_cache_is_rebuilt_while_it_is_being_read():
