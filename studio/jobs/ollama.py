@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from studio.data.unanswered.snippets import OLLAMA_PORT
+from studio.data.unanswered.snippets import OLLAMA_HOST, OLLAMA_PORT
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs import modelfile
@@ -57,7 +57,7 @@ def server() -> str:
         host = parts.hostname
         port = parts.port or port
     if not host or host in ("0.0.0.0", "::"):  # A server listens on these, but Windows cannot call them.
-        host = "localhost"
+        host = OLLAMA_HOST
     return f"{scheme or 'http'}://{f'[{host}]' if ':' in host else host}:{port}{slash}{path}".rstrip("/")
 
 

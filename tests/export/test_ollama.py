@@ -153,9 +153,9 @@ def test_what_stops_it_is_explained(exported, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("host", "server"),
     [
-        ("", "http://localhost:11434"),
-        ("0.0.0.0", "http://localhost:11434"),
-        (":8000", "http://localhost:8000"),
+        ("", "http://127.0.0.1:11434"),
+        ("0.0.0.0", "http://127.0.0.1:11434"),
+        (":8000", "http://127.0.0.1:8000"),
         ("'127.0.0.1:8000' ", "http://127.0.0.1:8000"),
         ("::1", "http://[::1]:11434"),
         ("localhost:x", "http://localhost:11434"),

@@ -45,8 +45,8 @@ def test_a_second_sheet_gets_the_same_labels_in_ollama(router, ollama, tmp_path,
     assert labelled(router, tmp_path) == wanted
     out = tmp_path / "gguf"
     code, said = whetstone(capsys, "export", router, "--format", "gguf", "--ollama", "router", "--out", out)
-    assert "localhost:11434" in on_card(out)  # A card may be published, so it names no server of the user's.
-    program = on_card(out).replace("localhost:11434", ollama.host)
+    assert "127.0.0.1:11434" in on_card(out)  # A card may be published, so it names no server of the user's.
+    program = on_card(out).replace("127.0.0.1:11434", ollama.host)
     assert code == 0 and program in said
     answer = defined(program.replace('"stream"', '"options": {"num_thread": 1}, "stream"'))
     assert [answer(row["text"]) for row in NEW] == wanted

@@ -188,7 +188,7 @@ def test_earlier_exports_come_back_with_their_snippets(view, settle, qapp, tiny_
     view.past.set_value(made[0].folder)
     view.past.activated.emit(1)
     panel.snippet.copy_button.click()
-    copied = qapp.clipboard().text().replace(os.environ["OLLAMA_HOST"], "localhost:11434")
+    copied = qapp.clipboard().text().replace(os.environ["OLLAMA_HOST"], "127.0.0.1:11434")
     assert copied in (made[0].folder / "README.md").read_text(encoding="utf-8")
     assert "'tiny-llama'" in qapp.clipboard().text()
 

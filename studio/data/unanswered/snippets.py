@@ -4,6 +4,7 @@ from studio.config.serve import KEY_VARIABLE
 from studio.data.columns import pieces
 from studio.models.trained import Provenance
 
+OLLAMA_HOST = "127.0.0.1"  # For "localhost", Windows tries IPv6 first, and is slow to give that up.
 OLLAMA_PORT = 11434
 _OLLAMA = """\
 import urllib.request
@@ -64,7 +65,7 @@ model = PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(ba
 _EXAMPLE = "Your text here"
 
 
-def for_ollama(model: Provenance, name: str, server: str = f"http://localhost:{OLLAMA_PORT}") -> str:
+def for_ollama(model: Provenance, name: str, server: str = f"http://{OLLAMA_HOST}:{OLLAMA_PORT}") -> str:
     """The Modelfile has the system prompt and the temperature."""
     question = _Question(model)
     program = _OLLAMA.format(

@@ -17,8 +17,8 @@ from studio.gui.worker import Lane, Task, Worker
 from studio.synthesis import keys
 
 _ADDRESSES = {
-    "Ollama on this computer": "http://localhost:11434/v1",
-    "llama.cpp on this computer": "http://localhost:8080/v1",
+    "Ollama on this computer": "http://127.0.0.1:11434/v1",
+    "llama.cpp on this computer": "http://127.0.0.1:8080/v1",
     "OpenAI": "https://api.openai.com/v1",
 }
 
