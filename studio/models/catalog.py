@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from studio import files, paths
+from studio import disk, files, paths
 from studio.config.address import ModelAddress
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models import hub
+from studio.models.download import download, storage_of
 from studio.models.families import ConfigJson
 from studio.models.lookup import resolve
 from studio.models.network import awaited, in_background, status_of
@@ -130,7 +131,8 @@ def search(words: str, monitor: Monitor) -> list[Listing]:
         monitor.check()
         raise StudioError(_why_unanswered(error)) from None
     listings = []
-    for info, details in [(info, in_background(functools.partial(_listing, info))) for info in infos]:
+    quiet = monitor.relay(lambda _: None)
+    for info, details in [(info, in_background(functools.partial(_listing, info, quiet))) for info in infos]:
         try:
             listings.append(awaited(details, check))
         except Exception:  # One repository's trouble must not hide the others.
@@ -155,8 +157,8 @@ def _summary(info: "ModelInfo") -> FoundModel:
     )
 
 
-def _listing(info: "ModelInfo") -> Listing:
-    from huggingface_hub import HfApi, errors, hf_hub_download
+def _listing(info: "ModelInfo", monitor: Monitor) -> Listing:
+    from huggingface_hub import HfApi, errors
 
     model = _summary(info)
     details = HfApi().model_info(info.id, files_metadata=True, timeout=_PATIENCE_S)
@@ -170,13 +172,13 @@ def _listing(info: "ModelInfo") -> Listing:
     model = replace(model, weight_bytes=weight_bytes)
     # Not among the models: there, a config.json means that the tokenizer has come too.
     cache = paths.cache_dir() / "configs"
-    for again in (False, True):  # The copy on disk may have been cut short.
+    wanted = {"config.json": sizes["config.json"]}
+    for _ in range(2):  # The copy on disk may have been cut short.
         try:
-            path = hf_hub_download(
-                info.id, "config.json", revision=details.sha, cache_dir=cache, force_download=again
-            )
+            folder = download(cache, "model", info.id, details.sha or "", wanted, monitor)
         except errors.GatedRepoError:
             return Listing(replace(model, note=_LOCKED, gated=True), details.config or {}, locked=True)
         with suppress(StudioError):
-            return Listing(model, files.read_json(Path(path)))
+            return Listing(model, files.read_json(folder / "config.json"))
+        disk.delete(storage_of(cache, "model", info.id))
     return Listing(replace(model, obstacle="Its config.json cannot be read."))

@@ -1,5 +1,6 @@
-"""One of two processes that try the paths of a sharded model: `python -m tests.engine.sharded_trial STORE RANK`."""
+"""One of two processes that try the paths of a sharded model: `python -m tests.engine.sharded_trial FOLDER RANK`."""
 
+import os
 import sys
 from datetime import timedelta
 from unittest import mock
@@ -49,9 +50,10 @@ def check(kind, attend, objection):
     assert plain.distance(found, plain.gradients(reference, reference(**plain.padded(rows)).loss)) < 1e-4
 
 
-def main(store, rank):
+def main(folder, rank):
+    os.chdir(folder)  # On Windows, a FileStore's path must be in the code page.
     dist.init_process_group(
-        "gloo", store=dist.FileStore(store, 2), rank=int(rank), world_size=2, timeout=timedelta(minutes=2)
+        "gloo", store=dist.FileStore("store", 2), rank=int(rank), world_size=2, timeout=timedelta(minutes=2)
     )
     for kind in ("lora", "full"):
         check(kind, SOUND, None)

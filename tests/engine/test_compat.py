@@ -256,7 +256,7 @@ def test_release_pinned_memory():
 
 
 @pytest.mark.parametrize("fails_in", ["forward", "backward"])
-def test_abandon_sharded_pass(fails_in, tmp_path):
+def test_abandon_sharded_pass(fails_in, tmp_path, monkeypatch):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import DTensor
@@ -270,7 +270,8 @@ def test_abandon_sharded_pass(fails_in, tmp_path):
     model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
     x = torch.ones(2, 4, requires_grad=True)
     reference = copy.deepcopy(model)
-    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1)
+    monkeypatch.chdir(tmp_path)  # On Windows, a FileStore's path must be in the code page.
+    dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
     try:
         for block in model:
             fully_shard(block, mesh=init_device_mesh("cpu", (1,)), reshard_after_forward=True)

@@ -405,7 +405,7 @@ def test_full_tuning_holds_no_gradients_or_copies_of_weights():
 
 
 def test_the_processes_of_a_sharded_model_decide_as_one(tmp_path):
-    command = [sys.executable, "-m", "tests.engine.sharded_trial", str(tmp_path / "store")]
+    command = [sys.executable, "-m", "tests.engine.sharded_trial", str(tmp_path)]
     processes = [
         subprocess.Popen([*command, rank], stderr=subprocess.PIPE, text=True, encoding="utf-8")
         for rank in "01"

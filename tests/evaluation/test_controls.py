@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 from transformers import AutoModelForCausalLM
 
 from studio import jobs
@@ -72,7 +72,7 @@ def test_a_dropped_adapter_gets_no_praise(method, many, run_config, tmp_path, ca
     assert as_json(capsys, "eval", run)["outcome"] == "improved"
     for folder in (run / "final", run / "checkpoints" / "step-4"):
         path = folder / "adapter_model.safetensors"
-        save_file({name: tensor * 0 for name, tensor in load_file(path).items()}, path)
+        save_file({name: tensor * 0 for name, tensor in load(path.read_bytes()).items()}, path)
     code, said = whetstone(capsys, "eval", run)
     assert code == 2 and "adapter_model.safetensors is damaged" in said
     (run / "final" / "checksums.json").unlink()  # Even if nothing shows that the file has changed:
@@ -83,7 +83,7 @@ def test_a_dropped_adapter_gets_no_praise(method, many, run_config, tmp_path, ca
 def test_a_swapped_base_is_refused_everywhere(method, run_config, tmp_path, capsys):
     base = tiny.save(tmp_path / "base")
     run = train(run_config, tmp_path / "run", method | {"model": str(base)})
-    weights = load_file(base / "model.safetensors")
+    weights = load((base / "model.safetensors").read_bytes())  # Windows rewrites no mapped file.
     weights["model.layers.1.mlp.up_proj.weight"][7, 7] += 1  # One number is enough.
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     for command in (
@@ -136,7 +136,7 @@ def test_a_run_from_a_gpu_gets_its_verdict_on_a_cpu(run_config, tmp_path, capsys
 @pytest.mark.parametrize("command", ["prune", "merge"])
 def test_weights_that_are_not_numbers_are_refused(command, tiny_model, tmp_path, capsys):
     broken = tiny.save(tmp_path / "broken")
-    weights = load_file(broken / "model.safetensors")
+    weights = load((broken / "model.safetensors").read_bytes())
     weights["model.layers.1.mlp.down_proj.weight"][0, 0] = torch.nan
     save_file(weights, broken / "model.safetensors", {"format": "pt"})
     arguments = (

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 from studio.jobs import queue
 from tests import tiny
@@ -150,7 +150,7 @@ def test_the_question_names_code_in_another_repository(pointer, run_config, tmp_
 @pytest.mark.parametrize("named_in", ["index", "config"])
 def test_no_pickle_is_loaded(named_in, tmp_path, monkeypatch, capsys):
     folder = tiny.save(tmp_path / "model")
-    weights = load_file(folder / "model.safetensors")
+    weights = load((folder / "model.safetensors").read_bytes())  # Windows deletes no mapped file.
     torch.save(weights, folder / "adapter_model.bin")
     if named_in == "index":
         (folder / "model.safetensors").unlink()
@@ -161,9 +161,9 @@ def test_no_pickle_is_loaded(named_in, tmp_path, monkeypatch, capsys):
         (folder / "config.json").write_text(
             json.dumps(config | {"transformers_weights": "adapter_model.bin"}), encoding="utf-8"
         )
-    unpickled, load = [], torch.load
+    unpickled, unpickle = [], torch.load
     monkeypatch.setattr(
-        torch, "load", lambda *args, **options: unpickled.append(args) or load(*args, **options)
+        torch, "load", lambda *args, **options: unpickled.append(args) or unpickle(*args, **options)
     )
     code, said = whetstone(capsys, "chat", folder, "--prompt", "Hi", "--max-tokens", 1)
     assert unpickled == []

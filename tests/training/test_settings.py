@@ -85,6 +85,7 @@ def test_gpus_are_listed_in_cudas_order_with_the_reason_they_cannot_be_used(monk
     for name, function in driver.items():
         monkeypatch.setattr(pynvml, name, function)
     monkeypatch.setattr(devices, "_torch_build", lambda _: None)
+    monkeypatch.setattr(devices, "driver_spills", lambda: False)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     assert main(["devices", "--json"]) == 0
     cpu, *_, gpu = json.loads(capsys.readouterr().out)
