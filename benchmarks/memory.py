@@ -19,6 +19,7 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.shapes import model_folder, with_context
+from benchmarks.speed_arms import go_bare
 from studio import jobs
 from studio.config import RunConfig
 from studio.engine import hardware
@@ -147,7 +148,10 @@ def main() -> None:
     parser.add_argument(
         "--longest", type=int, metavar="TOKENS", help="only 8B QLoRA on one example from --text"
     )
+    parser.add_argument("--bare", action="store_true", help="with only the kernels that Windows has at worst")
     args = parser.parse_args()
+    if args.bare:
+        go_bare()
 
     def configured(shape: str, data: str, changes: dict) -> RunConfig:
         values = {

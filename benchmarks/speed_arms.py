@@ -8,6 +8,7 @@ import sys
 import time
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TARGETS += ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]  # Qwen3.5
@@ -26,6 +27,19 @@ def figures(
     }
 
 
+def go_bare() -> None:
+    """Leaves the engine and the planner only the kernels that Windows has at worst."""
+    import torch
+
+    from studio.engine.model import routing
+    from studio.planning import kernels
+
+    os.environ["WHETSTONE_TRITON"] = "0"
+    torch.backends.cuda.is_flash_attention_available = lambda: False
+    torch.backends.cuda.enable_flash_sdp(False)
+    routing.sys = kernels.sys = SimpleNamespace(platform="win32")
+
+
 def whetstone(folder: Path, option: str) -> dict:
     from studio import jobs
     from studio.config import RunConfig
@@ -36,11 +50,7 @@ def whetstone(folder: Path, option: str) -> dict:
     if option != "shared":
         targets.active_experts = lambda _: 1
     if option == "bare":
-        import torch
-
-        os.environ["WHETSTONE_TRITON"] = "0"
-        torch.backends.cuda.is_flash_attention_available = lambda: False
-        torch.backends.cuda.enable_flash_sdp(False)
+        go_bare()
     steps, times = [], []
 
     def listen(event: object) -> None:

@@ -132,14 +132,14 @@ class Activations:
     def _saved_by_attention(self, part: Sublayer) -> float:
         flash = self._has_flash(part)
         scores = self._scores(part)
-        windowed = 0 < part.window < self.micro_batch.length
-        by_example = not flash and (self.device_kind != "cuda" or windowed or scores > 0)
-        repeats_keys = not flash and (self.device_kind != "cpu" or scores > 0)
+        masked = part.has_sinks or 0 < part.window < self.micro_batch.length
+        by_example = not flash and (self.device_kind != "cuda" or masked or scores > 0)
+        repeats_keys = not flash and (self.device_kind != "cpu" or part.has_sinks or scores > 0)
 
         numbers: float = 2 * part.inner  # the queries and the output
         if by_example and not scores:  # The examples' outputs are joined in a copy.
             numbers += part.inner
-        if by_example and not scores and (windowed or self.micro_batch.shared):  # the mask
+        if by_example and not scores and (masked or self.micro_batch.shared):  # the mask
             numbers += self.micro_batch.length
         if repeats_keys or self.micro_batch.shared or not part.borrows_keys:
             numbers += 2 * self._whole * (part.inner if repeats_keys else part.key)
@@ -148,7 +148,7 @@ class Activations:
         if self.fused and part.normed:  # The heads' norms keep their inputs, which lie in one tensor.
             numbers += part.projected
         # The softmax in fp32, its copy in the values' type, and the tanh of a cap
-        copies = (self.itemsize != FP32) + part.softcapped
+        copies = (self.itemsize != FP32) + 1
         return self.itemsize * numbers + scores * (FP32 + copies * self.itemsize)
 
     def _has_flash(self, part: Sublayer) -> bool:
@@ -156,8 +156,7 @@ class Activations:
 
     def _scores(self, part: Sublayer) -> int:
         """How many are held, where no kernel can do without."""
-        is_explicit = part.softcapped or (part.has_sinks and not self._has_flash(part))
-        return part.heads * self.micro_batch.length if is_explicit else 0
+        return part.heads * self.micro_batch.length if part.softcapped else 0
 
     def _saved_by_mixer(self, part: Sublayer) -> float:
         if part.chunk and not self.sizes.packs:

@@ -8,6 +8,7 @@ import bitsandbytes as bnb
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM
 
 from studio import devices
@@ -116,6 +117,8 @@ def test_a_scan_that_is_compiled_wrongly_gives_way_to_torch(monkeypatch):
         (torch.bfloat16, 256, {"window": 40}),
         (torch.bfloat16, 64, {"sinks": True}),
         (torch.bfloat16, 64, {"sinks": True, "window": 40}),
+        (torch.bfloat16, 64, {"sinks": True, "flash": False}),
+        (torch.float16, 64, {"sinks": True, "window": 40, "flash": False}),
         (torch.bfloat16, 512, {}),
         (torch.float16, 512, {}),
         (torch.float32, 64, {}),
@@ -140,8 +143,13 @@ def test_attention_over_a_whole_row_equals_the_cpus(shared, dtype, size, options
         return [y.detach(), *torch.autograd.grad(y, [*leaves, *own_sinks], grad)]
 
     expected = results("cpu", torch.float32)
-    monkeypatch.delattr(attention, "_attend_one")
-    errors = [plain.distance({0: a}, {0: b}) for a, b in zip(results("cuda", dtype), expected, strict=True)]
+    if options.get("flash", True):
+        monkeypatch.delattr(attention, "_attend_one")
+    else:
+        monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: False)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):  # which holds no scores
+        found = results("cuda", dtype)
+    errors = [plain.distance({0: a}, {0: b}) for a, b in zip(found, expected, strict=True)]
     assert max(errors) < (1e-4 if dtype == torch.float32 else 0.02), errors
 
 

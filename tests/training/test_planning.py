@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,8 +66,7 @@ PEAKS = [
 @pytest.mark.parametrize(("family", "changes", "shared"), PEAKS)
 def test_activations_are_the_peak_of_a_real_pass(family, changes, shared):
     model = today.model(family, **WIDER.get(family, {"hidden_size": 128, "intermediate_size": 384}))
-    # Without flash attention, sinks need every score. Their gradients are planned for the worst row: one example.
-    lengths = (480,) if family == "gpt-oss" else (161 - shared,) * 2
+    lengths = (161 - shared,) * 2
     planned, measured = peaks.planned_and_measured(
         model, changes, lengths, dtype=torch.bfloat16, shared=shared
     )
@@ -94,8 +94,8 @@ def test_each_card_is_planned_with_the_kernels_that_it_has(monkeypatch):
     consumer = activations((8, 9))
     whole_stack = 32 * 5760 * 2880
     assert activations((9, 0)) - consumer > whole_stack  # which is expanded for a grouped product
-    monkeypatch.setattr("sys.platform", "win32")  # Without flash attention, sinks need every score.
-    assert activations((8, 9)) - consumer > 64 * 2048**2 * 4
+    monkeypatch.setattr("sys.platform", "win32")  # Without flash attention, each query head has its own keys.
+    assert 0 < activations((8, 9)) - consumer < 64 * 2048**2
 
 
 def test_auto_gives_up_speed_only_as_memory_shrinks():
@@ -127,8 +127,10 @@ def test_offers_make_a_run_fit():
 @pytest.mark.parametrize(
     ("shape", "gib"), [("gemma4-e4b", 8), ("qwen3.5-9b", 12), ("gpt-oss-20b", 16), ("qwen3-30b", 24)]
 )
-def test_qlora_on_2048_tokens_is_planned_within_a_consumer_card(shape, gib):
+@pytest.mark.parametrize("system", ["linux", "win32"])
+def test_qlora_on_2048_tokens_is_planned_within_a_consumer_card(shape, gib, system, monkeypatch):
     sizes = sizing.sizes_of_config(SHAPES[shape])
+    monkeypatch.setattr("studio.planning.kernels.sys", SimpleNamespace(platform=system))
     qlora = choice.Workload(CONFIG.changed({"tuning.base_bits": 4}), sizes, np.full(200, 2048))
     assert choice.assess(qlora, card(gib)).fits
     assert not choice.assess(qlora, card(gib // 2)).fits

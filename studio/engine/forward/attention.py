@@ -98,14 +98,14 @@ def attend(
 
             return triton_attention.attend(q, k, v, spans, scale)
         return compat.flash_attention(q, k, v, spans, scale, window)[0]
-    explicit = bool(softcap) or sinks is not None
-    if ordinary and not explicit and not window and _uses_bands(q, k, spans):
+    is_causal = ordinary and not window and sinks is None
+    if is_causal and _uses_bands(q, k, spans):
         return banded.attend(q, k, v, packing.queries, packing.keys, scale)
-    # Off the CPU, the fast kernels want a key head for each query head.
-    if explicit or q.device.type != "cpu":
+    # Off the CPU, the fast kernels want a key head for each query head. So does a sink.
+    if softcap or sinks is not None or q.device.type != "cpu":
         k = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)
         v = v.repeat_interleave(q.shape[1] // v.shape[1], dim=1)
-    if ordinary and not explicit and not window and _uses_efficient(q.device, q.shape[-1]):
+    if is_causal and _uses_efficient(q.device, q.shape[-1]):
         return compat.efficient_attention(q, k, v, spans, scale)
     sequences = zip(q.split(packing.queries), k.split(packing.keys), v.split(packing.keys), strict=True)
     return torch.cat([_attend_one(*one, packing, scale, window, softcap, sinks) for one in sequences])
@@ -168,20 +168,41 @@ def _attend_one(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    explicit = bool(softcap) or sinks is not None
-    mask = None
-    if window or explicit or len(q) != len(k):
+    scale = scale or q.shape[-1] ** -0.5
+    if softcap:  # No kernel of torch's has one.
         mask = _causal_mask(packing, len(q), len(k), window)
-    q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
-    if explicit and mask is not None:
-        scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
-        out = softmax(scores, mask, softcap, None if sinks is None else sinks[:, None]).to(v.dtype) @ v
-    else:
-        grouped = q.shape[1] != k.shape[1]
-        out = F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
-        )
-    return out[0].transpose(0, 1)
+        scores = _by_head(q) @ _by_head(k).mT * scale
+        weights = softmax(scores, mask, softcap, None if sinks is None else sinks[:, None])
+        return (weights.to(v.dtype) @ _by_head(v))[0].transpose(0, 1)
+    size = v.shape[-1]
+    seen = None
+    if sinks is not None:
+        seen = F.pad(_causal_mask(packing, len(q), len(k), window), (1, 0), value=True)
+        q, k, v = _with_sink_key(q, k, v, sinks.float() / scale)
+    elif window or len(q) != len(k):
+        seen = _causal_mask(packing, len(q), len(k), window)
+    grouped = q.shape[1] != k.shape[1]
+    out = F.scaled_dot_product_attention(
+        _by_head(q), _by_head(k), _by_head(v), seen, is_causal=seen is None, scale=scale, enable_gqa=grouped
+    )
+    return out[0, ..., :size].transpose(0, 1)
+
+
+def _by_head(tensor: Tensor) -> Tensor:
+    """[1, heads, tokens, head size]"""
+    return tensor.transpose(0, 1)[None]
+
+
+def _with_sink_key(q: Tensor, k: Tensor, v: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Puts the sink first among the keys, so that kernels which hold no scores can attend to it.
+
+    Each head gets more numbers: 1 in the queries, 0 in the other keys. So q · sink is `products` [heads].
+    """
+    more = (0, _HEAD_ALIGNMENT)
+    rounded = products.to(k.dtype)
+    parts = torch.stack([rounded, (products - rounded).to(k.dtype)], -1)  # Two hold what 16 bits would lose.
+    sink = F.pad(parts, (k.shape[-1], _HEAD_ALIGNMENT - 2))
+    return F.pad(q, more, value=1), torch.cat([sink[None], F.pad(k, more)]), F.pad(v, (*more, 0, 0, 1, 0))
 
 
 def softmax(scores: Tensor, mask: Tensor, softcap: float | None, sinks: Tensor | None) -> Tensor:
