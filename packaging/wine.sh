@@ -18,6 +18,7 @@
 # WINE_NAME     which of the chroot's prefixes to use (windows)
 # WINE_DISPLAY  the X display (:72). One that is there already is used, and its programs are left running.
 # WINE_SOURCE   the folder on C: that the checkout is copied to (source)
+# WINE_WORKERS  how many tests run at once (one to a core)
 # WINE_TOOLS    a folder of Windows programs for the tests' PATH, such as llama.cpp's and Ollama
 # SSL_CERT_FILE, PIP_INDEX_URL, HF_ENDPOINT and HF_HUB_DISABLE_XET are passed on.
 #
@@ -210,8 +211,11 @@ stage_tests() {
     rsync --archive --delete "$WINE_TOOLS/" "$drive/tools"
     settings+=(WINEPATH='C:\tools')
   fi
+  # With -n, xdist sends its workers a path that they read in the code page. Naming their Python avoids that.
+  local workers=(--dist load --tx "${WINE_WORKERS:-$(getconf _NPROCESSORS_ONLN)}*popen//python='$python'")
   # -rsfE ends the log with each skip's reason, and the failures.
-  piped "${settings[@]}" wine "$python" -m pytest --verbose -rsfE "${arguments[@]}" | tee "$out/tests-$(date +%F-%H%M%S).log"
+  piped "${settings[@]}" wine "$python" -m pytest "${workers[@]}" --verbose -rsfE "${arguments[@]}" |
+    tee "$out/tests-$(date +%F-%H%M%S).log"
 }
 
 stage_uninstall() {

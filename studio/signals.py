@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+Answer = Callable[[], object]
+
 _CLOSE_EVENT = 2  # Windows' CTRL_CLOSE_EVENT
 _CLOSE_SECONDS = 5  # Windows then ends the process, whatever it is doing.
 
@@ -35,9 +37,9 @@ else:
 
 
 @contextmanager
-def handled(interrupt: Callable[[], object], hang_up: Callable[[], object]) -> Iterator[None]:
-    """`interrupt` answers Ctrl-C and a request to terminate, and `hang_up` a closed terminal."""
-    answers: dict[int, Callable[[], object]] = {signal.SIGINT: interrupt, signal.SIGTERM: interrupt}
+def handled(interrupt: Answer, terminate: Answer, hang_up: Answer) -> Iterator[None]:
+    """`interrupt` answers Ctrl-C, and `hang_up` a closed terminal."""
+    answers: dict[int, Answer] = {signal.SIGINT: interrupt, signal.SIGTERM: terminate}
     if signal.getsignal(HANG_UP) != signal.SIG_IGN:  # as under nohup
         answers[HANG_UP] = hang_up
     with ExitStack() as undo:

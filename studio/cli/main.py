@@ -3,7 +3,7 @@
 import argparse
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 
@@ -31,15 +31,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _interruptible(monitor: Monitor) -> AbstractContextManager[None]:
-    """Ctrl-C, a request to terminate or a closed terminal stops the job cleanly. Asking again stops it at once."""
+    """Ctrl-C, a request to terminate or a closed terminal stops the job cleanly. Asking again stops it at once.
 
-    def interrupt() -> None:
+    Only Ctrl-C stops a run on another machine: the others also come when this computer shuts down.
+    """
+
+    def once(stop: Callable[[], None]) -> None:
         if monitor.cancelled:
             raise KeyboardInterrupt
-        monitor.cancel()
+        stop()
 
     # A hang-up comes twice: from the terminal, and from the shell.
-    return signals.handled(interrupt, hang_up=monitor.detach)
+    return signals.handled(lambda: once(monitor.cancel), lambda: once(monitor.detach), hang_up=monitor.detach)
 
 
 def _open_window() -> int:

@@ -73,7 +73,7 @@ def run(demo: bool = False) -> int:
     sys.excepthook = report
     window.show()
     QTimer.singleShot(200, window, window.start_demo if demo else window.warm_up)
-    with signals.handled(window.leave, hang_up=window.leave), disk.waiting_at_most(_PATIENCE_S):
+    with signals.handled(window.leave, window.leave, window.leave), disk.waiting_at_most(_PATIENCE_S):
         try:
             return app.exec()
         finally:

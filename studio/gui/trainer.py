@@ -24,8 +24,8 @@ def occupied() -> StudioError:
     return StudioError("Another run is training.", "Wait for it to end, or stop it first.")
 
 
-def _train_next(monitor: Monitor) -> RunResult | None:
-    return queue.run_next(lambda config, watched: Job("train", config)(watched), monitor)
+def _train_next(item: queue.QueuedRun, monitor: Monitor) -> RunResult | None:
+    return queue.run_next(lambda config, watched: Job("train", config)(watched), monitor, item)
 
 
 def _follow(path: Path, monitor: Monitor) -> RunResult:
@@ -75,10 +75,11 @@ class Trainer(QObject):
 
     def start_queue(self) -> None:
         """Works through the queue, once the run in progress has ended."""
-        self.working_queue = self.task is not None or any(item.waiting for item in queue.items())
-        if self.working_queue and not self.task:
+        item = None if self.task else queue.next_item()
+        self.working_queue = bool(self.task or item)
+        if item:
             self._begin(RunHistory())
-            self._submit(_train_next)
+            self._submit(partial(_train_next, item), Lane.SLOW if item.machine else Lane.WEIGHTS)
         self.changed.emit()
 
     def hold_queue(self) -> None:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from studio.background import awaited, in_background
 from studio.data.unanswered.snippets import OLLAMA_HOST, OLLAMA_PORT
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.jobs import modelfile
-from studio.models.network import awaited, in_background
 from studio.results.export import ExportResult, modelfile_name
 
 if TYPE_CHECKING:

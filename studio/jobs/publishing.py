@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from studio import files
+from studio.background import awaited, in_background
 from studio.config.address import model_from_pasted
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models.network import awaited, in_background, status_of
+from studio.models.network import status_of
 from studio.results.export import METADATA, ExportResult
 from studio.runs.checkpoint import SEEN_ROWS
 

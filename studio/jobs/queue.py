@@ -14,12 +14,13 @@ from filelock import FileLock, Timeout
 
 from studio import disk, files, paths
 from studio.config import RunConfig
-from studio.config.base import setting_names
+from studio.config.base import HERE, setting_names
 from studio.config.run import EDITS_SUFFIX
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, HandedOver, Monitor, RunStarted
 from studio.models.lineage import fixed_tuning, with_inherited_split
-from studio.remote.link import runs_on
+from studio.remote.link import has_work, runs_on
+from studio.remote.machines import Machine
 from studio.remote.ssh import LoginFailed
 from studio.results.scores import TaskScore
 from studio.results.training import RunResult
@@ -50,6 +51,11 @@ class QueuedRun:
     @property
     def waiting(self) -> bool:
         return not (self.run_dir or self.error)
+
+    @property
+    def machine(self) -> str | None:
+        name = self.settings.get("machine")
+        return None if name == HERE else name
 
 
 @dataclass(frozen=True)
@@ -230,20 +236,26 @@ def caveats(found: Sequence[Standing]) -> list[str]:
     return [text for text, is_so in applies.items() if is_so]
 
 
-def needs(machine: str) -> bool:
-    """Whether a run is still on that machine, or is waiting for it."""
-    is_awaited = any(item.waiting and item.settings.get("machine") == machine for item in items())
-    return is_awaited or bool(runs_on(machine))
+def needs(machine: Machine) -> bool:
+    """Whether a run or other work is still on that machine, or is waiting for it."""
+    is_awaited = any(item.waiting and item.machine == machine.name for item in items())
+    return is_awaited or bool(runs_on(machine.name)) or has_work(machine)
 
 
-def run_next(train: Callable[[RunConfig, Monitor], RunResult], monitor: Monitor) -> RunResult | None:
-    """Trains the first waiting item, if there is one. A failure is kept with the item, and raised.
+def next_item() -> QueuedRun | None:
+    return next((item for item in items() if item.waiting), None)
+
+
+def run_next(
+    train: Callable[[RunConfig, Monitor], RunResult], monitor: Monitor, expected: QueuedRun | None = None
+) -> RunResult | None:
+    """Trains the first waiting item, unless it is not the `expected` one. A failure is kept with it, and raised.
 
     A machine that is out of reach is no fault of the item, which goes on waiting.
     """
     with _only_runner():
-        item = next((item for item in items() if item.waiting), None)
-        if item is None:
+        item = next_item()
+        if item is None or expected not in (None, item):
             return None
         _require_turn(item)
 
@@ -271,7 +283,7 @@ def run_next(train: Callable[[RunConfig, Monitor], RunResult], monitor: Monitor)
 
 def _require_turn(item: QueuedRun) -> None:
     """An earlier item that was left training on the same machine still has its GPU."""
-    machine = item.settings.get("machine")
+    machine = item.machine
     away = {path.resolve() for path in runs_on(machine)} if machine else set()
     for earlier in items():
         if earlier.run_dir and Path(earlier.run_dir).resolve() in away:

@@ -3,8 +3,8 @@
 import math
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from studio.jobs.remote_job import RemoteJob
 from studio.remote import machines, places, transfer
 from studio.remote.connection import Connection, Slot
 from studio.remote.inputs import Inputs
+from studio.remote.link import working_on
 from studio.remote.places import Places
 from studio.remote.transfer import Inbox
 from studio.results.evaluation import Verdict
@@ -82,10 +83,12 @@ def export(config: ExportConfig, out: Path, make_room: Callable[[], None], monit
     return result
 
 
-def _connection(name: str | None, monitor: Monitor) -> Connection:
+@contextmanager
+def _connection(name: str | None, monitor: Monitor) -> Iterator[Connection]:
     machine = machines.named(str(name))
     monitor.progress(f"Connecting to {machine.name}")
-    return Connection(machine, monitor)
+    with working_on(machine), Connection(machine, monitor) as connection:
+        yield connection
 
 
 def _run(job: Job, connection: Connection, monitor: Monitor) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Training on another machine: the run's folder goes there, is resumed there, and is mirrored here meanwhile."""
 
 import time
-import uuid
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,7 @@ from studio.models.lineage import folder_of
 from studio.remote import machines, mirror
 from studio.remote.connection import Connection, NotSetUp, Slot
 from studio.remote.inputs import Inputs
-from studio.remote.link import Link
+from studio.remote.link import Link, new_run_job
 from studio.remote.machines import Machine
 from studio.remote.places import Places
 from studio.remote.ssh import LoginFailed, Unreachable
@@ -60,7 +59,7 @@ def train(folder: RunFolder, machine: Machine, request: ResumeConfig, monitor: M
         slot = inputs.slot(connection, folder.path)
         copies = inputs.send(connection)
         monitor.check()
-        link = Link(machine.name, uuid.uuid4().hex, slot.name, dict(copies.copies))
+        link = Link(machine.name, new_run_job(machine), slot.name, dict(copies.copies))
         mirror.set_machine(folder, machine.name)
         remember(folder.path)
         link.write(folder)  # First: a job that nothing here knew of would train on unseen.
@@ -118,7 +117,7 @@ def rejoin(folder: RunFolder, request: ResumeConfig, monitor: Monitor) -> RunRes
 
 def _at_home(result: RunResult, link: Link, monitor: Monitor) -> RunResult:
     with suppress(StudioError):  # A damaged queue is no fault of this run.
-        if not queue.needs(link.machine):
+        if not queue.needs(machines.named(link.machine)):
             monitor.log(f"Everything is safely here, so {link.machine} can be switched off.")
     return result
 
@@ -207,8 +206,10 @@ class _Follower:
                 self._monitor.emit(Progress(f"Connecting to {self._link.machine}"))
                 connection.open()
             connection.persist(self._until_home)
-        except (NotSetUp, mirror.Gone):
+        except mirror.Gone:
             raise self._lost() from None
+        except NotSetUp:
+            raise self._unmounted() if connection.machine.may_be_unmounted else self._lost() from None
         except StudioError as error:
             raise self._left(error) if self._folder.link.exists() else error from None
         finally:
@@ -324,13 +325,25 @@ class _Follower:
         kind = LoginFailed if isinstance(error, LoginFailed) else StudioError
         return kind(error.cause, remedy, field="machine")
 
+    def _unmounted(self) -> StudioError:
+        """The link stays, since newer checkpoints may come back with the volume."""
+        machine = self._connection.machine
+        return LoginFailed(
+            f"{machine.name} has no Whetstone in {machine.folder}.",
+            "If that is on a volume, mount it and try again. If it is gone for good, resume the run here: "
+            f"it goes on from {self._newest_here()}.",
+            field="machine",
+        )
+
+    def _newest_here(self) -> str:
+        saved = [checkpoint.checkpoint_step(path) for path in self._folder.checkpoints()]
+        return f"the checkpoint of step {saved[-1]:,}" if saved else "its start"
+
     def _lost(self) -> StudioError:
         folder = self._folder
-        saved = [checkpoint.checkpoint_step(path) for path in folder.checkpoints()]
-        start = f"the checkpoint of step {saved[-1]:,}" if saved else "its start"
         error = StudioError(
             f"The run's folder on {self._link.machine} is gone.",
-            f"Resume the run, here or on another machine: it goes on from {start}.",
+            f"Resume the run, here or on another machine: it goes on from {self._newest_here()}.",
         )
         mirror.set_machine(folder, None)
         Link.remove(folder)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from studio import disk, files, paths
+from studio.background import awaited, in_background
 from studio.config.address import ModelAddress
 from studio.errors import StudioError
 from studio.events import Monitor
@@ -17,7 +18,7 @@ from studio.models import hub
 from studio.models.download import download, storage_of
 from studio.models.families import ConfigJson
 from studio.models.lookup import resolve
-from studio.models.network import awaited, in_background, status_of
+from studio.models.network import status_of
 from studio.models.source import Source
 from studio.results.models import FoundModel
 

@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypeVar
 from filelock import Timeout
 
 from studio import disk, files
+from studio.background import awaited, in_background
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models.network import TIMEOUT_S, WAITING, Interrupted, awaited, in_background, retried
+from studio.models.network import TIMEOUT_S, WAITING, Interrupted, retried
 from studio.models.xet import XetReader
 
 if TYPE_CHECKING:

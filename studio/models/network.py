@@ -1,10 +1,10 @@
-"""Requests that never block Cancel, and that are made again when the trouble may pass."""
+"""Requests that are made again when the trouble may pass."""
 
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import TypeVar
+
+from studio.background import TICK_S
 
 Answer = TypeVar("Answer")
 
@@ -12,32 +12,10 @@ WAITING = "Waiting for the Hub"
 TIMEOUT_S = 30
 PAUSES_S: tuple[float, ...] = (1, 2, 4, 8, 15, 30)
 _LONGEST_PAUSE_S = 300  # the Hub's window for rate limits
-_TICK_S = 0.1
 
 
 class Interrupted(Exception):
     """A transfer broke off, or brought the wrong bytes."""
-
-
-def in_background(request: Callable[[], Answer]) -> Future[Answer]:
-    """On a thread of its own, because a stalled connection must block neither Cancel nor quitting."""
-    result: Future[Answer] = Future()
-
-    def work() -> None:
-        try:
-            result.set_result(request())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return result
-
-
-def awaited(result: Future[Answer], meanwhile: Callable[[], None]) -> Answer:
-    """`meanwhile` is called several times a second, and ends the wait by raising."""
-    while not wait([result], _TICK_S).done:
-        meanwhile()
-    return result.result()
 
 
 def status_of(error: BaseException) -> int | None:
@@ -75,7 +53,7 @@ def retried(
             waiting()
             if time.monotonic() >= end:
                 break
-            time.sleep(_TICK_S)
+            time.sleep(TICK_S)
 
 
 def _is_wrapper(error: Exception) -> bool:

@@ -7,7 +7,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from studio.models.network import TIMEOUT_S, Interrupted, awaited, in_background
+from studio.background import awaited, in_background
+from studio.models.network import TIMEOUT_S, Interrupted
 
 if TYPE_CHECKING:
     from huggingface_hub.utils import XetFileData

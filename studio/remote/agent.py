@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from studio import disk, files
 from studio.devices import list_devices, number_gpus_as_listed
-from studio.errors import StudioError, explain
+from studio.errors import StudioError, explain, summary
 from studio.remote import contents, frames, places, release
 from studio.remote.transfer import File, Inbox, Outbox, Span
 from studio.runs.folder import RunFolder
@@ -40,9 +40,11 @@ class Agent:
         self.payload = b""
 
     def hello(self) -> dict[str, Any]:
+        jobs = list(self._root.glob("jobs/*/"))
         return {
             "release": release.identity(),
-            "busy": any(map(_is_running, self._root.glob("jobs/*/"))),
+            "busy": any(map(_is_running, jobs)),
+            "jobs": [job.name for job in jobs],  # Each is forgotten once its result is home.
             "folder": str(self._root),
             "devices": [asdict(device) for device in list_devices()],
         }
@@ -73,6 +75,9 @@ class Agent:
 
     def read(self, spans: list[Span]) -> bytes:
         return self._outbox.read(spans)
+
+    def checksum(self, span: Span) -> str:
+        return File.of(span[0], self._outbox.read([span])).checksum
 
     def clear(self, slot: str) -> None:
         disk.delete(self._inbox(slot).folder)
@@ -201,7 +206,7 @@ def serve(agent: Agent, requests: IO[bytes], answers: IO[bytes]) -> None:
         try:
             answer = getattr(agent, values["request"])(**values["arguments"])
         except Exception as error:
-            known = explain(error) or StudioError(f"{type(error).__name__}: {error}")
+            known = explain(error) or StudioError(f"{summary(error)}.")
             frames.write(answers, {"error": {"cause": known.cause, "remedy": known.remedy}})
         else:
             is_content = isinstance(answer, bytes)

@@ -37,12 +37,6 @@ class NotSetUp(StudioError):
     """The machine answers, and has no folder of Whetstone's."""
 
 
-@dataclass(frozen=True)
-class _Hello:
-    folder: str
-    devices: tuple[Device, ...]
-
-
 class Connection:
     """`check` is called while it waits. Unless it is replaced, cancelling the monitor ends the wait."""
 
@@ -51,6 +45,7 @@ class Connection:
         self.check = monitor.check
         self.folder = ""  # Whetstone's, there
         self.is_busy = False
+        self.jobs: list[str] = []
         self._monitor = monitor
         self._any_version = any_version
         self._shell: ssh.Shell | None = None
@@ -141,7 +136,7 @@ class Connection:
             raise self.nonsense() from None
 
     def _meet(self, hello: dict[str, Any]) -> None:
-        """`release` and `busy` mean the same in every version."""
+        """`release`, `busy`, `jobs` and `folder` mean the same in every version."""
         machine = self.machine
         if not hello:
             cause = f"Whetstone's installation on {machine.name} is not whole."
@@ -150,17 +145,18 @@ class Connection:
             machines.update(machine, devices=())
             raise not_set_up(machine)
         self.is_busy = bool(hello.get("busy"))
+        self.jobs = self.checked(hello.get("jobs", []), list[str])
+        self.folder = self.checked(hello.get("folder"), str)
         if self._any_version:
             return
         if hello.get("release") != release.identity():
             cause = f"{machine.name} has Whetstone {hello.get('release')!s:.40}, and this is {release.identity()}."
             raise StudioError(cause, _set_up_again(machine), field="machine")
-        met = self.checked(hello, _Hello)
-        self.folder = met.folder
+        devices = self.checked(hello.get("devices"), list[Device])
         self.machine = machines.update(
             machine,
             was_reached=True,
-            devices=tuple(replace(device, machine=machine.name) for device in met.devices),
+            devices=tuple(replace(device, machine=machine.name) for device in devices),
         )
 
 
@@ -208,3 +204,6 @@ class Slot:
 
     def read(self, spans: Sequence[Span]) -> bytes:
         return self.connection.call("read", spans=spans)[1]
+
+    def checksum(self, span: Span) -> str:
+        return self.connection.checked(self.connection.call("checksum", span=span)[0], str)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -11,12 +12,12 @@ from functools import partial
 from uv import find_uv_bin
 
 from studio import disk, files, paths, signals
+from studio.background import awaited, in_background
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.models.network import awaited, in_background
 from studio.remote import machines, release, ssh
 from studio.remote.connection import IN_FOLDER, MARK, Connection
-from studio.remote.link import runs_on
+from studio.remote.link import has_work, is_anothers_run, runs_on
 from studio.remote.machines import Machine
 
 _PYTHON = "3.11"  # that the pins are tested with
@@ -75,6 +76,9 @@ def remove(machine: Machine, monitor: Monitor) -> Machine:
     if away:
         remedy = "Resume it, which brings it home, or stop it."
         raise StudioError(f"The run in {away[0]} is still on {machine.name}.", remedy, field="machine")
+    if has_work(machine):
+        cause = f"A verdict or an export still needs {machine.name}."
+        raise StudioError(cause, "Wait for it to end, or cancel it.", field="machine")
     monitor.progress(f"Removing Whetstone from {machine.name}")
     connection = Connection(machine, monitor, any_version=True)
     with suppress(StudioError), connection:  # What is there may be broken.
@@ -82,6 +86,14 @@ def remove(machine: Machine, monitor: Monitor) -> Machine:
     if connection.is_busy:
         cause = f"Whetstone is still working on {machine.name}."
         raise StudioError(cause, "Stop that run from the computer that started it.", field="machine")
+    for job in connection.jobs:
+        if is_anothers_run(job, machine):
+            folder = shlex.quote(f"{connection.folder}/jobs/{job}")
+            raise StudioError(
+                f"{machine.name} has a run that another computer has not brought home.",
+                f"Resume it on that computer. To give it up, run this on {machine.name}: `rm -r {folder}`",
+                field="machine",
+            )
     ssh.run(machine, _REMOVE, monitor.check)
     return machines.update(machine, devices=())
 

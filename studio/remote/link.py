@@ -1,14 +1,21 @@
-"""The note in a run's folder that says which job on which machine has it, until all of it is home again."""
+"""What this computer has on a machine: a note in each run's folder until it is home, and a lock for other work."""
 
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from studio import disk, files
+from filelock import FileLock, Timeout
+
+from studio import disk, files, paths
 from studio.errors import StudioError
+from studio.remote.machines import Machine
 from studio.runs.folder import RunFolder
 from studio.runs.known import known_runs
 
 FORMAT_VERSION = 1
+_RUN_JOB = "run-"
 
 
 @dataclass(frozen=True)
@@ -47,3 +54,38 @@ def runs_on(machine: str) -> list[Path]:
         if link and link.machine == machine:
             found.append(path)
     return found
+
+
+def new_run_job(machine: Machine) -> str:
+    """A name that says whose the job is: each computer has its own id for a machine."""
+    return f"{_RUN_JOB}{machine.id}-{uuid.uuid4().hex}"
+
+
+def is_anothers_run(job: str, machine: Machine) -> bool:
+    return job.startswith(_RUN_JOB) and not job.startswith(f"{_RUN_JOB}{machine.id}-")
+
+
+@contextmanager
+def working_on(machine: Machine) -> Iterator[None]:
+    """Shows every Whetstone on this computer that a verdict or an export needs the machine."""
+    path = _locks(machine) / uuid.uuid4().hex
+    try:
+        with FileLock(path):
+            yield
+    finally:
+        with disk.if_possible():
+            disk.delete(path)
+
+
+def has_work(machine: Machine) -> bool:
+    for path in _locks(machine).glob("*"):
+        try:
+            with FileLock(path, timeout=0):
+                continue  # It was left by a process that was killed.
+        except Timeout:
+            return True
+    return False
+
+
+def _locks(machine: Machine) -> Path:
+    return paths.cache_dir() / "working" / machine.id

@@ -32,6 +32,11 @@ class Machine:
     devices: tuple[Device, ...] = ()  # as last seen; none until it is set up
 
     @property
+    def may_be_unmounted(self) -> bool:
+        """Whether its folder can be missing without having been deleted. A login shows that the home is there."""
+        return self.folder.startswith("/")
+
+    @property
     def key_file(self) -> Path:
         """The host key that the user accepted here, as a line of known_hosts."""
         return paths.config_dir() / "host-keys" / self.id

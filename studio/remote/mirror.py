@@ -47,6 +47,7 @@ def pull(folder: RunFolder, slot: Slot, copies: Places, report: Callable[[int, i
     others = [file for file in offered if file.name not in (CONFIG, STATUS)]
     wanted = sorted(places.translated(others, copies.here), key=_turn)
     inbox = Inbox(folder.path, folder.spool, [*had[-1:], folder_of(config.model)])
+    inbox.reuse_starts(wanted, slot.checksum)
     transfer.copy(wanted, slot, inbox, report)
     if config.as_given() != _own_settings(folder).as_given():
         folder.save_config(config)

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import IO, Self, TypeVar, cast
 
 from studio import files, paths, signals
+from studio.background import awaited, in_background
 from studio.errors import StudioError
-from studio.models.network import awaited, in_background
 from studio.remote.machines import Machine
 
 Answer = TypeVar("Answer")

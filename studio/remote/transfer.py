@@ -138,6 +138,17 @@ class Inbox:
         self._spool = spool
         self._spares = list(spares)
 
+    def reuse_starts(self, wanted: Sequence[File], checksum_of: Callable[[Span], str]) -> None:
+        """Of a file that has only grown, as a history does, just the rest is then to come."""
+        for file in wanted:
+            own = self.folder / file.name
+            blob = self._spool / file.checksum
+            size = own.stat().st_size if own.is_file() and not blob.exists() else 0
+            may_have_grown = _LEAST_BATCH < size < file.size and not file.name.endswith(_WEIGHTS)
+            if may_have_grown and checksum_of((file.name, 0, size)) == checksums.checksum(own):
+                self._spool.mkdir(parents=True, exist_ok=True)
+                disk.copy(own, blob)
+
     def missing(self, wanted: Sequence[File]) -> dict[str, int]:
         """For each checksum that is still to come, how many of its bytes are here."""
         absent = {file.checksum: file for file in wanted if file.text is None and not self._has(file)}

@@ -11,7 +11,7 @@ import sysconfig
 import tempfile
 import time
 import zipfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -131,6 +131,19 @@ class Sshd:
                 if process.name().startswith("sshd"):
                     process.kill()
         self._process.wait()
+
+    @contextmanager
+    def silenced(self):
+        """As a laptop that has slept: the open connections answer nothing, and never close."""
+        children = psutil.Process(self._process.pid).children(recursive=True)
+        sessions = [process for process in children if process.name().startswith("sshd")]
+        for process in sessions:
+            process.suspend()
+        try:
+            yield
+        finally:
+            for process in sessions:
+                process.kill()
 
     def processes(self, word=""):
         """Those that were started from this machine's folder."""

@@ -2,19 +2,22 @@
 
 import io
 import json
+import signal
 from dataclasses import asdict
 
 import pytest
 
-from studio import files, garbage
-from studio.config import ResumeConfig
+from studio import files, garbage, jobs
+from studio.cli.main import _interruptible
+from studio.config import ExportConfig, ResumeConfig
+from studio.devices import list_devices
 from studio.errors import Damaged, StudioError
 from studio.events import HandedOver, Monitor
 from studio.gui.actions import trash
 from studio.jobs import detached, messages, queue
 from studio.jobs.job import Job
-from studio.remote import agent, machines, ssh
-from studio.remote.link import Link
+from studio.remote import agent, installation, machines, ssh
+from studio.remote.link import Link, working_on
 from studio.results.scores import NextStep
 from studio.runs.folder import RunFolder
 from tests.commands import whetstone
@@ -68,12 +71,76 @@ def test_the_queue_starts_nothing_beside_a_run_that_it_left_there(away):
 
 
 def test_a_machine_is_needed_until_no_run_is_on_it_or_waits_for_it(away):
+    box = machines.named("box")
     Link.remove(away)
-    assert queue.needs("box") and not queue.needs("another")
+    assert queue.needs(box) and not queue.needs(machines.add("another"))
     queue.remove(*(item.id for item in queue.items()))
-    assert not queue.needs("box")
+    assert not queue.needs(box)
     Link("box", "job", "a/away", {}).write(away)
-    assert queue.needs("box")
+    assert queue.needs(box)
+
+
+def test_an_export_keeps_its_machine_from_being_switched_off_or_emptied(tiny_model, tmp_path, monkeypatch):
+    box = machines.add("box")
+
+    def connect(*_):
+        assert queue.needs(box)
+        with pytest.raises(StudioError, match="an export still needs box"):
+            installation.remove(box, Monitor())
+        raise ssh.Unreachable("box cannot be reached.")
+
+    monkeypatch.setattr(ssh, "Shell", connect)
+    config = {
+        "source": str(tiny_model),
+        "format": "safetensors",
+        "out": str(tmp_path / "out"),
+        "machine": "box",
+    }
+    with pytest.raises(ssh.Unreachable):
+        jobs.export(ExportConfig.parse(config))
+    assert not queue.needs(box)
+
+
+def test_a_runs_page_follows_the_work_that_needs_its_machine(config, window, qtbot, monkeypatch):
+    monkeypatch.setattr("studio.gui.run.homecoming.REFRESH_MS", 20)
+    box = machines.update(machines.named("box"), devices=tuple(list_devices()))
+    window.open_run(store_run(config, "home"))
+    banner = window.screens.run.homecoming.banner
+    qtbot.waitUntil(lambda: "can be switched off" in banner.text(), timeout=60_000)
+    with working_on(box):
+        qtbot.waitUntil(lambda: "Other work still needs box" in banner.text(), timeout=60_000)
+    qtbot.waitUntil(lambda: "can be switched off" in banner.text(), timeout=60_000)
+
+
+@pytest.mark.parametrize("machine", ["box", None])
+def test_a_queued_run_holds_up_chat_and_export_only_if_it_trains_here(
+    machine, config, window, settle, monkeypatch
+):
+    def refuse(*_):
+        raise StudioError("Not today.")
+
+    monkeypatch.setattr(Job, "__call__", refuse)
+    queue.add(config.changed({"machine": machine}))
+    window.trainer.start_queue()
+    assert window.worker.busy == (machine is None)
+    settle()
+    assert [one.error for one in queue.standings()] == ["Not today."]
+
+
+def test_the_queue_trains_no_other_item_than_the_one_expected(config):
+    first, second = queue.add(config, {"tuning.rank": [1, 2]})
+    started = []
+    for expected in (second, first):
+        queue.run_next(lambda config, _: started.append(config.tuning.rank), Monitor(), expected)
+    assert started == [1]
+
+
+@pytest.mark.parametrize(("number", "is_left"), [(signal.SIGINT, False), (signal.SIGTERM, True)])
+def test_a_computer_that_shuts_down_leaves_the_run_training(number, is_left):
+    monitor = Monitor()
+    with _interruptible(monitor):
+        signal.raise_signal(number)
+    assert monitor.cancelled and monitor.detached == is_left
 
 
 def test_a_window_that_reconnects_also_tells_of_the_queue(away, attempts, window, settle):

@@ -186,6 +186,21 @@ def test_the_mirror_is_a_whole_run_at_every_moment_of_a_pull(sent, monkeypatch):
     assert run.final in moments and [path.name for path in run.checkpoints()] == ["step-4"]
 
 
+@pytest.mark.parametrize("has_only_grown", [True, False])
+def test_of_a_long_history_only_the_new_lines_come(has_only_grown, sent):
+    run, slot, copies = sent
+    own, theirs = (folder / "metrics.jsonl" for folder in (run.path, Path(slot.path)))
+    long = b"\n" * 2**20
+    theirs.write_bytes(theirs.read_bytes() + long)
+    mirror.pull(run, slot, copies, lambda *_: None)
+    theirs.write_bytes(theirs.read_bytes() + b"new" if has_only_grown else b"new" + theirs.read_bytes())
+    came = []
+    slot.connection.tamper = lambda request, answer: (request == "read" and came.append(answer)) or answer
+    mirror.pull(run, slot, copies, lambda *_: None)
+    assert own.read_bytes() == theirs.read_bytes()
+    assert b"".join(came) == (b"new" if has_only_grown else theirs.read_bytes())
+
+
 def test_settings_from_there_give_no_trust_and_name_no_file(sent, tmp_path):
     run, slot, copies = sent
     before = run.config()

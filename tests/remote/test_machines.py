@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -13,14 +14,15 @@ from studio.errors import StudioError
 from studio.events import Log, Monitor, Progress
 from studio.jobs.job import Job
 from studio.jobs.remote_job import RemoteJob
-from studio.remote import installation, machines, release, ssh
+from studio.remote import installation, machines, mirror, release, ssh
 from studio.remote.connection import Connection
-from studio.remote.link import Link
+from studio.remote.link import Link, new_run_job
 from studio.runs.folder import RunFolder
 from tests.commands import whetstone
 from tests.remote.conftest import FOLDER
 from tests.remote.sshd import new_key
 from tests.stored_runs import store_run
+from tests.training.runs import stopping_at, train
 
 
 def fingerprint(sshd):
@@ -189,6 +191,43 @@ def test_removal_waits_for_a_run_to_come_home_and_then_leaves_nothing(sshd, run_
     assert "no machines" in whetstone(capsys, "machines", "forget", "box")[1]
 
 
+def test_removal_waits_for_another_computer_to_fetch_its_run(box, there, monkeypatch):
+    monkeypatch.setattr(installation, "_REMOVE", ":")  # Other tests need the machine.
+    elsewhere = replace(box, id="0123456789ab")
+    own, theirs = (new_run_job(machine) for machine in (box, elsewhere))
+    ssh.run(box, f'mkdir -p "$root/jobs/{own}" "$root/jobs/{theirs}"', lambda: None)
+    with pytest.raises(StudioError, match="another computer has not brought home") as refusal:
+        installation.remove(box, Monitor())
+    ssh.run(box, refusal.value.remedy.partition(": `")[2].removesuffix("`"), lambda: None)
+    assert not installation.remove(box, Monitor()).devices
+    (there / "jobs" / own).rmdir()
+
+
+@pytest.mark.parametrize("is_in_the_home", [True, False])
+def test_a_run_is_given_up_only_if_its_folder_cannot_be_on_a_volume(
+    is_in_the_home, sshd, run_config, tmp_path
+):
+    machines.add(sshd.command(tmp_path), folder="absent" if is_in_the_home else str(sshd.side / "volume/ws"))
+    run = RunFolder(train(run_config, tmp_path / "run", {}, stopping_at(2)))
+    mirror.set_machine(run, "box")
+    Link("box", "job", "a/away", {}).write(run)
+    request = ResumeConfig(run_dir=str(run.path))
+    if not is_in_the_home:
+        with pytest.raises(StudioError, match=r"mount it and try again.*checkpoint of step 2"):
+            jobs.resume(request)
+        assert run.status().state == "detached"
+        request = request.changed({"machine": "here"})
+    assert jobs.resume(request).state == "finished" and not run.link.exists()
+
+
+def test_a_connection_that_goes_silent_is_made_again(box, sshd, monkeypatch):
+    monkeypatch.setattr(ssh, "_OPTIONS", ("ServerAliveInterval=1", "ServerAliveCountMax=1", *ssh._OPTIONS))
+    events = []
+    with Connection(box, Monitor(events.append)) as connection, sshd.silenced():
+        assert connection.persist(lambda: connection.call("hello")[0])["release"] == release.identity()
+    assert Log("Connected to box again.") in events
+
+
 def test_a_run_file_cannot_send_data_to_a_host_that_was_not_added(run_config, monkeypatch):
     monkeypatch.setattr(ssh, "Shell", None)
     with pytest.raises(StudioError, match="No machine named stranger has been added"):
@@ -197,7 +236,6 @@ def test_a_run_file_cannot_send_data_to_a_host_that_was_not_added(run_config, mo
 
 @pytest.mark.parametrize("agreed", [False, True])
 def test_the_token_goes_only_to_a_machine_that_it_is_allowed_for(agreed, monkeypatch, capsys):
-
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     machines.add("box")
     whetstone(capsys, "machines", "token", "box", "yes" if agreed else "no")

@@ -11,6 +11,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from studio import checksums, devices, files
+from studio.background import in_background
 from studio.config import RunConfig
 from studio.config.address import is_same_repository
 from studio.config.data import TaskKind, Thinking
@@ -33,7 +34,6 @@ from studio.engine.train.session import Session
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.models import lineage, lookup, support
-from studio.models.network import in_background
 from studio.models.seen import SeenRows
 from studio.models.trained import Pin, Provenance, TrainedModel
 from studio.models.trust import Trust

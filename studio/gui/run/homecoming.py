@@ -3,6 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+from PySide6.QtCore import QTimer
+from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
 from studio.events import Monitor
@@ -14,13 +16,15 @@ from studio.remote import machines
 from studio.remote.machines import Machine
 from studio.runs.catalog import summarize
 
+REFRESH_MS = 2000
+
 
 def _standing(path: Path, monitor: Monitor) -> tuple[Machine, bool] | None:
-    """The run's machine, while Whetstone is still on it, and whether other runs need it."""
+    """The run's machine, while Whetstone is still on it, and whether other work needs it."""
     machine = machines.find(summarize(path).machine)
     if not (machine and machine.devices):
         return None
-    return machine, queue.needs(machine.name)
+    return machine, queue.needs(machine)
 
 
 class Homecoming(QWidget):
@@ -28,6 +32,10 @@ class Homecoming(QWidget):
         super().__init__()
         self._worker = worker
         self._looking: Task | None = None
+        self._path: Path | None = None
+        self._was_needed: bool | None = None
+        self._timer = QTimer(self, singleShot=True, interval=REFRESH_MS)  # Work there may begin or end.
+        self._timer.timeout.connect(self._look)
         self.banner = Banner()
         self.work = MachineWork(worker)
         self.work.progress.running_changed.connect(self.banner.clear)
@@ -36,21 +44,33 @@ class Homecoming(QWidget):
 
     def show_run(self, path: Path | None) -> None:
         """`path` is that of a run which has ended, and is not waiting for anything."""
+        self._path = path
+        self._was_needed = None
+        if not self.work.progress.task:
+            self.work.clear()
+            self.hide()
+        self._look()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self._look()
+
+    def _look(self) -> None:
         if self._looking:
             self._looking.abandon()
-        if self.work.progress.task:
-            return
-        self.work.clear()
-        self.hide()
-        if path:
-            self._looking = self._worker.submit(partial(_standing, path), on_done=self._show, lane=Lane.QUICK)
+        if self._path and not self.work.progress.task:
+            look = partial(_standing, self._path)
+            self._looking = self._worker.submit(look, on_done=self._show, lane=Lane.QUICK)
 
     def _show(self, standing: tuple[Machine, bool] | None) -> None:
-        if not standing:
+        if self.isVisible():
+            self._timer.start()
+        if not standing or standing[1] == self._was_needed:
             return
-        machine, is_needed = standing
-        if is_needed:
-            self.banner.show_message(f"All of this run is safely here. Other runs still need {machine.name}.")
+        machine, self._was_needed = standing
+        if self._was_needed:
+            self.banner.show_message(
+                f"All of this run is safely here. Other work still needs {machine.name}."
+            )
         else:
             text = f"Everything is safely here, so {machine.name} can be switched off."
             self.banner.show_message(
