@@ -14,11 +14,11 @@ from typing import Any
 import httpx2
 import openai
 
+from studio.background import awaited, in_background
 from studio.config.synthesize import Endpoint, SynthesizeConfig
 from studio.data.rows import listed, quoted
 from studio.errors import Cancelled, StudioError
 from studio.events import Monitor, Progress
-from studio.models import network
 from studio.results.documents import TeacherRecord
 from studio.synthesis import keys
 from studio.synthesis.teacher import Query, Reply, estimated_tokens
@@ -88,7 +88,7 @@ class RemoteTeacher:
                 self._stopping.set()
                 deadline = min(deadline, time.monotonic() + GRACE_S)
             while not failure and len(running) < self._parallel and (query := next(unsent, None)):
-                running[network.in_background(partial(self._reply, query))] = query
+                running[in_background(partial(self._reply, query))] = query
             if not running:
                 break
             for ended in wait(running, 0.1, FIRST_COMPLETED).done:
@@ -134,7 +134,7 @@ class RemoteTeacher:
             raise StudioError(f"Which model at {host} is the teacher?", remedy, field="teacher_model")
         listing = self._client.with_options(max_retries=0, timeout=30).models.list
         try:
-            models = network.awaited(network.in_background(lambda: listing().data or []), self._monitor.check)
+            models = awaited(in_background(lambda: listing().data or []), self._monitor.check)
         except (openai.APIConnectionError, openai.AuthenticationError) as error:
             raise self._explained(error) from None
         except (openai.APIError, AttributeError, ValueError):  # It has no such list.

@@ -4,7 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.utils import merge_utils
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from studio import jobs
@@ -78,15 +78,9 @@ def test_dare_drops_and_rescales_each_model_apart():
 def test_adapters_take_part_as_their_full_change(family, options, tmp_path):
     base = tiny.save(tmp_path / "base", family)
     if family == "gpt2":  # as its own files name them
-        stored = {
-            name.removeprefix("transformer."): one
-            for name, one in load_file(base / "model.safetensors").items()
-        }
-        save_file(
-            {name: one.clone() for name, one in stored.items()} | {"h.0.attn.bias": torch.ones(4)},
-            base / "new",
-        )
-        (base / "new").replace(base / "model.safetensors")
+        path = base / "model.safetensors"
+        stored = {name.removeprefix("transformer."): one for name, one in load(path.read_bytes()).items()}
+        save_file(stored | {"h.0.attn.bias": torch.ones(4)}, path)
     first, second = adapter(base, tmp_path / "a", 1), adapter(base, tmp_path / "b", 2, **options)
     settings = tmp_path / "b" / "adapter_config.json"  # as training on a 4-bit GPT-2 leaves it
     settings.write_text(

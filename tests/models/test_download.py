@@ -15,6 +15,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from huggingface_hub.utils import WeakFileLock
 
+from studio.background import in_background
 from studio.config.address import Address, ModelAddress
 from studio.data.sources.repository import HubRepository
 from studio.errors import Cancelled, StudioError
@@ -256,7 +257,7 @@ def test_a_network_that_blocks_xet_and_ignores_ranges_still_gives_the_file(hub):
 def test_two_downloads_of_one_file_fetch_it_once(hub):
     hub.flowing.clear()
     begun = threading.Event()
-    first = network.in_background(lambda: fetch_model(Monitor(lambda event: event.done and begun.set())))
+    first = in_background(lambda: fetch_model(Monitor(lambda event: event.done and begun.set())))
     begun.wait()
     second = fetch_model(Monitor(lambda event: event.done and hub.flowing.set()))
     assert first.result() == second and second.read_bytes() == BODY
