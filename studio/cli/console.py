@@ -79,7 +79,7 @@ class Console:
                 self._close()
                 print(event.text, end="", flush=True)
             case HandedOver():
-                self._say(f"The run is on {event.machine}. It goes on there if this terminal is closed.")
+                self._say(f"Following the run on {event.machine}. Closing this terminal does not stop it.")
             case RunStarted():
                 self._total_steps = event.total_steps
                 self._say(f"Training in {event.run_dir}")

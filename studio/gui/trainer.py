@@ -45,7 +45,7 @@ def _placed(request: ResumeConfig, history: RunHistory) -> ResumeConfig:
 
 
 class Trainer(QObject):
-    starting = Signal()  # before the job is queued: the moment to free memory
+    starting = Signal()  # before a job that trains here is queued: the moment to free memory
     changed = Signal()
     ended = Signal(object)  # the RunHistory
 
@@ -120,7 +120,6 @@ class Trainer(QObject):
 
     def _begin(self, history: RunHistory, request: ResumeConfig | None = None) -> None:
         assert not self.task
-        self.starting.emit()
         history.state = "preparing"
         history.name = default_name(history.config) if history.config else "Run"
         self.history = history
@@ -160,6 +159,8 @@ class Trainer(QObject):
             self._submit(partial(_follow, history.path), Lane.SLOW)
 
     def _submit(self, job: Callable[[Monitor], RunResult | None], lane: Lane = Lane.WEIGHTS) -> None:
+        if job.loads_weights if isinstance(job, Job) else lane is Lane.WEIGHTS:
+            self.starting.emit()
         self.task = self._worker.submit(
             job,
             on_event=self._event,

@@ -259,9 +259,13 @@ class Window(QWidget):
 
     def _may_leave(self) -> bool:
         if self.trainer.task and self.trainer.handed_over:
+            machine = self.trainer.handed_over.machine
+            if self.trainer.task.monitor.paused:
+                text = f"It stays paused on {machine} until you continue it. A rented machine is billed meanwhile."
+                return ask(self, "Quit, and leave the run paused?", text, "Quit")
             text = (
-                f"It keeps training on {self.trainer.handed_over.machine}, and Whetstone catches up when you open it "
-                "again. Until then, no checkpoint is copied here and the queue waits."
+                f"It keeps training on {machine}, and Whetstone catches up when you open it again. Until then, no "
+                "checkpoint is copied here and the queue waits."
             )
             return ask(self, "Quit, and leave the run training?", text, "Quit")
         if self.trainer.task:

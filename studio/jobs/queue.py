@@ -19,9 +19,10 @@ from studio.config.run import EDITS_SUFFIX
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, HandedOver, Monitor, RunStarted
 from studio.models.lineage import fixed_tuning, with_inherited_split
+from studio.remote import machines
 from studio.remote.link import has_work, runs_on
 from studio.remote.machines import Machine
-from studio.remote.ssh import LoginFailed
+from studio.remote.ssh import Unavailable
 from studio.results.scores import TaskScore
 from studio.results.training import RunResult
 from studio.runs.catalog import summarize
@@ -237,9 +238,10 @@ def caveats(found: Sequence[Standing]) -> list[str]:
 
 
 def needs(machine: Machine) -> bool:
-    """Whether a run or other work is still on that machine, or is waiting for it."""
-    is_awaited = any(item.waiting and item.machine == machine.name for item in items())
-    return is_awaited or bool(runs_on(machine.name)) or has_work(machine)
+    """Whether a run or other work is still on that machine, or is waiting for it, under any of its names."""
+    alike = [one for one in machines.listed() if one.address == machine.address]
+    awaited = {item.machine for item in items() if item.waiting}
+    return any(one.name in awaited or runs_on(one.name) or has_work(one) for one in alike)
 
 
 def next_item() -> QueuedRun | None:
@@ -251,7 +253,7 @@ def run_next(
 ) -> RunResult | None:
     """Trains the first waiting item, unless it is not the `expected` one. A failure is kept with it, and raised.
 
-    A machine that is out of reach is no fault of the item, which goes on waiting.
+    A machine that is out of reach, or needs setting up, is no fault of the item, which goes on waiting.
     """
     with _only_runner():
         item = next_item()
@@ -269,7 +271,7 @@ def run_next(
         monitor.emit(Taken(item))
         try:
             return train(RunConfig.parse(item.settings), monitor.relay(watch))
-        except (Cancelled, LoginFailed):
+        except (Cancelled, Unavailable):
             _forget_discarded(item.id)
             raise
         except Exception as error:
@@ -282,15 +284,12 @@ def run_next(
 
 
 def _require_turn(item: QueuedRun) -> None:
-    """An earlier item that was left training on the same machine still has its GPU."""
-    machine = item.machine
-    away = {path.resolve() for path in runs_on(machine)} if machine else set()
-    for earlier in items():
-        if earlier.run_dir and Path(earlier.run_dir).resolve() in away:
-            raise StudioError(
-                f"The queue's run in {earlier.run_dir} is still on {machine}.",
-                "Catch up with it first: press Reconnect, or use `whetstone resume`.",
-            )
+    """A run that was left training on the same machine still has its GPU."""
+    for path in runs_on(item.machine) if item.machine else ():
+        raise StudioError(
+            f"The run in {path} is still on {item.machine}.",
+            "Catch up with it first: press Reconnect, or use `whetstone resume`.",
+        )
 
 
 def _forget_discarded(item_id: str) -> None:

@@ -1,6 +1,7 @@
 """Training on another machine: the run's folder goes there, is resumed there, and is mirrored here meanwhile."""
 
 import time
+import uuid
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -16,13 +17,13 @@ from studio.jobs import queue
 from studio.jobs.job import Job
 from studio.jobs.remote_job import RemoteJob
 from studio.models.lineage import folder_of
-from studio.remote import machines, mirror
+from studio.remote import agent, contents, machines, mirror
 from studio.remote.connection import Connection, NotSetUp, Slot
-from studio.remote.inputs import Inputs
-from studio.remote.link import Link, new_run_job
+from studio.remote.inputs import FurtherThere, Inputs
+from studio.remote.link import Link, working_on
 from studio.remote.machines import Machine
 from studio.remote.places import Places
-from studio.remote.ssh import LoginFailed, Unreachable
+from studio.remote.ssh import Unavailable, Unreachable, Vanished
 from studio.results.training import RunResult
 from studio.runs import checkpoint
 from studio.runs.folder import CONFIG, RunFolder
@@ -52,21 +53,38 @@ def machine_for(folder: RunFolder, request: ResumeConfig, monitor: Monitor) -> M
 def train(folder: RunFolder, machine: Machine, request: ResumeConfig, monitor: Monitor) -> RunResult:
     """Sends the run, which the caller has locked, and follows it to its end."""
     monitor.progress(f"Connecting to {machine.name}")
-    with Connection(machine, monitor) as connection:
-        _set_damaged_aside(folder, monitor)
-        inputs = Inputs(monitor)
-        inputs.add_run(folder, _for_devices(folder, connection.machine))
-        slot = inputs.slot(connection, folder.path)
-        copies = inputs.send(connection)
-        monitor.check()
-        link = Link(machine.name, new_run_job(machine), slot.name, dict(copies.copies))
-        mirror.set_machine(folder, machine.name)
-        remember(folder.path)
-        link.write(folder)  # First: a job that nothing here knew of would train on unseen.
-        folder.update(state="running", error="")
-        follower = _Follower(folder, link, connection, monitor)
-        job = Job("resume", request.changed({"run_dir": slot.path, "machine": None}))
-        return _at_home(follower.follow(job), link, monitor)
+    try:
+        with Connection(machine, monitor) as connection:
+            with working_on(machine):
+                link = _send(folder, connection, monitor)
+            there = request.changed({"run_dir": Slot(connection, link.slot).path, "machine": None})
+            return _Follower(folder, link, connection, monitor).follow_and_tell(Job("resume", there))
+    except FurtherThere as further:
+        if further.run.path != folder.path:
+            raise
+        monitor.log(f"{further.cause} The run goes on from there.")
+        link = further.link
+    _hand_over(folder, link)
+    return _caught_up(folder, link, request, monitor) or train(folder, machine, request, monitor)
+
+
+def _send(folder: RunFolder, connection: Connection, monitor: Monitor) -> Link:
+    _set_damaged_aside(folder, monitor)
+    inputs = Inputs(monitor)
+    inputs.add_run(folder, _for_devices(folder, connection.machine))
+    slot = inputs.slot(connection, folder.path).name
+    copies = inputs.send(connection)
+    monitor.check()
+    link = Link(connection.machine.name, agent.run_job(slot) + uuid.uuid4().hex, slot, dict(copies.copies))
+    _hand_over(folder, link)
+    return link
+
+
+def _hand_over(folder: RunFolder, link: Link) -> None:
+    mirror.set_machine(folder, link.machine)
+    remember(folder.path)
+    link.write(folder)  # Before the job starts: one that nothing here knew of would train on unseen.
+    folder.update(state="running", error="")
 
 
 def follow(run_dir: Path, monitor: Monitor) -> RunResult:
@@ -78,7 +96,7 @@ def follow(run_dir: Path, monitor: Monitor) -> RunResult:
             raise StudioError(f"The run in {run_dir} is not on another machine.", "Resume it.")
         follower = _rejoined(folder, link, monitor)
         follower.job.keeps_pause = True
-        return _at_home(follower.follow(), link, monitor)
+        return follower.follow_and_tell()
 
 
 def rejoin(folder: RunFolder, request: ResumeConfig, monitor: Monitor) -> RunResult | None:
@@ -98,27 +116,29 @@ def rejoin(folder: RunFolder, request: ResumeConfig, monitor: Monitor) -> RunRes
         if is_moving:
             _bring_home(folder, link, monitor)
             return None
-        follower = _rejoined(folder, link, monitor)
-        try:
-            result = follower.follow()
-        except StudioError as error:
-            if follower.was_training or folder.link.exists():
-                raise
-            monitor.warn(error.cause)
-            return None
-        except Cancelled:
-            if follower.was_training or monitor.cancelled:
-                raise
-            return None
+        return _caught_up(folder, link, request, monitor)
+
+
+def _caught_up(folder: RunFolder, link: Link, request: ResumeConfig, monitor: Monitor) -> RunResult | None:
+    """None if the job had ended unwatched, and the run has more to do."""
+    follower = _rejoined(folder, link, monitor)
+    try:
+        result = follower.follow()
+    except StudioError as error:
+        if follower.was_training or folder.link.exists():
+            follower.tell_if_idle()
+            raise
+        monitor.warn(error.cause)
+        return None
+    except Cancelled:
+        if follower.was_training or monitor.cancelled:
+            raise
+        return None
     wants_more = bool(request.epochs or request.max_steps)
     is_over = not wants_more if result.state == "finished" else follower.was_training
-    return _at_home(result, link, monitor) if is_over or monitor.cancelled else None
-
-
-def _at_home(result: RunResult, link: Link, monitor: Monitor) -> RunResult:
-    with suppress(StudioError):  # A damaged queue is no fault of this run.
-        if not queue.needs(machines.named(link.machine)):
-            monitor.log(f"Everything is safely here, so {link.machine} can be switched off.")
+    if not (is_over or monitor.cancelled):
+        return None
+    follower.tell_if_idle()
     return result
 
 
@@ -135,17 +155,21 @@ def _bring_home(folder: RunFolder, link: Link, monitor: Monitor) -> None:
 
     stopping = Monitor(listen)
     stopping.cancel()
+    follower = None
     try:
+        follower = _rejoined(folder, link, stopping)
         with suppress(Cancelled):
-            _rejoined(folder, link, stopping).follow()
+            follower.follow_and_tell()
     except StudioError as error:
-        is_out_of_reach = isinstance(error, LoginFailed) or not machines.find(link.machine)
-        if folder.link.exists() and not is_out_of_reach:  # Once that is mended, its progress can be had.
+        is_gone = not follower or (isinstance(error, Vanished) and not follower.was_reached)
+        if folder.link.exists() and not is_gone:  # Once that is mended, its progress can be had.
             raise
         left = " It has not been stopped there." if folder.link.exists() else ""
         monitor.warn(f"{error.cause} The run goes on from what is here.{left}")
     monitor.check()
-    Link.remove(folder)
+    if folder.link.exists():
+        mirror.set_machine(folder, None)  # Its page must not say that all has come home from there.
+        Link.remove(folder)
 
 
 def _set_damaged_aside(folder: RunFolder, monitor: Monitor) -> None:
@@ -179,6 +203,7 @@ def _for_devices(folder: RunFolder, machine: Machine) -> RunConfig:
 
 class _Follower:
     def __init__(self, folder: RunFolder, link: Link, connection: Connection, monitor: Monitor) -> None:
+        self.was_reached = False
         self.was_training = False  # whether the job was still at work when it was reached
         self._folder = folder
         self._link = link
@@ -191,6 +216,7 @@ class _Follower:
         self._told = Counter(map(repr, history))
         self._told_step = max((event.step for event in history if isinstance(event, Step)), default=0)
         self._has_begun = False
+        self._is_home = False
         self._has_warned = False
         self._mirror_at = 0.0
 
@@ -198,15 +224,18 @@ class _Follower:
         """`job` is started first, on a connection that is open."""
         connection = self._connection
         connection.check = self._check
+        self._monitor.emit(HandedOver(self._folder.path, self._link.machine))
         try:
             if job:
                 self._start(job)
-            self._monitor.emit(HandedOver(self._folder.path, self._link.machine))
-            if not job:
+            else:
                 self._monitor.emit(Progress(f"Connecting to {self._link.machine}"))
                 connection.open()
+            self.was_reached = True
             connection.persist(self._until_home)
         except mirror.Gone:
+            with suppress(StudioError):
+                self.job.forget()  # It may still be training.
             raise self._lost() from None
         except NotSetUp:
             raise self._unmounted() if connection.machine.may_be_unmounted else self._lost() from None
@@ -216,10 +245,22 @@ class _Follower:
             connection.close()
         return self._ended()
 
+    def follow_and_tell(self, job: Job | None = None) -> RunResult:
+        try:
+            return self.follow(job)
+        finally:
+            self.tell_if_idle()
+
+    def tell_if_idle(self) -> None:
+        """Also after a failure, which is when a rented machine is most easily forgotten."""
+        with suppress(StudioError):  # A damaged queue is no fault of this run.
+            if self._is_home and not queue.needs(self._connection.machine):
+                self._monitor.log(f"Everything is safely here, so {self._link.machine} can be switched off.")
+
     def _start(self, job: Job) -> None:
         try:
             self._connection.persist(lambda: self.job.start(job))
-        except Unreachable:  # It may have started.
+        except Unavailable:  # It may have started.
             raise
         except StudioError:
             Link.remove(self._folder)
@@ -244,6 +285,7 @@ class _Follower:
             raise mirror.Gone
         if self._has_begun or self.job.has_result:
             self._mirror()
+            self._is_home = True
         Link.remove(self._folder)
         with suppress(StudioError):  # It is a few lines of text.
             self.job.forget()
@@ -252,6 +294,7 @@ class _Follower:
         """A full disk here must not keep the user from watching the run, or from stopping it."""
         try:
             self._mirror()
+            self._has_warned = False
         except Unreachable:
             raise
         except (StudioError, OSError) as error:
@@ -319,16 +362,16 @@ class _Follower:
 
     def _left(self, error: StudioError) -> StudioError:
         """The run is still there, for all that is known."""
-        remedy = (
-            f"{error.remedy} The run may still be training there. Resume it to try again, or resume it here."
+        ways = "Resume it to try again" + (", or resume it here." if isinstance(error, Vanished) else ".")
+        kind = type(error) if isinstance(error, Unavailable) else StudioError
+        return kind(
+            error.cause, f"{error.remedy} The run may still be training there. {ways}", field="machine"
         )
-        kind = LoginFailed if isinstance(error, LoginFailed) else StudioError
-        return kind(error.cause, remedy, field="machine")
 
     def _unmounted(self) -> StudioError:
         """The link stays, since newer checkpoints may come back with the volume."""
         machine = self._connection.machine
-        return LoginFailed(
+        return Vanished(
             f"{machine.name} has no Whetstone in {machine.folder}.",
             "If that is on a volume, mount it and try again. If it is gone for good, resume the run here: "
             f"it goes on from {self._newest_here()}.",
@@ -336,8 +379,8 @@ class _Follower:
         )
 
     def _newest_here(self) -> str:
-        saved = [checkpoint.checkpoint_step(path) for path in self._folder.checkpoints()]
-        return f"the checkpoint of step {saved[-1]:,}" if saved else "its start"
+        step = contents.newest_step(self._folder)
+        return f"the checkpoint of step {step:,}" if step else "its start"
 
     def _lost(self) -> StudioError:
         folder = self._folder

@@ -1,11 +1,12 @@
 """The other end of a connection. It lives only as long as that, and the jobs that it starts do not need it."""
 
+import glob
 import json
 import os
-import shlex
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -29,6 +30,8 @@ _JOURNAL_BYTES = 2**22  # in one answer
 _LOG_LINES = 8
 _FULL_DISK_BYTES = 2**24
 _OFFER_ATTEMPTS = 20
+_END_SECONDS = 20
+RUN_JOB = "run-"
 
 
 class Agent:
@@ -40,11 +43,9 @@ class Agent:
         self.payload = b""
 
     def hello(self) -> dict[str, Any]:
-        jobs = list(self._root.glob("jobs/*/"))
         return {
             "release": release.identity(),
-            "busy": any(map(_is_running, jobs)),
-            "jobs": [job.name for job in jobs],  # Each is forgotten once its result is home.
+            "busy": any(map(_is_running, self._root.glob("jobs/*/"))),
             "folder": str(self._root),
             "devices": [asdict(device) for device in list_devices()],
         }
@@ -52,10 +53,7 @@ class Agent:
     # Files
 
     def missing(self, slot: str, wanted: list[dict[str, Any]]) -> dict[str, int]:
-        inbox = self._inbox(slot)
-        if RunFolder(inbox.folder).exists() and RunFolder(inbox.folder).in_use():
-            raise StudioError("This run is still training, from an earlier visit.", self._how_to_stop(slot))
-        return inbox.missing([File(**values) for values in wanted])
+        return self._inbox(slot).missing([File(**values) for values in wanted])
 
     def append(self, slot: str, spans: list[Span]) -> None:
         self._inbox(slot).append(spans, self.payload)
@@ -112,9 +110,10 @@ class Agent:
     def poll(self, job: str, run: str | None, offset: int, wish: str | None) -> dict[str, Any]:
         """Passes a wish on, and gives the journal's lines from `offset`. `run` is the slot of its run, if any."""
         folder = self._job(job)
-        if not (folder / JOB).exists() or (run and not RunFolder(self._inbox(run).folder).exists()):
+        has_run = bool(run and RunFolder(self._inbox(run).folder).exists())
+        if not (folder / JOB).exists() or (run and not has_run):
             self.forget(job)
-            return {"state": "gone"}
+            return {"state": "ended" if has_run else "gone"}
         files.read_json(folder / JOB, _FORMAT_VERSION)
         if wish in WISHES:
             (folder / wish).touch()
@@ -140,13 +139,21 @@ class Agent:
         """A job that still runs ends when it finds its folder gone."""
         disk.delete(self._job(job))
 
-    def _how_to_stop(self, slot: str) -> str:
-        """For a run that went on elsewhere while this machine was out of reach, so that nothing follows its job."""
-        key = slot.partition("/")[0]
-        for job in filter(_is_running, self._root.glob("jobs/*/")):
-            if key in files.read_json(job / JOB)["job"]:
-                return f"To stop that copy, run this there: `touch {shlex.quote(str(job / 'cancel'))}`"
-        return "Wait for it to end."
+    def left_job(self, slot: str) -> dict[str, Any] | None:
+        """A job is forgotten once its run is home, so one that is here may have work that is nowhere else."""
+        for job in self._root.glob(f"jobs/{glob.escape(run_job(slot))}*/"):
+            return {"name": job.name, "step": contents.newest_step(RunFolder(self._inbox(slot).folder))}
+        return None
+
+    def end(self, job: str, slot: str) -> None:
+        """Forgets a job, and waits until it has let go of its run."""
+        self.forget(job)
+        run = RunFolder(self._inbox(slot).folder)
+        deadline = time.monotonic() + _END_SECONDS
+        while run.exists() and run.in_use():
+            if time.monotonic() > deadline:
+                raise StudioError("An earlier copy of this run has not stopped yet.", "Try again.")
+            time.sleep(0.1)
 
     def _job(self, job: str) -> Path:
         return _inside(self._root / "jobs", job, 1)
@@ -166,6 +173,11 @@ class Agent:
         if not all(path.exists() for path in checkpoints):
             raise FileNotFoundError
         return held
+
+
+def run_job(slot: str) -> str:
+    """How the name of a job that trains the run in `slot` begins."""
+    return f"{RUN_JOB}{slot.partition('/')[0]}-"
 
 
 def _inside(folder: Path, name: str, depth: int) -> Path:

@@ -33,7 +33,7 @@ exec "$(cd -P environment && pwd)/bin/python" -I -X utf8 -m studio.remote.agent
 RETRY_SECONDS = (1, 2, 5, 10)
 
 
-class NotSetUp(StudioError):
+class NotSetUp(ssh.Unavailable):
     """The machine answers, and has no folder of Whetstone's."""
 
 
@@ -45,7 +45,6 @@ class Connection:
         self.check = monitor.check
         self.folder = ""  # Whetstone's, there
         self.is_busy = False
-        self.jobs: list[str] = []
         self._monitor = monitor
         self._any_version = any_version
         self._shell: ssh.Shell | None = None
@@ -136,22 +135,21 @@ class Connection:
             raise self.nonsense() from None
 
     def _meet(self, hello: dict[str, Any]) -> None:
-        """`release`, `busy`, `jobs` and `folder` mean the same in every version."""
+        """`release` and `busy` mean the same in every version."""
         machine = self.machine
         if not hello:
             cause = f"Whetstone's installation on {machine.name} is not whole."
-            raise StudioError(cause, _set_up_again(machine), field="machine")
+            raise ssh.Unavailable(cause, _set_up_again(machine), field="machine")
         if hello.get("absent"):
             machines.update(machine, devices=())
             raise not_set_up(machine)
         self.is_busy = bool(hello.get("busy"))
-        self.jobs = self.checked(hello.get("jobs", []), list[str])
-        self.folder = self.checked(hello.get("folder"), str)
         if self._any_version:
             return
         if hello.get("release") != release.identity():
             cause = f"{machine.name} has Whetstone {hello.get('release')!s:.40}, and this is {release.identity()}."
-            raise StudioError(cause, _set_up_again(machine), field="machine")
+            raise ssh.Unavailable(cause, _set_up_again(machine), field="machine")
+        self.folder = self.checked(hello.get("folder"), str)
         devices = self.checked(hello.get("devices"), list[Device])
         self.machine = machines.update(
             machine,
@@ -170,6 +168,14 @@ def _set_up_again(machine: Machine) -> str:
 
 
 @dataclass(frozen=True)
+class LeftJob:
+    """One that trained a run, and was never followed to its end."""
+
+    name: str
+    step: int  # of its newest checkpoint
+
+
+@dataclass(frozen=True)
 class Slot:
     """A folder there, as one end of `transfer.copy`."""
 
@@ -179,6 +185,10 @@ class Slot:
     @property
     def path(self) -> str:
         return f"{self.connection.folder}/files/{self.name}"
+
+    def left_job(self) -> LeftJob | None:
+        answer, _ = self.connection.call("left_job", slot=self.name)
+        return None if answer is None else self.connection.checked(answer, LeftJob)
 
     def missing(self, wanted: Sequence[File]) -> dict[str, int]:
         answer, _ = self.connection.call("missing", slot=self.name, wanted=list(map(asdict, wanted)))

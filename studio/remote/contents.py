@@ -7,7 +7,7 @@ from pathlib import Path
 from studio.errors import StudioError
 from studio.results.evaluation import Verdict
 from studio.runs import ownership
-from studio.runs.checkpoint import TrainerState
+from studio.runs.checkpoint import TrainerState, checkpoint_step
 from studio.runs.folder import MIRRORED, RunFolder
 
 
@@ -24,6 +24,11 @@ def needed_checkpoints(run: RunFolder) -> list[Path]:
         steps.add(verdict.use_step if verdict else None)
     named = {run.checkpoint(step) for step in steps if step}
     return [path for path in checkpoints if path in named or path == checkpoints[-1]]
+
+
+def newest_step(run: RunFolder) -> int:
+    """Of its checkpoints, or 0."""
+    return max(map(checkpoint_step, run.checkpoints()), default=0)
 
 
 def of_run(run: RunFolder, checkpoints: Collection[Path]) -> list[str]:

@@ -20,6 +20,7 @@ from studio.models.lookup import provenance_of
 from studio.models.source import ADAPTER_CONFIG, Adapter
 from studio.remote import contents, places, transfer
 from studio.remote.connection import Connection, Slot
+from studio.remote.link import Link
 from studio.remote.places import Places
 from studio.remote.transfer import File, Outbox
 from studio.results.documents import TEACHER_FILE
@@ -37,6 +38,18 @@ _TOKENIZER_PATTERNS = (
     TEMPLATES,
 )
 _BESIDE_DATA = (TEACHER_FILE, ".gitattributes", "dataset_info.json", "state.json")
+
+
+class FurtherThere(StudioError):
+    """Sending a run would replace checkpoints that never came home."""
+
+    def __init__(self, run: RunFolder, link: Link, step: int) -> None:
+        super().__init__(
+            f"{link.machine} has a copy of the run in {run.path} that went on to step {step:,}.",
+            f"Resume the run on {link.machine}, which brings that home.",
+        )
+        self.run = run
+        self.link = link
 
 
 @dataclass
@@ -134,6 +147,9 @@ class Inputs:
             }
         )
         for path, one in self._inputs.items():
+            if one.config:
+                _end_left_job(RunFolder(path), self.slot(connection, path), copies)
+        for path, one in self._inputs.items():
             self._send(path, one, self.slot(connection, path), copies)
         return copies
 
@@ -191,6 +207,19 @@ class Inputs:
         is_whole = path.is_dir() or path.name == "tokenizer.json"
         beside = [one for pattern in _TOKENIZER_PATTERNS for one in folder.glob(pattern)] if is_whole else []
         self._add(path, folder, beside if path.is_dir() else [path, *beside])
+
+
+def _end_left_job(run: RunFolder, slot: Slot, copies: Places) -> None:
+    """Of two copies of a run, the one that has come further is kept."""
+    connection = slot.connection
+    job = slot.left_job()
+    if not job:
+        return
+    if job.step > contents.newest_step(run):
+        raise FurtherThere(
+            run, Link(connection.machine.name, job.name, slot.name, dict(copies.copies)), job.step
+        )
+    connection.call("end", job=job.name, slot=slot.name)
 
 
 def _exists(path: Path) -> bool:

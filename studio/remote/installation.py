@@ -16,8 +16,9 @@ from studio.background import awaited, in_background
 from studio.errors import StudioError
 from studio.events import Monitor
 from studio.remote import machines, release, ssh
+from studio.remote.agent import RUN_JOB
 from studio.remote.connection import IN_FOLDER, MARK, Connection
-from studio.remote.link import has_work, is_anothers_run, runs_on
+from studio.remote.link import has_work, runs_on
 from studio.remote.machines import Machine
 
 _PYTHON = "3.11"  # that the pins are tested with
@@ -32,6 +33,7 @@ echo "$(uname -m) $("$root/uv" --version 2>/dev/null)"
 _REMOVE = f"""
 [ -e "$root/{MARK}" ] || exit 0
 cd -P "$root" || exit
+for job in jobs/{RUN_JOB}*; do [ ! -e "$job" ] || {{ printf %s "$PWD/$job"; exit; }}; done
 rm -rf environment environment.new jobs files home cache program python release || exit
 rm -f release.zip release.zip.partial uv uv.partial setup.log setup.log.1 {MARK} || exit
 cd / && rmdir "$root" 2>/dev/null || :
@@ -77,7 +79,7 @@ def remove(machine: Machine, monitor: Monitor) -> Machine:
         remedy = "Resume it, which brings it home, or stop it."
         raise StudioError(f"The run in {away[0]} is still on {machine.name}.", remedy, field="machine")
     if has_work(machine):
-        cause = f"A verdict or an export still needs {machine.name}."
+        cause = f"A copy, a verdict or an export still needs {machine.name}."
         raise StudioError(cause, "Wait for it to end, or cancel it.", field="machine")
     monitor.progress(f"Removing Whetstone from {machine.name}")
     connection = Connection(machine, monitor, any_version=True)
@@ -85,16 +87,16 @@ def remove(machine: Machine, monitor: Monitor) -> Machine:
         pass
     if connection.is_busy:
         cause = f"Whetstone is still working on {machine.name}."
-        raise StudioError(cause, "Stop that run from the computer that started it.", field="machine")
-    for job in connection.jobs:
-        if is_anothers_run(job, machine):
-            folder = shlex.quote(f"{connection.folder}/jobs/{job}")
-            raise StudioError(
-                f"{machine.name} has a run that another computer has not brought home.",
-                f"Resume it on that computer. To give it up, run this on {machine.name}: `rm -r {folder}`",
-                field="machine",
-            )
-    ssh.run(machine, _REMOVE, monitor.check)
+        remedy = "Resume that run there and stop it, from the computer that started it."
+        raise StudioError(cause, remedy, field="machine")
+    job = ssh.run(machine, _REMOVE, monitor.check)
+    if job:
+        raise StudioError(
+            f"{machine.name} has a run that has not come home.",
+            "Resume it there, from the computer that started it. "
+            f"To give it up, run this on {machine.name}: `rm -r {shlex.quote(job[-1000:])}`",
+            field="machine",
+        )
     return machines.update(machine, devices=())
 
 

@@ -15,7 +15,6 @@ from studio.runs.folder import RunFolder
 from studio.runs.known import known_runs
 
 FORMAT_VERSION = 1
-_RUN_JOB = "run-"
 
 
 @dataclass(frozen=True)
@@ -56,18 +55,9 @@ def runs_on(machine: str) -> list[Path]:
     return found
 
 
-def new_run_job(machine: Machine) -> str:
-    """A name that says whose the job is: each computer has its own id for a machine."""
-    return f"{_RUN_JOB}{machine.id}-{uuid.uuid4().hex}"
-
-
-def is_anothers_run(job: str, machine: Machine) -> bool:
-    return job.startswith(_RUN_JOB) and not job.startswith(f"{_RUN_JOB}{machine.id}-")
-
-
 @contextmanager
 def working_on(machine: Machine) -> Iterator[None]:
-    """Shows every Whetstone on this computer that a verdict or an export needs the machine."""
+    """Shows every Whetstone on this computer that the machine is needed, by work that has no link."""
     path = _locks(machine) / uuid.uuid4().hex
     try:
         with FileLock(path):

@@ -34,7 +34,7 @@ class Machine:
     @property
     def may_be_unmounted(self) -> bool:
         """Whether its folder can be missing without having been deleted. A login shows that the home is there."""
-        return self.folder.startswith("/")
+        return self.folder != DEFAULT_FOLDER
 
     @property
     def key_file(self) -> Path:
@@ -93,6 +93,13 @@ def update(machine: Machine, **changes: Any) -> Machine:
     with _editing() as machines:
         machines[:] = [replace(one, **changes) if one.id == machine.id else one for one in machines]
     return replace(machine, **changes)
+
+
+def readdress(machine: Machine, command: str) -> Machine:
+    """For a rented machine that has come back at another address. Its runs stay its own, and its key is judged anew."""
+    address = SshAddress.parse(command)
+    disk.delete(machine.key_file)
+    return update(machine, address=address)
 
 
 def forget(machine: Machine) -> None:

@@ -42,11 +42,15 @@ _OPTIONS = (
 )
 
 
-class LoginFailed(StudioError):
-    """Nothing can be done on the machine."""
+class Unavailable(StudioError):
+    """Nothing can be done on the machine just now, through no fault of the job."""
 
 
-class Unreachable(LoginFailed):
+class Vanished(Unavailable):
+    """It may be gone for good, so a run that is on it may go on elsewhere."""
+
+
+class Unreachable(Vanished):
     """The network or the machine is down, so trying again may help."""
 
 
@@ -68,7 +72,7 @@ class HostKey:
         files.write_text(machine.key_file, self.line + "\n")
 
 
-class UnknownHost(LoginFailed):
+class UnknownHost(Unavailable):
     """Nothing says yet whether the machine that answers is the right one."""
 
 
@@ -198,17 +202,17 @@ def _explain(machine: Machine, errors: str, code: int | None) -> StudioError:
         remedy = "It must be Linux, with an account that can run sh and write in its folder."
         return StudioError(f"A command failed on {name}: {said}", remedy, field="machine")
     if "IDENTIFICATION HAS CHANGED" in errors or "REVOKED HOST KEY" in errors:
-        return LoginFailed(
+        return Vanished(
             f"The host key of {name} has changed, so this may be another machine, and nothing was sent.",
-            "If you know that it was replaced, forget the machine, take any old key out of known_hosts with "
-            "`ssh-keygen -R`, and add it again.",
+            "If you know that it was replaced, take any old key out of known_hosts with `ssh-keygen -R`, and "
+            f"give its address again, in its menu or with `whetstone machines address {name} HOST`.",
             field="machine",
         )
     if "Host key verification failed" in errors:
         remedy = "Set it up again, and check the key that is shown."
         return UnknownHost(f"The host key of {name} is not known.", remedy, field="machine")
     if "Permission denied (" in errors or "Too many authentication failures" in errors:
-        return LoginFailed(
+        return Unavailable(
             f"{name} did not accept your key.",
             "Check the user name, and put your public key there with `ssh-copy-id`. Load a key that has a "
             "passphrase with `ssh-add`: Whetstone asks for no password.",

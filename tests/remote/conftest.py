@@ -57,6 +57,8 @@ def box(sshd, set_up, home, monkeypatch):
     yield machines.update(machine, was_reached=True, devices=set_up[0].devices)
     sshd.start()  # A test that failed may have left it down.
     sshd.kill_jobs()
+    for job in (sshd.home / FOLDER).glob("jobs/*"):
+        shutil.rmtree(job)
     sshd.full_disk.unlink(missing_ok=True)
 
 

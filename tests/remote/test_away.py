@@ -35,8 +35,8 @@ def away(config):
     """The first of two queued runs, left on the machine."""
     queue.add(config, {"tuning.rank": [1, 2]})
     run = RunFolder(store_run(config, "away"))
-    Link("box", "job", "a/away", {}).write(run)
     queue.run_next(lambda _, monitor: monitor.emit(HandedOver(run.path, "box")), Monitor())
+    Link("box", "job", "a/away", {}).write(run)
     return run
 
 
@@ -77,7 +77,7 @@ def test_a_machine_is_needed_until_no_run_is_on_it_or_waits_for_it(away):
     queue.remove(*(item.id for item in queue.items()))
     assert not queue.needs(box)
     Link("box", "job", "a/away", {}).write(away)
-    assert queue.needs(box)
+    assert queue.needs(box) and queue.needs(machines.add("box", folder="/larger/disk"))
 
 
 def test_an_export_keeps_its_machine_from_being_switched_off_or_emptied(tiny_model, tmp_path, monkeypatch):
@@ -104,12 +104,15 @@ def test_an_export_keeps_its_machine_from_being_switched_off_or_emptied(tiny_mod
 def test_a_runs_page_follows_the_work_that_needs_its_machine(config, window, qtbot, monkeypatch):
     monkeypatch.setattr("studio.gui.run.homecoming.REFRESH_MS", 20)
     box = machines.update(machines.named("box"), devices=tuple(list_devices()))
-    window.open_run(store_run(config, "home"))
+    run = RunFolder(store_run(config, "home"))
+    window.open_run(run.path)
     banner = window.screens.run.homecoming.banner
     qtbot.waitUntil(lambda: "can be switched off" in banner.text(), timeout=60_000)
     with working_on(box):
         qtbot.waitUntil(lambda: "Other work still needs box" in banner.text(), timeout=60_000)
     qtbot.waitUntil(lambda: "can be switched off" in banner.text(), timeout=60_000)
+    Link("box", "job", "a/home", {}).write(run)
+    qtbot.waitUntil(lambda: not banner.isVisible(), timeout=60_000)
 
 
 @pytest.mark.parametrize("machine", ["box", None])
@@ -121,8 +124,10 @@ def test_a_queued_run_holds_up_chat_and_export_only_if_it_trains_here(
 
     monkeypatch.setattr(Job, "__call__", refuse)
     queue.add(config.changed({"machine": machine}))
+    unloaded = []
+    window.trainer.starting.connect(lambda: unloaded.append("the chat's model"))
     window.trainer.start_queue()
-    assert window.worker.busy == (machine is None)
+    assert window.worker.busy == bool(unloaded) == (machine is None)
     settle()
     assert [one.error for one in queue.standings()] == ["Not today."]
 

@@ -10,14 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from studio import files, jobs
+from studio import jobs
 from studio.config import ResumeConfig
 from studio.devices import Device
 from studio.errors import StudioError
 from studio.events import Monitor
-from studio.jobs.job import Job
 from studio.remote import machines, mirror, transfer
-from studio.remote.agent import Agent
+from studio.remote.agent import Agent, run_job
 from studio.remote.connection import Connection
 from studio.remote.inputs import Inputs
 from studio.remote.places import Places
@@ -270,15 +269,12 @@ def test_a_new_run_in_a_moved_runs_folder_leaves_that_ones_result_there(sent, ru
     assert RunFolder(slot.path).has_finished()
 
 
-def test_a_copy_that_still_trains_there_is_not_overwritten_and_can_be_stopped(sent, tmp_path):
-    import fcntl
-
+def test_a_copy_that_went_further_there_is_not_replaced_to_measure_or_export_this_one(sent, tmp_path):
     run, slot, _ = sent
-    job = tmp_path / "there/jobs/left"
-    text = Job("resume", ResumeConfig(run_dir=slot.path)).to_json()
-    files.write_json(job / "job.json", {"format_version": 1, "job": text})
-    with (job / "lock").open("wb") as lock, RunFolder(slot.path).locked():
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with pytest.raises(StudioError, match=r"still training.*touch .*jobs/left/cancel"):
-            send(slot.connection, run)
-    assert RunFolder(slot.path).has_finished()
+    (tmp_path / "there/jobs" / f"{run_job(slot.name)}left").mkdir(parents=True)
+    before = tree(Path(slot.path))
+    inputs = Inputs(Monitor())
+    inputs.add_model(str(run.path))
+    with pytest.raises(StudioError, match=r"went on to step 4\. Resume the run on box"):
+        inputs.send(slot.connection)
+    assert tree(Path(slot.path)) == before

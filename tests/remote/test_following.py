@@ -1,16 +1,17 @@
 """Catching up with a job: the real agent in this process, and a journal that the test writes."""
 
+import shutil
 import sys
 
 import pytest
 
-from studio import files
+from studio import files, jobs
 from studio.config import ResumeConfig
 from studio.errors import Cancelled, StudioError
 from studio.events import Log, Monitor, RunStarted
-from studio.jobs import messages, remote_results, remote_training
+from studio.jobs import messages, queue, remote_results, remote_training
 from studio.jobs.job import Job
-from studio.remote import agent, mirror
+from studio.remote import agent, mirror, ssh
 from studio.remote.link import Link
 from studio.runs.folder import RunFolder
 from tests.remote.test_copies import Direct, send
@@ -101,6 +102,51 @@ def test_a_result_is_copied_though_the_journal_has_lost_its_beginning(left):
     left.there.replay.write_text("made there", encoding="utf-8")
     remote_training.follow(left.run.path, left.monitor)
     assert left.run.replay.read_text(encoding="utf-8") == "made there"
+
+
+def test_a_run_is_not_given_up_for_a_blip_while_it_comes_home(left):
+    def fail(*_, **__):
+        raise ssh.Unreachable("box cannot be reached.")
+
+    left.connection.call = fail
+    with pytest.raises(ssh.Unreachable):
+        remote_training.rejoin(
+            left.run, ResumeConfig(run_dir=str(left.run.path), machine="here"), left.monitor
+        )
+    assert left.run.link.exists()
+
+
+def test_a_job_whose_run_is_deleted_during_a_copy_is_ended(left, monkeypatch):
+    def gone(*_):
+        raise mirror.Gone
+
+    monkeypatch.setattr(mirror, "pull", gone)
+    with pytest.raises(StudioError, match="folder on box is gone"):
+        remote_training.follow(left.run.path, left.monitor)
+    assert not left.job.exists()
+
+
+def test_a_job_that_never_started_leaves_the_run_to_resume_there(left):
+    mirror.set_machine(left.run, "box")
+    shutil.rmtree(left.job)
+    assert left.resume() is None and left.run.config().machine == "box"
+
+
+def test_a_job_that_may_have_started_keeps_its_run_and_its_place_in_the_queue(left, run_config, tmp_path):
+    call = left.connection.call
+
+    def refuse_start(request, *given, **named):
+        assert queue.needs(left.connection.machine)
+        if request == "start":
+            raise ssh.Unavailable("box did not accept your key.")
+        return call(request, *given, **named)
+
+    Link.remove(left.run)
+    left.connection.call = refuse_start
+    queue.add(run_config({"machine": "box", "device": "auto"}))
+    with pytest.raises(ssh.Unavailable, match="may still be training"):
+        queue.run_next(jobs.train, Monitor())
+    assert [one.state for one in queue.standings()] == ["detached"]
 
 
 def test_cancelling_a_verdict_or_an_export_does_not_wait_for_a_silent_machine(left, monkeypatch):

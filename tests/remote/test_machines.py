@@ -3,7 +3,6 @@
 import json
 import socket
 import subprocess
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -12,11 +11,12 @@ from studio import jobs
 from studio.config import ResumeConfig
 from studio.errors import StudioError
 from studio.events import Log, Monitor, Progress
+from studio.jobs import queue
 from studio.jobs.job import Job
 from studio.jobs.remote_job import RemoteJob
 from studio.remote import installation, machines, mirror, release, ssh
 from studio.remote.connection import Connection
-from studio.remote.link import Link, new_run_job
+from studio.remote.link import Link
 from studio.runs.folder import RunFolder
 from tests.commands import whetstone
 from tests.remote.conftest import FOLDER
@@ -191,28 +191,55 @@ def test_removal_waits_for_a_run_to_come_home_and_then_leaves_nothing(sshd, run_
     assert "no machines" in whetstone(capsys, "machines", "forget", "box")[1]
 
 
-def test_removal_waits_for_another_computer_to_fetch_its_run(box, there, monkeypatch):
-    monkeypatch.setattr(installation, "_REMOVE", ":")  # Other tests need the machine.
-    elsewhere = replace(box, id="0123456789ab")
-    own, theirs = (new_run_job(machine) for machine in (box, elsewhere))
-    ssh.run(box, f'mkdir -p "$root/jobs/{own}" "$root/jobs/{theirs}"', lambda: None)
-    with pytest.raises(StudioError, match="another computer has not brought home") as refusal:
-        installation.remove(box, Monitor())
-    ssh.run(box, refusal.value.remedy.partition(": `")[2].removesuffix("`"), lambda: None)
-    assert not installation.remove(box, Monitor()).devices
-    (there / "jobs" / own).rmdir()
+def test_removal_waits_for_a_run_that_this_computer_does_not_know_of(sshd, tmp_path):
+    machine = machines.add(sshd.command(tmp_path), folder="it's shared")
+    ssh.run(machine, 'mkdir -p "$root/jobs/run-a-1"; : > "$root/.whetstone-remote"', lambda: None)
+    with pytest.raises(StudioError, match="has a run that has not come home") as refusal:
+        installation.remove(machine, Monitor())
+    ssh.run(machine, refusal.value.remedy.partition(": `")[2].removesuffix("`"), lambda: None)
+    installation.remove(machine, Monitor())
+    assert not (sshd.home / "it's shared").exists()
 
 
-@pytest.mark.parametrize("is_in_the_home", [True, False])
-def test_a_run_is_given_up_only_if_its_folder_cannot_be_on_a_volume(
-    is_in_the_home, sshd, run_config, tmp_path
+def test_a_run_is_not_given_up_for_a_key_that_is_not_loaded(sshd, run_config, tmp_path):
+    new_key(tmp_path / "wrong")
+    machines.add(sshd.command(tmp_path, key=tmp_path / "wrong"))
+    run = RunFolder(store_run(run_config(), "away"))
+    Link("box", "job", "a/away", {}).write(run)
+    with pytest.raises(StudioError, match="ssh-add"):
+        jobs.resume(ResumeConfig(run_dir=str(run.path), machine="here"))
+    assert run.status().state == "detached"
+
+
+def test_a_machine_that_needs_setting_up_fails_no_item_of_the_queue(box, run_config, monkeypatch, capsys):
+    monkeypatch.setattr(release, "identity", lambda: "newer")
+    queue.add(run_config({"machine": "box", "output_dir": None}), {"tuning.rank": [1, 2]})
+    code, out = whetstone(capsys, "queue", "start")
+    assert code == 2 and "Set it up again" in out
+    assert [one.state for one in queue.standings()] == ["waiting", "waiting"]
+
+
+def test_a_machine_at_a_new_address_is_the_same_one_with_a_key_to_accept(
+    set_up, sshd, tmp_path, capsys, monkeypatch
 ):
-    machines.add(sshd.command(tmp_path), folder="absent" if is_in_the_home else str(sshd.side / "volume/ws"))
+    monkeypatch.setattr(installation, "set_up", installation.look_at)  # That has been done.
+    before = machines.add("ssh -p 1 me@127.0.0.1", "box", FOLDER)
+    ssh.HostKey(f"[127.0.0.1]:{sshd.port} {new_key(tmp_path / 'old')}").accept(before)
+    change = ("machines", "address", "box", sshd.command(tmp_path, host_key=""))
+    assert "box is new to this computer" in whetstone(capsys, *change)[1]
+    assert whetstone(capsys, *change, "--accept-key", fingerprint(sshd))[0] == 0
+    [after] = machines.listed()
+    assert after.devices and (after.id, after.folder) == (before.id, before.folder)
+
+
+@pytest.mark.parametrize("is_default", [True, False])
+def test_a_run_is_given_up_only_if_its_folder_cannot_be_on_a_volume(is_default, sshd, run_config, tmp_path):
+    machines.add(sshd.command(tmp_path), folder="" if is_default else "volume/whetstone")
     run = RunFolder(train(run_config, tmp_path / "run", {}, stopping_at(2)))
     mirror.set_machine(run, "box")
     Link("box", "job", "a/away", {}).write(run)
     request = ResumeConfig(run_dir=str(run.path))
-    if not is_in_the_home:
+    if not is_default:
         with pytest.raises(StudioError, match=r"mount it and try again.*checkpoint of step 2"):
             jobs.resume(request)
         assert run.status().state == "detached"

@@ -10,9 +10,11 @@ from peft import AutoPeftModelForCausalLM
 from studio import jobs
 from studio.config import ResumeConfig
 from studio.errors import Cancelled, StudioError
-from studio.events import CheckpointSaved, HandedOver, Log, Monitor, Step
+from studio.events import CheckpointSaved, Log, Monitor, Paused, RunStarted, Step
 from studio.jobs import queue
 from studio.remote import machines
+from studio.remote.contents import newest_step
+from studio.remote.link import Link
 from studio.results.evaluation import Verdict
 from studio.runs import checkpoint
 from studio.runs.folder import RunFolder
@@ -163,6 +165,48 @@ def test_a_run_moves_there_and_back_while_it_trains_and_the_token_leaves_no_trac
     assert result.step > 4 and column(run.path) == column(local)
 
 
+@pytest.mark.parametrize("further", ["there", "here"])
+def test_a_run_that_went_on_in_two_places_keeps_the_copy_that_came_further(
+    further, box, there, sshd, run_config, tmp_path
+):
+    run = RunFolder(tmp_path / "run")
+
+    def leave(event, monitor):
+        if isinstance(event, Step):
+            monitor.pause()
+        if event == Paused(True):
+            monitor.detach()
+
+    def stop_at(step):
+        return watching(
+            lambda event, monitor: isinstance(event, Step) and event.step >= step and monitor.cancel()
+        )
+
+    with pytest.raises(Cancelled):
+        jobs.train(run_config(ENDLESS | {"machine": "box"}), watching(leave))
+    [job] = there.glob(f"jobs/{Link.read(run).job}")
+    copy = RunFolder(there / "files" / Link.read(run).slot)
+    sshd.stop()
+    here = jobs.resume(
+        ResumeConfig(run_dir=str(run.path), machine="here"), stop_at(newest_step(copy) + 25)
+    ).step
+    sshd.start()
+    assert sshd.processes("detached") and run.config().machine is None
+    if further == "there":
+        (job / "pause").unlink()
+        while newest_step(copy) <= here:
+            time.sleep(0.05)
+
+    monitor = stop_at(here + 1)
+    result = jobs.resume(ResumeConfig(run_dir=str(run.path), machine="box"), monitor)
+    starts = [event.step for event in monitor.events if isinstance(event, RunStarted)]
+    assert starts == ([0] if further == "there" else [here])
+    assert result.step > here and not list(there.glob(f"jobs/{job.name}"))
+    assert column(run.path) == column(
+        train(run_config, tmp_path / "local", ENDLESS, stopping_at(result.step))
+    )
+
+
 def _content(path):
     try:
         return path.read_bytes()
@@ -175,8 +219,10 @@ def test_a_disk_that_fills_in_training_is_named_and_the_run_is_kept(box, sshd, r
         if isinstance(event, CheckpointSaved):
             sshd.full_disk.touch()
 
+    monitor = watching(react)
     with pytest.raises(StudioError, match=r"On box: A checkpoint needs .* 0 B free\. Free some space"):
-        jobs.train(run_config(ENDLESS | {"machine": "box"}), watching(react))
+        jobs.train(run_config(ENDLESS | {"machine": "box"}), monitor)
+    assert Log("Everything is safely here, so box can be switched off.") in monitor.events
     run = RunFolder(tmp_path / "run")
     assert run.status().state == "failed"
     checkpoint.verify(run.checkpoints()[-1], to_resume=True)
@@ -184,9 +230,8 @@ def test_a_disk_that_fills_in_training_is_named_and_the_run_is_kept(box, sshd, r
 
 def test_a_job_that_is_killed_before_it_trains_is_reported_and_leaves_no_run(box, sshd, run_config, tmp_path):
     def react(event, monitor):
-        if isinstance(event, HandedOver):
-            for process in sshd.processes("detached"):
-                process.kill()
+        for process in sshd.processes("detached"):
+            process.kill()
 
     with pytest.raises(StudioError, match=r"job on box was cut off.*restarted"):
         jobs.train(run_config({"machine": "box"}), watching(react))

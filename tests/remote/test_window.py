@@ -42,6 +42,10 @@ def test_a_machine_is_added_in_the_device_step_and_its_cpu_is_chosen(
 
     trigger(step.headers["box"].menu(), "Send my Hub token")
     assert machines.named("box").sends_token
+    dialogs.text = sshd.command(tmp_path / "moved")
+    trigger(step.headers["box"].menu(), "Change its address")
+    settle()
+    assert "moved" in str(machines.named("box").address) and "is ready" in step.work.banner.text()
     click(step.places[None]["cpu"])
     assert wizard.draft.config().machine is None
     trigger(step.headers["box"].menu(), "Forget")
@@ -62,7 +66,7 @@ def test_a_run_outlives_its_window_and_the_next_one_catches_up_and_stops_it(
     paused_at = window.trainer.history.step
     with qtbot.waitSignal(window.closed, timeout=LONG):
         window.close()
-    assert dialogs.asked == ["Quit, and leave the run training?"]
+    assert dialogs.asked == ["Quit, and leave the run paused?"]
     assert run.status().state == "detached" and sshd.processes("detached")
 
     worker = Worker()

@@ -9,6 +9,7 @@ from studio.events import Monitor
 
 _ACTIONS = {
     "set-up": "install this version there, or repair it, and check it",
+    "address": "say how it is reached now, and check it; its runs stay its own",
     "token": "say whether your Hub token goes along with each job",
     "remove": "delete all that Whetstone has put there",
     "forget": "take it off this list, without connecting",
@@ -26,7 +27,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     for action in named.values():
         action.add_argument("name", metavar="NAME")
     named["token"].add_argument("answer", choices=("yes", "no"))
-    for action in (add, named["set-up"]):
+    named["address"].add_argument("host", metavar="HOST", help="a host, or a whole ssh command in quotes")
+    for action in (add, named["set-up"], named["address"]):
         action.add_argument(
             "--accept-key", default="", metavar="SHA256:...", help="its host key's fingerprint"
         )
@@ -42,12 +44,16 @@ def run(args: Namespace, monitor: Monitor) -> None:
             adding.add(args.host, monitor, name=args.name, folder=args.folder, key=args.accept_key)
         case "set-up":
             adding.set_up(machines.named(args.name), monitor, args.accept_key)
+        case "address":
+            adding.set_up(machines.readdress(machines.named(args.name), args.host), monitor, args.accept_key)
         case "token":
             machines.update(machines.named(args.name), sends_token=args.answer == "yes")
         case "remove":
             installation.remove(machines.named(args.name), monitor)
         case "forget":
             machines.forget(machines.named(args.name))
+            for path in runs_on(args.name):
+                monitor.warn(f"The run in {path} is still there, and has not been stopped.")
     listed = machines.listed()
     if args.json:
         print(json.dumps([asdict(machine) for machine in listed], indent=2))

@@ -64,7 +64,7 @@ def run(args: Namespace, monitor: Monitor) -> int:
 def _work(monitor: Monitor) -> int:
     """Goes on past a run that fails, and counts those that do. A machine that is out of reach ends the work."""
     from studio.jobs import queue
-    from studio.remote.ssh import LoginFailed
+    from studio.remote.ssh import Unavailable
 
     failures = 0
     taken: list[queue.QueuedRun] = []
@@ -81,7 +81,7 @@ def _work(monitor: Monitor) -> int:
             if queue.run_next(jobs.train, monitor.relay(watch)) is None:
                 break
         except StudioError as error:
-            if not taken or isinstance(error, LoginFailed):
+            if not taken or isinstance(error, Unavailable):
                 raise
             failures += 1
             monitor.warn(str(error))

@@ -42,13 +42,17 @@ class AddMachineDialog(QuestionDialog):
 
     def _check(self) -> None:
         typed = self.field.text().strip()
-        try:
-            SshAddress.parse(typed or "any")
-        except StudioError as error:
-            self.show_problem(error.cause)
-        else:
-            self.show_problem("")
-            self.yes.setEnabled(bool(typed))
+        problem = address_problem(typed) if typed else ""
+        self.show_problem(problem)
+        self.yes.setEnabled(bool(typed) and not problem)
+
+
+def address_problem(command: str) -> str:
+    try:
+        SshAddress.parse(command)
+    except StudioError as error:
+        return error.cause
+    return ""
 
 
 def add_machine(parent: QWidget) -> Machine | None:

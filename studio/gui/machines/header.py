@@ -6,9 +6,10 @@ from PySide6.QtCore import QPoint, Signal
 from PySide6.QtWidgets import QMenu, QWidget
 
 from studio.errors import StudioError
-from studio.gui.machines.adding import TOKEN_NOTE
+from studio.gui.machines.adding import TOKEN_NOTE, address_problem
 from studio.gui.machines.work import MachineWork
 from studio.gui.widgets import Button, Icon, Label, ask, column, row
+from studio.gui.widgets.dialogs import ask_text
 from studio.gui.widgets.wording import for_window
 from studio.remote import machines
 from studio.remote.link import runs_on
@@ -45,6 +46,7 @@ class MachineHeader(QWidget):
         machine = self._machine
         menu = QMenu(self)
         menu.addAction("Set up again", partial(self._work.set_up, machine))
+        menu.addAction("Change its address…", self._readdress)
         token = menu.addAction("Send my Hub token with each job", self._toggle_token)
         token.setCheckable(True)
         token.setChecked(machine.sends_token)
@@ -57,6 +59,14 @@ class MachineHeader(QWidget):
         menu = self.menu()
         button = self.more_button
         menu.popup(button.mapToGlobal(QPoint(button.width() - menu.sizeHint().width(), button.height() + 4)))
+
+    def _readdress(self) -> None:
+        machine = self._machine
+        title = f"How is {machine.name} reached now?"
+        text = "Paste its ssh command. Its runs stay its own, and its host key is checked anew."
+        command = ask_text(self, title, text, "Change", str(machine.address), problem=address_problem)
+        if command:
+            self._work.set_up(machines.readdress(machine, command))
 
     def _toggle_token(self) -> None:
         machine = self._machine

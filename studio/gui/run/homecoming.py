@@ -15,14 +15,15 @@ from studio.jobs import queue
 from studio.remote import machines
 from studio.remote.machines import Machine
 from studio.runs.catalog import summarize
+from studio.runs.folder import RunFolder
 
 REFRESH_MS = 2000
 
 
 def _standing(path: Path, monitor: Monitor) -> tuple[Machine, bool] | None:
-    """The run's machine, while Whetstone is still on it, and whether other work needs it."""
+    """The run's machine, while the run is home and Whetstone is still there, and whether other work needs it."""
     machine = machines.find(summarize(path).machine)
-    if not (machine and machine.devices):
+    if RunFolder(path).link.exists() or not (machine and machine.devices):
         return None
     return machine, queue.needs(machine)
 
@@ -38,7 +39,8 @@ class Homecoming(QWidget):
         self._timer.timeout.connect(self._look)
         self.banner = Banner()
         self.work = MachineWork(worker)
-        self.work.progress.running_changed.connect(self.banner.clear)
+        self.work.progress.running_changed.connect(self._clear_banner)
+        self.work.ended.connect(self._look)
         column(self.banner, self.work, gap=8, on=self)
         self.hide()
 
@@ -54,6 +56,10 @@ class Homecoming(QWidget):
     def showEvent(self, event: QShowEvent) -> None:
         self._look()
 
+    def _clear_banner(self, *_: object) -> None:
+        self._was_needed = None
+        self.banner.clear()
+
     def _look(self) -> None:
         if self._looking:
             self._looking.abandon()
@@ -64,6 +70,8 @@ class Homecoming(QWidget):
     def _show(self, standing: tuple[Machine, bool] | None) -> None:
         if self.isVisible():
             self._timer.start()
+        if not standing:
+            self._clear_banner()
         if not standing or standing[1] == self._was_needed:
             return
         machine, self._was_needed = standing

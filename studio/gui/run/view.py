@@ -211,7 +211,8 @@ class RunView(Page):
         if state != self._state:
             self._state = state
             self._show_state(state)
-        self.detach_button.setVisible(self._is_active and bool(self._trainer.handed_over))
+        is_paused = state in ("paused", "pausing")
+        self.detach_button.setVisible(self._is_active and bool(self._trainer.handed_over) and not is_paused)
         self._show_progress(state)
         size = (
             sum(len(steps) for steps, _ in history.curves.values()),
@@ -276,7 +277,8 @@ class RunView(Page):
         """A verdict that is being measured may need the machine."""
         history = self.history
         is_home = history.config and history.config.machine and self._state in ("finished", *RESUMABLE)
-        is_settled = not (self.verdict.progress.task or (self._live and self._trainer.failure))
+        never_began = self._live and self._trainer.failure and not self._trainer.has_begun
+        is_settled = not (self.verdict.progress.task or never_began)
         self.homecoming.show_run(history.path if is_home and is_settled else None)
 
     def _show_banner(self, state: str, folder: RunFolder | None) -> None:
