@@ -183,6 +183,7 @@ class Trainer(QObject):
                 if history.state == "running" and self._has_result():
                     history.state = "judging"
             case Paused():
+                self.progress = None
                 history.state = "paused" if event.paused else "running"
             case HandedOver():
                 self.handed_over = event

@@ -155,6 +155,8 @@ def add(config: RunConfig, sweep: Mapping[str, Sequence[Any]] | None = None) -> 
         QueuedRun(uuid.uuid4().hex[:8], f"{name}: {label}" if label else name, variant.as_given(), group)
         for label, variant in expand(queued, sweep or {})
     ]
+    for machine in filter(None, (item.machine for item in added)):
+        machines.named(machine)
     with _editing() as queue:
         promised = {item.settings.get("output_dir") for item in queue if item.waiting}
         for folder in filter(None, (item.settings["output_dir"] for item in added)):

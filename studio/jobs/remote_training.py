@@ -362,10 +362,10 @@ class _Follower:
 
     def _left(self, error: StudioError) -> StudioError:
         """The run is still there, for all that is known."""
-        ways = "Resume it to try again" + (", or resume it here." if isinstance(error, Vanished) else ".")
+        ways = "Try again, or resume it here." if isinstance(error, Vanished) else "Then try again."
         kind = type(error) if isinstance(error, Unavailable) else StudioError
         return kind(
-            error.cause, f"{error.remedy} The run may still be training there. {ways}", field="machine"
+            error.cause, f"The run may still be training there. {error.remedy} {ways}", field="machine"
         )
 
     def _unmounted(self) -> StudioError:

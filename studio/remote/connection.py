@@ -103,13 +103,14 @@ class Connection:
                 if failures:
                     self.open()
                     self._monitor.log(f"Connected to {self.machine.name} again.")
+                    self._monitor.emit(Progress(f"Connected to {self.machine.name} again"))
                     failures = 0
                 return work()
             except ssh.Unreachable:
                 if failures and self._monitor.cancelled:
                     raise
                 if not failures:
-                    self._monitor.warn(f"The connection to {self.machine.name} was lost.")
+                    self._monitor.log(f"The connection to {self.machine.name} was lost.")
                 self._monitor.emit(Progress(f"Trying to reach {self.machine.name} again"))
                 self._wait(RETRY_SECONDS[min(failures, len(RETRY_SECONDS) - 1)])
                 failures += 1

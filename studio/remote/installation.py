@@ -76,7 +76,7 @@ def remove(machine: Machine, monitor: Monitor) -> Machine:
     """Deletes Whetstone's folder there, unless a job still runs in it or has not come home."""
     away = runs_on(machine.name)
     if away:
-        remedy = "Resume it, which brings it home, or stop it."
+        remedy = "Resume it and let it end, or stop it then. That brings it home."
         raise StudioError(f"The run in {away[0]} is still on {machine.name}.", remedy, field="machine")
     if has_work(machine):
         cause = f"A copy, a verdict or an export still needs {machine.name}."
@@ -170,13 +170,15 @@ def _follow(machine: Machine, report: object, monitor: Monitor) -> None:
         case {"stage": str(stage)}:
             monitor.progress(stage)
         case {"log": str(text)}:
-            monitor.log(text)
+            monitor.log(f"On {machine.name}: {text}")
         case {"warning": str(text)}:
             monitor.warn(text)
         case {"error": str(text)} if "No space left" in text or "Disk quota exceeded" in text:
             raise ssh.full_disk(machine)
         case {"error": str(text)}:
-            raise StudioError(f"Set-up failed on {machine.name}. {text:.2000}", field="machine")
+            summary = text.partition("\n\n")[0]  # What follows is a program's whole output.
+            remedy = f"The log is {machine.folder}/setup.log there."
+            raise StudioError(f"Set-up failed on {machine.name}. {summary:.600}", remedy, field="machine")
         case {"no_python": True}:
             cause = f"{machine.name} has no Python {_PYTHON} or newer, and could not download one."
             raise StudioError(cause, "Check its connection, or install Python there.", field="machine")

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import shlex
 import subprocess
 import tempfile
@@ -195,12 +196,12 @@ def _start(machine: Machine, options: Sequence[str], errors: IO[bytes]) -> subpr
 
 def _explain(machine: Machine, errors: str, code: int | None) -> StudioError:
     name = machine.name
-    said = " ".join(errors.strip().splitlines()[-_SHOWN_LINES:])[-600:]
+    said = " ".join(errors.strip().splitlines()[-_SHOWN_LINES:])[-600:].rstrip(".")
     if "No space left" in errors or "Disk quota exceeded" in errors:
         return full_disk(machine)
     if code not in (_SSH_FAILED, None) and code >= 0:
         remedy = "It must be Linux, with an account that can run sh and write in its folder."
-        return StudioError(f"A command failed on {name}: {said}", remedy, field="machine")
+        return StudioError(f"A command failed on {name}: {said}.", remedy, field="machine")
     if "IDENTIFICATION HAS CHANGED" in errors or "REVOKED HOST KEY" in errors:
         return Vanished(
             f"The host key of {name} has changed, so this may be another machine, and nothing was sent.",
@@ -211,6 +212,10 @@ def _explain(machine: Machine, errors: str, code: int | None) -> StudioError:
     if "Host key verification failed" in errors:
         remedy = "Set it up again, and check the key that is shown."
         return UnknownHost(f"The host key of {name} is not known.", remedy, field="machine")
+    missing_key = re.search(r"Identity file (.*) not accessible", errors)
+    if missing_key and "Permission denied (" in errors:
+        remedy = "Check the path after -i."
+        return Unavailable(f"There is no key at {missing_key[1]}.", remedy, field="machine")
     if "Permission denied (" in errors or "Too many authentication failures" in errors:
         return Unavailable(
             f"{name} did not accept your key.",
@@ -218,8 +223,10 @@ def _explain(machine: Machine, errors: str, code: int | None) -> StudioError:
             "passphrase with `ssh-add`: Whetstone asks for no password.",
             field="machine",
         )
-    remedy = f"Check that it is on, and that this works in a terminal: `{machine.address}`"
-    return Unreachable(f"{name} cannot be reached. {said}".strip(), remedy, field="machine")
+    remedy = f"Check that it is on, and that this works in a terminal: `{machine.address}`."
+    return Unreachable(
+        f"{name} cannot be reached{said and ': '}{said.removeprefix('ssh: ')}.", remedy, field="machine"
+    )
 
 
 def full_disk(machine: Machine) -> StudioError:

@@ -4,7 +4,6 @@ import json
 import os
 import random
 import shutil
-import sys
 from dataclasses import asdict
 from pathlib import Path
 
@@ -25,8 +24,6 @@ from studio.runs import checkpoint
 from studio.runs.folder import RunFolder
 from tests import tiny
 from tests.training.runs import column, stopping_at, train
-
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Linux only: the agent runs there")
 
 
 class Direct(Connection):
@@ -118,7 +115,6 @@ def test_only_a_path_within_a_copy_is_brought_home(tmp_path):
     assert copies.there(f"{tmp_path / 'model'}:train") == "/there/model:train"
 
 
-@on_linux
 def test_a_run_on_a_run_goes_with_its_base_and_its_data_and_nothing_else(run_config, tiny_model, tmp_path):
     laptop = tmp_path / "laptop"
     base = shutil.copytree(tiny_model, laptop / "base")
@@ -145,6 +141,7 @@ def test_a_run_on_a_run_goes_with_its_base_and_its_data_and_nothing_else(run_con
     jobs.resume(slot.path)
     (tmp_path / "asleep").rename(laptop)
     mirror.pull(run, slot, copies, lambda *_: None)
+    connection.agent._outbox.close()
     shutil.rmtree(tmp_path / "there")
     assert column(run.path) == whole and run.status().state == "finished"
     checkpoint.verify(run.final)
@@ -154,8 +151,6 @@ def test_a_run_on_a_run_goes_with_its_base_and_its_data_and_nothing_else(run_con
 @pytest.fixture
 def sent(run_config, tmp_path):
     """A run that was stopped here, and has gone on there: its folder here, and the arguments of a pull."""
-    if sys.platform != "linux":
-        pytest.skip("Linux only: the agent runs there")
     settings = {"training.checkpoint_every": 1, "training.keep_checkpoints": 1}
     run = RunFolder(train(run_config, tmp_path / "run", settings, stopping_at(1)))
     copies, slot = send(Direct(tmp_path / "there"), run)
@@ -246,7 +241,6 @@ def test_a_run_that_is_deleted_just_before_its_last_pull_does_not_count_as_home(
         mirror.pull(run, slot, copies, lambda *_: None)
 
 
-@on_linux
 def test_a_file_that_an_adapter_names_as_its_base_is_not_sent(tmp_path):
     for name in ("home/key", "home/config.json", "home/notes.txt", "adapter/adapter_model.safetensors"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

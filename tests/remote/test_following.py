@@ -1,7 +1,6 @@
 """Catching up with a job: the real agent in this process, and a journal that the test writes."""
 
 import shutil
-import sys
 
 import pytest
 
@@ -17,7 +16,6 @@ from studio.runs.folder import RunFolder
 from tests.remote.test_copies import Direct, send
 from tests.stored_runs import store_run
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the agent runs on Linux")
 SAFE = Log("Everything is safely here, so box can be switched off.")
 
 
@@ -106,6 +104,8 @@ def test_a_result_is_copied_though_the_journal_has_lost_its_beginning(left):
 
 def test_a_run_is_not_given_up_for_a_blip_while_it_comes_home(left):
     def fail(*_, **__):
+        left.connection.open = fail
+        left.connection._monitor.cancel()  # as the monitor of a move is
         raise ssh.Unreachable("box cannot be reached.")
 
     left.connection.call = fail

@@ -91,6 +91,21 @@ def test_a_wrong_key_is_named_with_its_remedy(sshd, run_config, tmp_path, capsys
     assert not machines.listed() and not (tmp_path / "run").exists()
 
 
+def test_a_key_file_that_is_missing_is_named(sshd, tmp_path, capsys):
+    new_key(tmp_path / "wrong")
+    command = f"{sshd.command(tmp_path, key=tmp_path / 'wrong')} -i {tmp_path / 'kye'}"
+    assert f"There is no key at {tmp_path / 'kye'}." in whetstone(capsys, "machines", "add", command)[1]
+
+
+def test_a_failed_set_up_gives_its_cause_and_its_log_and_no_traceback():
+    report = {"error": "It failed its check.\n\nTraceback (most recent call last):"}
+    with pytest.raises(StudioError) as failure:
+        installation._follow(machines.add("box"), report, Monitor())
+    assert str(failure.value) == (
+        "Set-up failed on box. It failed its check. The log is .whetstone-remote/setup.log there."
+    )
+
+
 def test_a_machine_that_is_off_is_named_with_its_remedy(box, sshd, run_config, tmp_path):
     sshd.stop()
     try:
@@ -259,6 +274,8 @@ def test_a_run_file_cannot_send_data_to_a_host_that_was_not_added(run_config, mo
     monkeypatch.setattr(ssh, "Shell", None)
     with pytest.raises(StudioError, match="No machine named stranger has been added"):
         jobs.train(run_config({"machine": "stranger"}))
+    with pytest.raises(StudioError, match="No machine named stranger has been added"):
+        queue.add(run_config({"machine": "stranger"}))
 
 
 @pytest.mark.parametrize("agreed", [False, True])

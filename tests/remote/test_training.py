@@ -91,7 +91,7 @@ def test_a_run_outlives_a_dropped_connection_and_the_queue_takes_its_result(box,
     queue.add(run_config(settings | {"machine": "box"}))
 
     def react(event, monitor):
-        if event == Log("The connection to box was lost.", "warning"):
+        if event == Log("The connection to box was lost."):
             while sshd.processes("detached"):  # It finishes with nobody listening.
                 time.sleep(0.05)
             sshd.start()

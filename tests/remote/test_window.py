@@ -77,6 +77,9 @@ def test_a_run_outlives_its_window_and_the_next_one_catches_up_and_stops_it(
         qtbot.waitUntil(lambda: bool(later.trainer.history) and later.trainer.state == "paused", timeout=LONG)
         view = later.screens.run
         assert later.trainer.history.step == paused_at and view.subtitle.text().endswith("on box")
+        sshd.stop()
+        qtbot.waitUntil(lambda: "Trying to reach box" in view.stage.text(), timeout=LONG)
+        sshd.start()
         click(view.pause_button)
         wait_for_steps(qtbot, later, paused_at + 1)
         click(view.stop_button)

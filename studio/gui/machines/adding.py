@@ -29,10 +29,13 @@ class AddMachineDialog(QuestionDialog):
         self.hosts = Combo({"": "Or pick from your ssh config"} | {host: host for host in configured_hosts()})
         self.hosts.setAccessibleName("Hosts of your ssh config")
         self.hosts.changed.connect(lambda: self.field.setText(self.hosts.value()))
+        self.name = QLineEdit(placeholderText="Its host's name")
+        self.name.setAccessibleName("What to call it")
         self.folder = QLineEdit(placeholderText=f"~/{machines.DEFAULT_FOLDER}")
         self.folder.setAccessibleName("Folder there")
         self.token = QCheckBox("Send my Hub token with each job, for gated and private models")
         self.extra.addWidget(self.hosts)
+        self.extra.addLayout(column(Label("What to call it", "small"), self.name, gap=4))
         self.extra.addLayout(
             column(Label("Folder there, for the program, models and runs", "small"), self.folder, gap=4)
         )
@@ -60,7 +63,7 @@ def add_machine(parent: QWidget) -> Machine | None:
     try:
         if not dialog.exec():
             return None
-        machine = machines.add(dialog.field.text(), folder=dialog.folder.text())
+        machine = machines.add(dialog.field.text(), dialog.name.text().strip(), dialog.folder.text())
         return machines.update(machine, sends_token=dialog.token.isChecked())
     finally:
         dialog.deleteLater()

@@ -91,7 +91,7 @@ class MachineWork(QWidget):
     def _event(self, event: Event) -> None:
         if isinstance(event, Log):
             self._told.append(event)
-            self.banner.show_message(" ".join(line.text for line in self._told))
+            self.banner.show_message("\n".join(line.text for line in self._told))
 
     def _set_up_ended(self, machine: Machine, result: Machine | ssh.HostKey) -> None:
         if isinstance(result, Machine):

@@ -22,10 +22,12 @@ REFRESH_MS = 2000
 _COLUMNS: tuple[Column[Standing], ...] = (
     Column("Run", 0, lambda s: s.item.name),
     Column(STATUS, 116, lambda s: s.state),
+    Column("Where", 110, lambda s: s.item.machine or "Here"),
     Column("Score", 116, lambda s: str(s.score or "–")),
     Column("Validation loss", 124, lambda s: figure(s.eval_loss)),
     Column("Place in its sweep", 136, lambda s: "Best" if s.rank == 1 else str(s.rank or "")),
 )
+_WHERE = [column.title for column in _COLUMNS].index("Where")
 _UNDER_WAY = ("preparing", "running")
 
 
@@ -92,6 +94,7 @@ class QueueView(Page):
         self.table.set_rows(
             [replace(s, state="preparing") if s.item.id == taken and s.item.waiting else s for s in standings]
         )
+        self.table.setColumnHidden(_WHERE, not any(s.item.machine for s in standings))
         self.unranked.show_message(" ".join(queue.caveats(standings)), "warning")
         self._list.setVisible(bool(standings))
         self.empty.setVisible(not standings)

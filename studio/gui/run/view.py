@@ -329,7 +329,7 @@ class RunView(Page):
             self.subtitle.setText("  ·  ".join(filter(None, parts)))
         else:
             self.subtitle.setText(str(history.path or ""))
-        doing = self._trainer.progress if self._live and state != "paused" else None
+        doing = self._trainer.progress if self._live else None
         epoch = history.latest("epoch")
         place = f"Step {history.step:,} of {history.total_steps:,}" if history.total_steps else ""
         place += f", epoch {epoch:.1f}" if epoch else ""

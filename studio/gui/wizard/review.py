@@ -129,7 +129,7 @@ class ReviewStep(WizardStep):
                 download,
             ]
             where = self.draft["device"] if "," in self.draft["device"] else chosen.label
-            where += f" of {self.draft['machine']}, which is sent the data" if self.draft["machine"] else ""
+            where += f" of {self.draft['machine']}" if self.draft["machine"] else ""
             work = f"{counted(plan.steps, 'step')} over {counted(plan.examples, 'example')}"
             self.device.setText(f"{work} in {chosen.precision}, on {where}. {chosen.offloading}".rstrip())
             self.bar.set(chosen.total_bytes, chosen.free_bytes, chosen.memory)

@@ -20,7 +20,7 @@ from studio.planning.defaults import applied
 from studio.results.plan import Choice, Plan
 from studio.runs.catalog import run_name
 
-_LINES = ("Goal", "Task", "Model", "Data", "Trains", "Schedule", "Afterwards", "Saved in")
+_LINES = ("Goal", "Task", "Model", "Data", "Machine", "Trains", "Schedule", "Afterwards", "Saved in")
 _TOP = Qt.AlignmentFlag.AlignTop
 
 
@@ -36,6 +36,7 @@ def summary(config: RunConfig, goal: str, plan: Plan | None = None) -> dict[str,
         _task(config, goal, plan),
         _name(config.model) + teacher + trusted,
         _data(config, plan),
+        f"{config.machine}, which is sent the data" if config.machine else "",
         _trains(config),
         _schedule(config.training),
         f"A verdict: the tuned model against its base{retrieval}"
