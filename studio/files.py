@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -121,7 +121,7 @@ def _join(staged: Path, path: Path) -> None:
             undo.callback(_undo, disk.delete, path / entry.name)
             _move(entry, path / entry.name)
         undo.pop_all()
-    with suppress(OSError):  # A list that all the files match does no harm.
+    with disk.if_possible():
         disk.delete(path / ARRIVING)
 
 
@@ -133,9 +133,14 @@ def arriving(folder: Path) -> dict[str, int]:
 
 
 def require_whole(folder: Path) -> None:
-    for name, size in arriving(folder).items():
+    """Once all has arrived the list goes, so that the user may then edit a file."""
+    sizes = arriving(folder)
+    for name, size in sizes.items():
         if not (folder / name).is_file() or (folder / name).stat().st_size != size:
             raise Damaged(folder, "The job that wrote it did not finish. Run that again.")
+    if sizes:
+        with disk.if_possible():
+            disk.delete(folder / ARRIVING)
 
 
 def _undo(delete: Callable[[Path], None], path: Path) -> None:

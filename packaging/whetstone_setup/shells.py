@@ -10,7 +10,8 @@ _NEW_FILE = b"# This file was made for the next line." + _MARK
 _POSIX_LINE = b'case ":$PATH:" in *":$HOME/.local/bin:"*) ;; *) export PATH="$PATH:$HOME/.local/bin" ;; esac'
 _FISH_LINE = b"contains $HOME/.local/bin $PATH; or set -gx PATH $PATH $HOME/.local/bin"
 _CSH_LINE = b'if ( ":${PATH}:" !~ *":$HOME/.local/bin:"* ) setenv PATH "${PATH}:$HOME/.local/bin"'
-_LINES = {"bash": _POSIX_LINE, "zsh": _POSIX_LINE, "fish": _FISH_LINE, "csh": _CSH_LINE, "tcsh": _CSH_LINE}
+_LINES = {"fish": _FISH_LINE, "csh": _CSH_LINE, "tcsh": _CSH_LINE}
+_LINES |= dict.fromkeys(("bash", "zsh", "sh", "dash", "ksh"), _POSIX_LINE)
 # Of each of these lists, the shell reads only the first file that exists.
 _BASH_LOGIN = (".bash_profile", ".bash_login", ".profile")
 _CSH = (".tcshrc", ".cshrc")

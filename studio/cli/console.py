@@ -2,8 +2,9 @@
 
 import os
 import sys
-from contextlib import suppress
-from typing import Any, Self
+from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
+from typing import Any, Self, TextIO, cast
 
 from tqdm import tqdm
 
@@ -28,16 +29,34 @@ from studio.runs.folder import RunFolder
 _TRAINING = "Training"
 
 
+class _Preceded:
+    """Calls `first` before each write. In a terminal, a result would otherwise begin on the bar's line."""
+
+    def __init__(self, stream: TextIO, first: Callable[[], None]) -> None:
+        self._stream = stream
+        self._first = first
+
+    def write(self, text: str) -> int:
+        self._first()
+        return self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class Console:
     def __init__(self) -> None:
         self._bar: Any = None
         self._label = ""
         self._total_steps = 0
+        self._results = redirect_stdout(cast(TextIO, _Preceded(sys.stdout, self._close)))
 
     def __enter__(self) -> Self:
+        self._results.__enter__()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._results.__exit__(None, None, None)
         self._close()
 
     def _close(self) -> None:
@@ -76,7 +95,6 @@ class Console:
             case Log():
                 self._say(f"Warning: {event.text}" if event.level == "warning" else event.text)
             case Text():
-                self._close()
                 print(event.text, end="", flush=True)
             case HandedOver():
                 self._say(f"Following the run on {event.machine}. Closing this terminal does not stop it.")

@@ -174,9 +174,10 @@ def _replaceable(out: Path, model: TrainedModel, overwrite: bool) -> list[Path]:
         raise StudioError(f"{out} is a file.", "Choose a new or empty folder.", field="out")
     entries = out.iterdir() if out.is_dir() else ()
     present = {entry.name for entry in entries if not staging.is_staged(entry)} - {".DS_Store"}
-    own = files.read_json(out / METADATA, FORMAT_VERSION).get("files", []) if METADATA in present else []
-    unfinished = [files.ARRIVING, *(Path(name).parts[0] for name in files.arriving(out))]
-    foreign = sorted(present.difference(own, unfinished))
+    own = [Path(name).parts[0] for name in files.arriving(out)]
+    if METADATA in present and not own:  # That of an unfinished export may be cut short.
+        own = files.read_json(out / METADATA, FORMAT_VERSION).get("files", [])
+    foreign = sorted(present.difference(own, [files.ARRIVING]))
     if foreign:
         cause = f"{out} holds {foreign[0]}, which no export put there."
         raise StudioError(cause, "Choose a new or empty folder.", field="out")

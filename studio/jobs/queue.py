@@ -288,9 +288,10 @@ def run_next(
 def _require_turn(item: QueuedRun) -> None:
     """A run that was left training on the same machine still has its GPU."""
     for path in runs_on(item.machine) if item.machine else ():
+        remedy = "Catch up with it first: press Reconnect, or use `whetstone resume`."
         raise StudioError(
             f"The run in {path} is still on {item.machine}.",
-            "Catch up with it first: press Reconnect, or use `whetstone resume`.",
+            "Wait for it to end." if RunFolder(path).in_use() else remedy,
         )
 
 

@@ -30,6 +30,7 @@ class _News:
     is_paused: bool = False
     output: str = ""
     is_full: bool = False
+    step: int = 0  # of its run's newest checkpoint
 
 
 class RemoteJob:
@@ -65,6 +66,10 @@ class RemoteJob:
     @property
     def has_result(self) -> bool:
         return bool(self._ending and self._ending.kind == "Result")
+
+    @property
+    def step(self) -> int:
+        return self._news.step if self._news else 0
 
     @property
     def is_gone(self) -> bool:

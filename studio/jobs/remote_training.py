@@ -283,7 +283,7 @@ class _Follower:
             self.job.poll()
         if self.job.is_gone:
             raise mirror.Gone
-        if self._has_begun or self.job.has_result:
+        if self._has_begun or self.job.has_result or self.job.step > contents.newest_step(self._folder):
             self._mirror()
             self._is_home = True
         Link.remove(self._folder)
@@ -362,7 +362,9 @@ class _Follower:
 
     def _left(self, error: StudioError) -> StudioError:
         """The run is still there, for all that is known."""
-        ways = "Try again, or resume it here." if isinstance(error, Vanished) else "Then try again."
+        ways = "Try again, or resume it here."
+        if not isinstance(error, Vanished):
+            ways = "Then try again. If the machine is gone for good, forget it, and resume the run here."
         kind = type(error) if isinstance(error, Unavailable) else StudioError
         return kind(
             error.cause, f"The run may still be training there. {error.remedy} {ways}", field="machine"

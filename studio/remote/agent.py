@@ -18,6 +18,7 @@ from studio.errors import StudioError, explain, summary
 from studio.remote import contents, frames, places, release
 from studio.remote.transfer import File, Inbox, Outbox, Span
 from studio.runs.folder import RunFolder
+from studio.runs.metrics import METRICS
 
 # A job's folder, of format version 1. A wish is an empty file, so that it can be made on a full disk.
 JOB = "job.json"
@@ -53,7 +54,14 @@ class Agent:
     # Files
 
     def missing(self, slot: str, wanted: list[dict[str, Any]]) -> dict[str, int]:
-        return self._inbox(slot).missing([File(**values) for values in wanted])
+        inbox = self._inbox(slot)
+        run = RunFolder(inbox.folder)
+        deadline = time.monotonic() + _END_SECONDS
+        while run.exists() and run.in_use():  # A job that has been forgotten is about to end.
+            if time.monotonic() > deadline:
+                raise StudioError("An earlier copy of this run has not stopped yet.", "Try again.")
+            time.sleep(0.1)
+        return inbox.missing([File(**values) for values in wanted])
 
     def append(self, slot: str, spans: list[Span]) -> None:
         self._inbox(slot).append(spans, self.payload)
@@ -110,10 +118,13 @@ class Agent:
     def poll(self, job: str, run: str | None, offset: int, wish: str | None) -> dict[str, Any]:
         """Passes a wish on, and gives the journal's lines from `offset`. `run` is the slot of its run, if any."""
         folder = self._job(job)
-        has_run = bool(run and RunFolder(self._inbox(run).folder).exists())
-        if not (folder / JOB).exists() or (run and not has_run):
+        trained = RunFolder(self._inbox(run).folder) if run else None
+        if trained and not trained.exists():
             self.forget(job)
-            return {"state": "ended" if has_run else "gone"}
+            return {"state": "gone"}
+        step = contents.newest_step(trained) if trained else 0
+        if not (folder / JOB).exists():
+            return {"state": "ended" if trained else "gone", "step": step}
         files.read_json(folder / JOB, _FORMAT_VERSION)
         if wish in WISHES:
             (folder / wish).touch()
@@ -128,6 +139,7 @@ class Agent:
             "messages": list(map(json.loads, lines)),
             "offset": offset + sum(map(len, lines)),
             "is_paused": (folder / "pause").exists(),
+            "step": step,
         }
         if not is_running:
             output = (folder / _LOG).read_text(encoding="utf-8", errors="replace")
@@ -139,21 +151,13 @@ class Agent:
         """A job that still runs ends when it finds its folder gone."""
         disk.delete(self._job(job))
 
-    def left_job(self, slot: str) -> dict[str, Any] | None:
+    def left_job(self, slot: str, history_bytes: int) -> dict[str, Any] | None:
         """A job is forgotten once its run is home, so one that is here may have work that is nowhere else."""
-        for job in self._root.glob(f"jobs/{glob.escape(run_job(slot))}*/"):
-            return {"name": job.name, "step": contents.newest_step(RunFolder(self._inbox(slot).folder))}
-        return None
-
-    def end(self, job: str, slot: str) -> None:
-        """Forgets a job, and waits until it has let go of its run."""
-        self.forget(job)
         run = RunFolder(self._inbox(slot).folder)
-        deadline = time.monotonic() + _END_SECONDS
-        while run.exists() and run.in_use():
-            if time.monotonic() > deadline:
-                raise StudioError("An earlier copy of this run has not stopped yet.", "Try again.")
-            time.sleep(0.1)
+        for job in self._root.glob(f"jobs/{glob.escape(run_job(slot))}*/"):
+            start = File.of(METRICS, contents.history(run)[:history_bytes])
+            return {"name": job.name, "step": contents.newest_step(run), "history_start": start.checksum}
+        return None
 
     def _job(self, job: str) -> Path:
         return _inside(self._root / "jobs", job, 1)

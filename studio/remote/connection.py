@@ -1,5 +1,6 @@
 """This end of the conversation with a machine's agent. All that comes back is checked, as data from a stranger."""
 
+import shlex
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -164,6 +165,10 @@ def not_set_up(machine: Machine) -> NotSetUp:
     return NotSetUp(f"Whetstone is not set up on {machine.name}.", remedy, field="machine")
 
 
+def how_to_give_up(machine: Machine, job_folder: str) -> str:
+    return f"To give it up, run this on {machine.name}: `rm -r {shlex.quote(job_folder[-1000:])}`"
+
+
 def _set_up_again(machine: Machine) -> str:
     return f"Set it up again, in the Device step or with `whetstone machines set-up {machine.name}`."
 
@@ -174,6 +179,7 @@ class LeftJob:
 
     name: str
     step: int  # of its newest checkpoint
+    history_start: str  # the checksum of as much of its history as was asked for
 
 
 @dataclass(frozen=True)
@@ -187,8 +193,8 @@ class Slot:
     def path(self) -> str:
         return f"{self.connection.folder}/files/{self.name}"
 
-    def left_job(self) -> LeftJob | None:
-        answer, _ = self.connection.call("left_job", slot=self.name)
+    def left_job(self, history_bytes: int) -> LeftJob | None:
+        answer, _ = self.connection.call("left_job", slot=self.name, history_bytes=history_bytes)
         return None if answer is None else self.connection.checked(answer, LeftJob)
 
     def missing(self, wanted: Sequence[File]) -> dict[str, int]:

@@ -4,11 +4,13 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from studio import disk
 from studio.errors import StudioError
 from studio.results.evaluation import Verdict
 from studio.runs import ownership
 from studio.runs.checkpoint import TrainerState, checkpoint_step
 from studio.runs.folder import MIRRORED, RunFolder
+from studio.runs.metrics import METRICS
 
 
 def needed_checkpoints(run: RunFolder) -> list[Path]:
@@ -29,6 +31,12 @@ def needed_checkpoints(run: RunFolder) -> list[Path]:
 def newest_step(run: RunFolder) -> int:
     """Of its checkpoints, or 0."""
     return max(map(checkpoint_step, run.checkpoints()), default=0)
+
+
+def history(run: RunFolder) -> bytes:
+    """With its times, so two copies of a run share only what was trained once and then copied."""
+    path = run.path / METRICS
+    return disk.read(path) if path.exists() else b""
 
 
 def of_run(run: RunFolder, checkpoints: Collection[Path]) -> list[str]:

@@ -16,16 +16,18 @@ from studio.data.sources.repository import Repository
 from studio.data.sources.splits import DOCUMENT_SUFFIXES, TABLE_SUFFIXES, suffix_of
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.files import ARRIVING
 from studio.models.lookup import provenance_of
 from studio.models.source import ADAPTER_CONFIG, Adapter
 from studio.remote import contents, places, transfer
-from studio.remote.connection import Connection, Slot
+from studio.remote.connection import Connection, Slot, how_to_give_up
 from studio.remote.link import Link
 from studio.remote.places import Places
 from studio.remote.transfer import File, Outbox
 from studio.results.documents import TEACHER_FILE
 from studio.runs.checkpoint import OPTIMIZER, TEMPLATES
 from studio.runs.folder import CONFIG, EDITS, RunFolder
+from studio.runs.metrics import METRICS
 
 _MODEL_SUFFIXES = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py", ".digests", ".bits")
 _MODEL_FOLDERS = (TEMPLATES, "custom_generate")
@@ -41,13 +43,10 @@ _BESIDE_DATA = (TEACHER_FILE, ".gitattributes", "dataset_info.json", "state.json
 
 
 class FurtherThere(StudioError):
-    """Sending a run would replace checkpoints that never came home."""
+    """The machine has all that is here of a run, and checkpoints that never came home. `link` can fetch them."""
 
-    def __init__(self, run: RunFolder, link: Link, step: int) -> None:
-        super().__init__(
-            f"{link.machine} has a copy of the run in {run.path} that went on to step {step:,}.",
-            f"Resume the run on {link.machine}, which brings that home.",
-        )
+    def __init__(self, cause: str, remedy: str, run: RunFolder, link: Link) -> None:
+        super().__init__(cause, remedy)
         self.run = run
         self.link = link
 
@@ -134,7 +133,8 @@ class Inputs:
     def slot(self, connection: Connection, path: Path) -> Slot:
         """Where `path` goes there. Its folder keeps its name, which messages show and some readers go by."""
         one = self._inputs.get(path) or _Input(path)
-        key = hashlib.sha256(f"{connection.machine.id}{path}{one.created}".encode()).hexdigest()[:16]
+        owner = one.created or connection.machine.id  # A run is found again after its machine was forgotten.
+        key = hashlib.sha256(f"{owner}{path}".encode()).hexdigest()[:16]
         return Slot(connection, f"{key}/{one.folder.name or 'files'}")
 
     def send(self, connection: Connection) -> Places:
@@ -148,10 +148,32 @@ class Inputs:
         )
         for path, one in self._inputs.items():
             if one.config:
-                _end_left_job(RunFolder(path), self.slot(connection, path), copies)
+                self._end_left_job(RunFolder(path), self.slot(connection, path), copies)
         for path, one in self._inputs.items():
             self._send(path, one, self.slot(connection, path), copies)
         return copies
+
+    def _end_left_job(self, run: RunFolder, slot: Slot, copies: Places) -> None:
+        """A copy there that has come further is never replaced unasked."""
+        connection = slot.connection
+        machine = connection.machine
+        history = File.of(METRICS, contents.history(run))
+        job = slot.left_job(history.size)
+        if not job:
+            return
+        if job.step <= contents.newest_step(run):
+            self._monitor.log(
+                f"The copy of this run that was left on {machine.name} is no further, and ends."
+            )
+            connection.call("forget", job=job.name)
+            return
+        cause = f"{machine.name} has a copy of the run in {run.path} that went on to step {job.step:,}."
+        give_up = how_to_give_up(machine, f"{connection.folder}/jobs/{job.name}")
+        if job.history_start == history.checksum:
+            link = Link(machine.name, job.name, slot.name, dict(copies.copies))
+            raise FurtherThere(cause, f"Resume the run there, which brings that home. {give_up}", run, link)
+        remedy = f"To keep that copy, fetch {slot.path} first. {give_up}"
+        raise StudioError(f"{cause} This one has trained on by itself, so they cannot be joined.", remedy)
 
     def _send(self, path: Path, one: _Input, slot: Slot, copies: Places) -> None:
         monitor = self._monitor
@@ -209,19 +231,6 @@ class Inputs:
         self._add(path, folder, beside if path.is_dir() else [path, *beside])
 
 
-def _end_left_job(run: RunFolder, slot: Slot, copies: Places) -> None:
-    """Of two copies of a run, the one that has come further is kept."""
-    connection = slot.connection
-    job = slot.left_job()
-    if not job:
-        return
-    if job.step > contents.newest_step(run):
-        raise FurtherThere(
-            run, Link(connection.machine.name, job.name, slot.name, dict(copies.copies)), job.step
-        )
-    connection.call("end", job=job.name, slot=slot.name)
-
-
 def _exists(path: Path) -> bool:
     with suppress(OSError):  # A model's files may name a folder that is another user's.
         return path.exists()
@@ -240,7 +249,7 @@ def _model_files(folder: Path) -> list[Path]:
         entry
         for entry in entries
         if entry.name in _MODEL_FOLDERS
-        or (entry.is_file() and entry.suffix in suffixes and entry.name != OPTIMIZER)
+        or (entry.is_file() and entry.suffix in suffixes and entry.name not in (OPTIMIZER, ARRIVING))
     ]
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shlex
 import subprocess
 import sys
 from contextlib import suppress
@@ -17,7 +16,7 @@ from studio.errors import StudioError
 from studio.events import Monitor
 from studio.remote import machines, release, ssh
 from studio.remote.agent import RUN_JOB
-from studio.remote.connection import IN_FOLDER, MARK, Connection
+from studio.remote.connection import IN_FOLDER, MARK, Connection, how_to_give_up
 from studio.remote.link import has_work, runs_on
 from studio.remote.machines import Machine
 
@@ -33,10 +32,13 @@ echo "$(uname -m) $("$root/uv" --version 2>/dev/null)"
 _REMOVE = f"""
 [ -e "$root/{MARK}" ] || exit 0
 cd -P "$root" || exit
-for job in jobs/{RUN_JOB}*; do [ ! -e "$job" ] || {{ printf %s "$PWD/$job"; exit; }}; done
 rm -rf environment environment.new jobs files home cache program python release || exit
 rm -f release.zip release.zip.partial uv uv.partial setup.log setup.log.1 {MARK} || exit
 cd / && rmdir "$root" 2>/dev/null || :
+"""
+_LEFT_JOB = f"""
+cd -P "$root" 2>/dev/null || exit 0
+for job in jobs/{RUN_JOB}*; do [ ! -e "$job" ] || {{ printf %s "$PWD/$job"; exit; }}; done
 """
 # uv's own Python comes with the headers that Triton needs. Where it cannot be had, the system's will do.
 _INSTALL = f"""
@@ -82,21 +84,18 @@ def remove(machine: Machine, monitor: Monitor) -> Machine:
         cause = f"A copy, a verdict or an export still needs {machine.name}."
         raise StudioError(cause, "Wait for it to end, or cancel it.", field="machine")
     monitor.progress(f"Removing Whetstone from {machine.name}")
+    job = ssh.run(machine, _LEFT_JOB, monitor.check)
+    if job:
+        remedy = f"Resume it there, from the computer that started it. {how_to_give_up(machine, job)}"
+        raise StudioError(f"{machine.name} has a run that has not come home.", remedy, field="machine")
     connection = Connection(machine, monitor, any_version=True)
     with suppress(StudioError), connection:  # What is there may be broken.
         pass
     if connection.is_busy:
-        cause = f"Whetstone is still working on {machine.name}."
-        remedy = "Resume that run there and stop it, from the computer that started it."
-        raise StudioError(cause, remedy, field="machine")
-    job = ssh.run(machine, _REMOVE, monitor.check)
-    if job:
         raise StudioError(
-            f"{machine.name} has a run that has not come home.",
-            "Resume it there, from the computer that started it. "
-            f"To give it up, run this on {machine.name}: `rm -r {shlex.quote(job[-1000:])}`",
-            field="machine",
+            f"Whetstone is still working on {machine.name}.", "Wait for that to end.", field="machine"
         )
+    ssh.run(machine, _REMOVE, monitor.check)
     return machines.update(machine, devices=())
 
 

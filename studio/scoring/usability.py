@@ -181,7 +181,7 @@ def _unheld(report: TaskReport) -> list[str]:
     allowed = _ALLOWED[report.task.kind]
     invalid = _invalid(scores.unheld_valid)
     if not invalid.count:
-        return [f"It keeps to {allowed} by itself."]
+        return [f"The model keeps to {allowed} by itself."]
     strays = dict.fromkeys(row.unheld or row.answer for row in report.rows if row.unheld_valid is False)
     named = " and ".join(quoted(" ".join(stray.split()), 40) for stray in list(strays)[:_NAMED])
     such_as = f", such as {named}" if report.task.kind == "labels" else ""

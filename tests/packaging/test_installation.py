@@ -232,6 +232,7 @@ def test_another_whetstone_command_stays_and_is_named(make_release, app, user, c
     ("shell", "path", "said"),
     [
         ("bash", [], "works in a new terminal"),
+        ("ksh", [], "works in a new terminal"),
         ("bash", [".local/bin", "pip"], "works in a new terminal"),
         ("bash", ["pip", ".local/bin"], "pip/whetstone comes first on the PATH"),
         ("bash", ["pip"], "pip/whetstone comes first on the PATH"),

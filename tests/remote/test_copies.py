@@ -14,10 +14,12 @@ from studio.config import ResumeConfig
 from studio.devices import Device
 from studio.errors import StudioError
 from studio.events import Monitor
+from studio.jobs import remote_training
 from studio.remote import machines, mirror, transfer
 from studio.remote.agent import Agent, run_job
 from studio.remote.connection import Connection
-from studio.remote.inputs import Inputs
+from studio.remote.inputs import FurtherThere, Inputs
+from studio.remote.link import Link
 from studio.remote.places import Places
 from studio.remote.transfer import File, Inbox, Outbox
 from studio.runs import checkpoint
@@ -263,12 +265,39 @@ def test_a_new_run_in_a_moved_runs_folder_leaves_that_ones_result_there(sent, ru
     assert RunFolder(slot.path).has_finished()
 
 
-def test_a_copy_that_went_further_there_is_not_replaced_to_measure_or_export_this_one(sent, tmp_path):
+@pytest.mark.parametrize(
+    ("trains_here", "remedy"),
+    [(False, "Resume the run there"), (True, "cannot be joined. To keep that copy")],
+)
+def test_a_copy_that_went_further_there_is_replaced_only_once_it_is_given_up(
+    trains_here, remedy, sent, tmp_path
+):
     run, slot, _ = sent
-    (tmp_path / "there/jobs" / f"{run_job(slot.name)}left").mkdir(parents=True)
+    job = tmp_path / "there/jobs" / f"{run_job(slot.name)}left"
+    job.mkdir(parents=True)
     before = tree(Path(slot.path))
-    inputs = Inputs(Monitor())
-    inputs.add_model(str(run.path))
-    with pytest.raises(StudioError, match=r"went on to step 4\. Resume the run on box"):
-        inputs.send(slot.connection)
-    assert tree(Path(slot.path)) == before
+    if trains_here:
+        jobs.resume(run.path, stopping_at(2))
+    with pytest.raises(StudioError, match=rf"went on to step 4\..*{remedy}.*rm -r .*{job.name}") as refusal:
+        send(slot.connection, run)
+    assert tree(Path(slot.path)) == before and isinstance(refusal.value, FurtherThere) != trains_here
+    job.rmdir()
+    send(slot.connection, run)
+    assert not RunFolder(slot.path).final.exists()
+
+
+def test_a_copy_that_is_in_use_there_is_not_written_in(sent, monkeypatch):
+    run, slot, _ = sent
+    monkeypatch.setattr("studio.remote.agent._END_SECONDS", 0)
+    with RunFolder(slot.path).locked(), pytest.raises(StudioError, match="has not stopped yet"):
+        send(slot.connection, run)
+    assert RunFolder(slot.path).has_finished()
+
+
+def test_a_result_comes_home_though_the_folder_of_its_job_has_gone(sent, monkeypatch):
+    run, slot, copies = sent
+    Link("box", "job", slot.name, dict(copies.copies)).write(run)
+    slot.connection.open = lambda: None
+    monkeypatch.setattr(remote_training, "Connection", lambda *_: slot.connection)
+    assert jobs.resume(run.path).state == "finished" and not run.link.exists()
+    assert (run.path / "metrics.jsonl").read_bytes() == Path(slot.path, "metrics.jsonl").read_bytes()

@@ -263,7 +263,7 @@ def test_a_run_is_given_up_only_if_its_folder_cannot_be_on_a_volume(is_default, 
 
 
 def test_a_connection_that_goes_silent_is_made_again(box, sshd, monkeypatch):
-    monkeypatch.setattr(ssh, "_OPTIONS", ("ServerAliveInterval=1", "ServerAliveCountMax=1", *ssh._OPTIONS))
+    monkeypatch.setattr(ssh, "_OPTIONS", ("ServerAliveInterval=1", "ServerAliveCountMax=5", *ssh._OPTIONS))
     events = []
     with Connection(box, Monitor(events.append)) as connection, sshd.silenced():
         assert connection.persist(lambda: connection.call("hello")[0])["release"] == release.identity()

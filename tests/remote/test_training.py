@@ -11,7 +11,8 @@ from studio import jobs
 from studio.config import ResumeConfig
 from studio.errors import Cancelled, StudioError
 from studio.events import CheckpointSaved, Log, Monitor, Paused, RunStarted, Step
-from studio.jobs import queue
+from studio.jobs import queue, remote_training
+from studio.jobs.remote_job import RemoteJob
 from studio.remote import machines
 from studio.remote.contents import newest_step
 from studio.remote.link import Link
@@ -19,6 +20,7 @@ from studio.results.evaluation import Verdict
 from studio.runs import checkpoint
 from studio.runs.folder import RunFolder
 from tests.commands import as_json, whetstone
+from tests.remote.conftest import FOLDER
 from tests.training.runs import column, stopping_at, train, weights
 
 ENDLESS = {
@@ -165,9 +167,9 @@ def test_a_run_moves_there_and_back_while_it_trains_and_the_token_leaves_no_trac
     assert result.step > 4 and column(run.path) == column(local)
 
 
-@pytest.mark.parametrize("further", ["there", "here"])
-def test_a_run_that_went_on_in_two_places_keeps_the_copy_that_came_further(
-    further, box, there, sshd, run_config, tmp_path
+@pytest.mark.parametrize("trains_here", [False, True])
+def test_a_run_that_was_given_up_for_lost_meets_the_copy_that_it_left(
+    trains_here, box, there, sshd, run_config, tmp_path, home
 ):
     run = RunFolder(tmp_path / "run")
 
@@ -177,34 +179,33 @@ def test_a_run_that_went_on_in_two_places_keeps_the_copy_that_came_further(
         if event == Paused(True):
             monitor.detach()
 
-    def stop_at(step):
-        return watching(
-            lambda event, monitor: isinstance(event, Step) and event.step >= step and monitor.cancel()
-        )
+    def resume(machine, until):
+        monitor = watching(lambda event, monitor: getattr(event, "step", 0) >= until and monitor.cancel())
+        step = jobs.resume(ResumeConfig(run_dir=str(run.path), machine=machine), monitor).step
+        return [event.step for event in monitor.events if isinstance(event, RunStarted)], step
 
     with pytest.raises(Cancelled):
         jobs.train(run_config(ENDLESS | {"machine": "box"}), watching(leave))
-    [job] = there.glob(f"jobs/{Link.read(run).job}")
+    job = there / "jobs" / Link.read(run).job
     copy = RunFolder(there / "files" / Link.read(run).slot)
-    sshd.stop()
-    here = jobs.resume(
-        ResumeConfig(run_dir=str(run.path), machine="here"), stop_at(newest_step(copy) + 25)
-    ).step
-    sshd.start()
-    assert sshd.processes("detached") and run.config().machine is None
-    if further == "there":
+    machines.forget(box)
+    remote_training.rejoin(run, ResumeConfig(run_dir=str(run.path)), Monitor())
+    assert sshd.processes("detached") and not run.link.exists() and run.config().machine is None
+    machines.add(sshd.command(home / "ssh"), folder=FOLDER)
+
+    if trains_here:
+        _, here = resume("here", newest_step(copy) + 25)
+        starts, step = resume("box", here + 1)
+        assert starts == [here]
+    else:
+        here = newest_step(run)
         (job / "pause").unlink()
         while newest_step(copy) <= here:
             time.sleep(0.05)
-
-    monitor = stop_at(here + 1)
-    result = jobs.resume(ResumeConfig(run_dir=str(run.path), machine="box"), monitor)
-    starts = [event.step for event in monitor.events if isinstance(event, RunStarted)]
-    assert starts == ([0] if further == "there" else [here])
-    assert result.step > here and not list(there.glob(f"jobs/{job.name}"))
-    assert column(run.path) == column(
-        train(run_config, tmp_path / "local", ENDLESS, stopping_at(result.step))
-    )
+        starts, step = resume("box", here + 1)
+        assert starts == [0]  # It is the first job still.
+    assert step > here and not job.exists()
+    assert column(run.path) == column(train(run_config, tmp_path / "local", ENDLESS, stopping_at(step)))
 
 
 def _content(path):
@@ -228,13 +229,19 @@ def test_a_disk_that_fills_in_training_is_named_and_the_run_is_kept(box, sshd, r
     checkpoint.verify(run.checkpoints()[-1], to_resume=True)
 
 
-def test_a_job_that_is_killed_before_it_trains_is_reported_and_leaves_no_run(box, sshd, run_config, tmp_path):
-    def react(event, monitor):
+def test_a_job_that_is_killed_before_it_trains_is_reported_and_leaves_no_run(
+    box, sshd, run_config, tmp_path, monkeypatch
+):
+    start = RemoteJob.start
+
+    def start_and_kill(*arguments):
+        start(*arguments)
         for process in sshd.processes("detached"):
             process.kill()
 
+    monkeypatch.setattr(RemoteJob, "start", start_and_kill)
     with pytest.raises(StudioError, match=r"job on box was cut off.*restarted"):
-        jobs.train(run_config({"machine": "box"}), watching(react))
+        jobs.train(run_config({"machine": "box"}))
     assert not (tmp_path / "run").exists()
 
 

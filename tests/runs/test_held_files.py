@@ -214,7 +214,7 @@ def test_half_a_folder_is_taken_back(tmp_path, held, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("last", "bytes_copied"), [("config.json", 0), ("tokenizer_config.json", 9)])
+@pytest.mark.parametrize(("last", "bytes_copied"), [("config.json", 0), ("export_metadata.json", 9)])
 def test_an_export_that_is_killed_as_it_arrives_is_damaged(
     tiny_model, tmp_path, monkeypatch, last, bytes_copied
 ):
@@ -250,6 +250,13 @@ def test_an_export_that_is_killed_as_it_arrives_is_damaged(
     jobs.export(config)
     assert [past.result.folder for past in past_exports.exports_of(str(tiny_model))] == [out]
     assert not list(out.glob(".*"))
+
+
+def test_a_list_of_arrivals_that_outlasts_them_goes_when_the_folder_is_opened(tmp_path):
+    (tmp_path / "README.md").write_bytes(b"short")
+    files.write_json(tmp_path / files.ARRIVING, {"format_version": 1, "sizes": {"README.md": 5}})
+    files.require_whole(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["README.md"]
 
 
 def test_a_damaged_cache_is_rebuilt_while_it_is_being_read():

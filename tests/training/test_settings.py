@@ -1,5 +1,6 @@
 """Run files, the device list and the command line's manners."""
 
+import io
 import json
 import signal
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from studio import devices
 from studio.cli.console import Console
 from studio.cli.main import main
 from studio.config import RunConfig
-from studio.events import Step
+from studio.events import Progress, Step
 from studio.runs.folder import RunFolder
 
 SMALLEST = 'model = "acme/model"\n[data]\npath = "data/rows.csv"\n'
@@ -105,3 +106,14 @@ def test_gpus_are_listed_in_cudas_order_with_the_reason_they_cannot_be_used(monk
 def test_a_torch_that_does_not_suit_the_card_is_explained(build, driver, capability, words):
     assert words in devices.nvidia_problem(build, driver, capability)
     assert devices.nvidia_problem("12.8", 13, capability) == ""
+
+
+def test_a_result_never_begins_on_the_line_of_a_progress_bar(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stdout", terminal)
+    monkeypatch.setattr("sys.stderr", terminal)
+    with Console() as console:
+        console.show(Progress("Checking"))
+        print("ok")
+    assert "Checking..." in terminal.getvalue() and terminal.getvalue().endswith("\rok\n")

@@ -333,10 +333,11 @@ class RunView(Page):
         epoch = history.latest("epoch")
         place = f"Step {history.step:,} of {history.total_steps:,}" if history.total_steps else ""
         place += f", epoch {epoch:.1f}" if epoch else ""
-        self.stage.setText("  ·  ".join(filter(None, [place, describe(doing) if doing else ""])))
         if doing and state == "preparing":
+            self.stage.setText(describe(doing))
             self.bar.set(doing.done, doing.total)
         else:
+            self.stage.setText("  ·  ".join(filter(None, [place, describe(doing) if doing else ""])))
             self.bar.set(history.step, history.total_steps or 1)
         left = history.seconds_left() if state in ("running", "pausing", "paused") else None
         self.stats["Time"].name.setText("Time left" if left else "Training time")
