@@ -4,7 +4,6 @@ import http.server
 import os
 import random
 import re
-import shutil
 import ssl
 import subprocess
 import sys
@@ -12,10 +11,14 @@ import threading
 import tomllib
 import zipfile
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from whetstone_setup import checkout, indexes, libraries, process, sizes
 from whetstone_setup.environment import Plan, Torch
 from whetstone_setup.folder import Folder, make_plan
@@ -143,25 +146,20 @@ def test_stopping_waits_for_no_server(user, monkeypatch):
             over.set()
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def self_signed(path):
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name.from_rfc4514_string("CN=localhost")
+    now = datetime.now(UTC)
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now + timedelta(days=1))
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.write_bytes(private + builder.sign(key, hashes.SHA256()).public_bytes(pem))
+    return path
+
+
 def test_a_certificate_error_is_called_one(tmp_path, make_release, monkeypatch):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    options = [
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:prime256v1",
-        "-nodes",
-        "-subj",
-        "/CN=localhost",
-    ]
-    subprocess.run(
-        ["openssl", *options, "-keyout", key, "-out", certificate], check=True, capture_output=True
-    )
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(certificate, key)
+    context.load_cert_chain(self_signed(tmp_path / "certificate.pem"))
     with serving(Ranges, context) as server:
         monkeypatch.setenv("PIP_INDEX_URL", f"https://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("UV_HTTP_RETRIES", "0")
