@@ -104,7 +104,7 @@ def test_an_export_keeps_its_machine_from_being_switched_off_or_emptied(tiny_mod
 def test_a_runs_page_follows_the_work_that_needs_its_machine(config, window, qtbot, monkeypatch):
     monkeypatch.setattr("studio.gui.run.homecoming.REFRESH_MS", 20)
     box = machines.update(machines.named("box"), devices=tuple(list_devices()))
-    run = RunFolder(store_run(config, "home"))
+    run = RunFolder(store_run(config, "home", state="stopped"))
     window.open_run(run.path)
     banner = window.screens.run.homecoming.banner
     qtbot.waitUntil(lambda: "can be switched off" in banner.text(), timeout=60_000)
@@ -112,6 +112,10 @@ def test_a_runs_page_follows_the_work_that_needs_its_machine(config, window, qtb
         qtbot.waitUntil(lambda: "Other work still needs box" in banner.text(), timeout=60_000)
     qtbot.waitUntil(lambda: "can be switched off" in banner.text(), timeout=60_000)
     Link("box", "job", "a/home", {}).write(run)
+    qtbot.waitUntil(lambda: not banner.isVisible(), timeout=60_000)
+    Link.remove(run)
+    qtbot.waitUntil(banner.isVisible, timeout=60_000)
+    run.update(state="finished")  # with no result here
     qtbot.waitUntil(lambda: not banner.isVisible(), timeout=60_000)
 
 

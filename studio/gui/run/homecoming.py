@@ -8,6 +8,7 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QWidget
 
 from studio.events import Monitor
+from studio.gui.actions.condition import has_damaged_result
 from studio.gui.machines.work import MachineWork
 from studio.gui.widgets import Banner, column
 from studio.gui.worker import Lane, Task, Worker
@@ -21,9 +22,11 @@ REFRESH_MS = 2000
 
 
 def _standing(path: Path, monitor: Monitor) -> tuple[Machine, bool] | None:
-    """The run's machine, while the run is home and Whetstone is still there, and whether other work needs it."""
-    machine = machines.find(summarize(path).machine)
-    if RunFolder(path).link.exists() or not (machine and machine.devices):
+    """The run's machine and whether other work needs it, while the run is whole here and Whetstone is still there."""
+    folder = RunFolder(path)
+    entry = summarize(path)
+    machine = machines.find(entry.machine)
+    if not (machine and machine.devices) or folder.link.exists() or has_damaged_result(folder, entry.state):
         return None
     return machine, queue.needs(machine)
 
