@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 from huggingface_hub.utils import WeakFileLock
 
-from studio.background import in_background
+from studio import background
 from studio.config.address import Address, ModelAddress
 from studio.data.sources.repository import HubRepository
 from studio.errors import Cancelled, StudioError
@@ -34,7 +34,8 @@ BEFORE_THE_STALL = 2 * xet.XORB_BYTES
 @pytest.fixture(params=["xet", "http"])
 def hub(request, monkeypatch, tmp_path):
     monkeypatch.setattr(network, "PAUSES_S", (0, 0, 0))
-    monkeypatch.setattr(network, "_TICK_S", 0.01)
+    for module in (background, network):
+        monkeypatch.setattr(module, "TICK_S", 0.01)
     monkeypatch.setenv("HF_TOKEN", "hf_standin")
     repos = {"acme/big": stand_in.Repo({FILE: BODY}), "acme/rows": stand_in.DatasetRepo({FILE: BODY})}
     with stand_in.serving(repos, monkeypatch, tmp_path, with_xet=request.param == "xet") as hub:
@@ -257,7 +258,7 @@ def test_a_network_that_blocks_xet_and_ignores_ranges_still_gives_the_file(hub):
 def test_two_downloads_of_one_file_fetch_it_once(hub):
     hub.flowing.clear()
     begun = threading.Event()
-    first = in_background(lambda: fetch_model(Monitor(lambda event: event.done and begun.set())))
+    first = background.in_background(lambda: fetch_model(Monitor(lambda event: event.done and begun.set())))
     begun.wait()
     second = fetch_model(Monitor(lambda event: event.done and hub.flowing.set()))
     assert first.result() == second and second.read_bytes() == BODY
