@@ -13,6 +13,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
+from studio.config.address import ModelAddress
 from studio.engine import compat
 from studio.engine.forward import alterations, attention, trial
 from studio.engine.forward.fused import sublayers
@@ -21,6 +22,8 @@ from studio.engine.forward.kernels import ops
 from studio.engine.forward.network import Network
 from studio.engine.forward.sequences import Sequences
 from studio.engine.model import low_bit
+from studio.events import Monitor
+from studio.models import hub
 from tests import tiny
 from tests.engine import plain
 
@@ -421,9 +424,9 @@ def test_the_processes_of_a_sharded_model_decide_as_one(tmp_path):
 @pytest.mark.real
 @DTYPES
 def test_a_real_model(dtype, monkeypatch):
-    model = with_lora(
-        AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype)
-    )
+    # huggingface_hub's own download trusts its links, which Wine reports as made and does not make.
+    folder = hub.fetch(ModelAddress("HuggingFaceTB/SmolLM2-135M-Instruct"), Monitor(), weights=True)
+    model = with_lora(AutoModelForCausalLM.from_pretrained(folder, dtype=dtype))
     assert Network(model, dtype).fused
     spoil_adapter_gradients(monkeypatch, lambda grad: grad * 1.21)
     assert_refused(Network(model, dtype), FUSED + GRADIENTS)
