@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from studio import disk, files, paths
 from studio.config import RunConfig
-from studio.config.base import HERE, setting_names
+from studio.config.base import setting_names
 from studio.config.run import EDITS_SUFFIX
 from studio.errors import Cancelled, StudioError, explain
 from studio.events import Event, HandedOver, Monitor, RunStarted
@@ -55,8 +55,7 @@ class QueuedRun:
 
     @property
     def machine(self) -> str | None:
-        name = self.settings.get("machine")
-        return None if name == HERE else name
+        return self.settings.get("machine")
 
 
 @dataclass(frozen=True)

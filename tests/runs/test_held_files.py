@@ -162,18 +162,18 @@ def test_answers_are_kept_if_their_sheet_is_open(tmp_path):
     assert files.read_json(tmp_path / "answers-2.jsonl") == {"a": 1}
 
 
-def test_an_export_that_is_in_use_is_not_half_replaced(tiny_model, tmp_path):
-    out = tmp_path / "out"
+def exported(model, out):
+    """Exports once, and gives the settings that would replace that export."""
     config = ExportConfig.parse(
-        {
-            "source": str(tiny_model),
-            "format": "safetensors",
-            "out": str(out),
-            "check": False,
-            "overwrite": True,
-        }
+        {"source": str(model), "format": "safetensors", "out": str(out), "check": False, "overwrite": True}
     )
     jobs.export(config)
+    return config
+
+
+def test_an_export_that_is_in_use_is_not_half_replaced(tiny_model, tmp_path):
+    out = tmp_path / "out"
+    config = exported(tiny_model, out)
     before = {path: path.read_bytes() for path in out.iterdir()}
     with (out / "model.safetensors").open("rb"), pytest.raises(OSError, match=r"model\.safetensors"):
         jobs.export(config)
@@ -226,16 +226,7 @@ def test_an_export_that_is_killed_as_it_arrives_is_damaged(
         source.rename(target)
 
     out = tmp_path / "out"
-    config = ExportConfig.parse(
-        {
-            "source": str(tiny_model),
-            "format": "safetensors",
-            "out": str(out),
-            "check": False,
-            "overwrite": True,
-        }
-    )
-    jobs.export(config)
+    config = exported(tiny_model, out)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(files, "_renamed", lambda *_: False)
         patch.setattr(files, "_move", move)
